@@ -1,0 +1,1 @@
+muster_program(muster FLAVOUR service FOLDERS . LIBRARIES muster_proto CLI11::CLI11)

@@ -1,0 +1,58 @@
+# Compiler settings, and the functions that define every library and program.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# Keeps the symbols of dependencies' headers consistent with their shared libraries, which are release builds.
+add_compile_definitions(NDEBUG)
+include_directories(${PROJECT_SOURCE_DIR})
+
+set(MUSTER_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -Werror)
+
+# A flavour is a set of compiler flags and the headers precompiled under them. Code that is not on the step path is
+# optimised less, because it then builds in half the time.
+function(muster_flavour name)
+  cmake_parse_arguments(ARG "" "" "FLAGS;HEADERS;LIBRARIES" ${ARGN})
+  add_library(flavour_${name} INTERFACE)
+  target_compile_options(flavour_${name} INTERFACE ${ARG_FLAGS} ${MUSTER_WARNINGS})
+  target_link_libraries(flavour_${name} INTERFACE ${ARG_LIBRARIES})
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+  add_library(headers_${name} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
+  target_link_libraries(headers_${name} PRIVATE flavour_${name})
+  target_precompile_headers(headers_${name} PRIVATE ${ARG_HEADERS})
+endfunction()
+
+# A library of every .cc file below FOLDERS but main.cc.
+function(muster_library name)
+  cmake_parse_arguments(ARG "" "FLAVOUR" "FOLDERS;LIBRARIES" ${ARGN})
+  muster_sources(sources ${ARG_FOLDERS})
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(${name} STATIC EXCLUDE_FROM_ALL ${sources} ${PROJECT_BINARY_DIR}/empty.cc)
+  target_link_libraries(${name} PUBLIC ${ARG_LIBRARIES})
+  muster_use_flavour(${name} ${ARG_FLAVOUR})
+endfunction()
+
+# A program of SOURCES and every .cc file below FOLDERS.
+function(muster_program name)
+  cmake_parse_arguments(ARG "" "FLAVOUR" "SOURCES;FOLDERS;LIBRARIES" ${ARGN})
+  muster_sources(sources ${ARG_FOLDERS})
+  add_executable(${name} ${ARG_SOURCES} ${sources} ${PROJECT_BINARY_DIR}/empty.cc)
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES})
+  muster_use_flavour(${name} ${ARG_FLAVOUR})
+endfunction()
+
+function(muster_sources out)
+  set(sources)
+  foreach(folder ${ARGN})
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/*.cc)
+    list(APPEND sources ${found})
+  endforeach()
+  set(${out} ${sources} PARENT_SCOPE)
+endfunction()
+
+function(muster_use_flavour name flavour)
+  target_link_libraries(${name} PRIVATE flavour_${flavour})
+  target_precompile_headers(${name} REUSE_FROM headers_${flavour})
+endfunction()

@@ -1,0 +1,17 @@
+# What the tests, the linters and the benchmarks' peers add to environment.yml.
+channels:
+  - conda-forge
+dependencies:
+  - gtest=1.17
+  - gmock=1.17
+  - clang-tools=22
+  - shellcheck
+  - ruff
+  - mypy
+  - pytest
+  - python=3.12
+  - pip
+  - pytorch=2.10.0=cpu_mkl*
+  - transformers=5.17
+  - safetensors
+  - sentencepiece

@@ -1,0 +1,21 @@
+// Checks of a resolved job that touch no file, so the coordinator's core can make them too.
+#pragma once
+
+#include "absl/status/status.h"
+#include "muster/v1/job.pb.h"
+
+namespace muster {
+
+// INVALID_ARGUMENT with one line for each fault.
+absl::Status CheckJob(const v1::JobSpec& spec);
+
+// FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
+absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);
+
+// The layout with another data degree, and `zero_group` and `expert` lowered to divide it.
+v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data);
+
+// The layout of one process.
+v1::ParallelSpec SingleRankLayout();
+
+}  // namespace muster

@@ -1,0 +1,62 @@
+// A job's rows, as a pure function of the seed and the sample's number.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "muster/v1/job.pb.h"
+
+namespace muster {
+
+// Each points at seq_len elements.
+struct RowView {
+  int32_t* tokens = nullptr;
+  // The token to predict, or -1 where the position is not supervised.
+  int32_t* labels = nullptr;
+  // 0 to seq_len - 1, or from 0 again at each document under data.reset_documents.
+  int32_t* positions = nullptr;
+};
+
+// Safe to read from several threads.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  // Rows that the job uses: those of train.epochs or of an evaluation. Absent when train.steps sets the length.
+  virtual std::optional<int64_t> size() const = 0;
+
+  // `cursor` counts the rows used so far: data.start_sample and data.skip are applied here. Throws on a token id
+  // outside the vocabulary, naming the file.
+  virtual void ReadRow(int64_t cursor, RowView row) const = 0;
+
+  // How many of that row's labels are supervised. Cheap, since every rank asks it of the whole global batch.
+  virtual int64_t CountTargets(int64_t cursor) const = 0;
+
+  // Changes when the tokens do, and not when the files merely move.
+  virtual std::string fingerprint() const = 0;
+};
+
+struct PrepareOptions {
+  // Raw files are tokenised into this folder once, whichever process gets there first.
+  std::filesystem::path cache_dir;
+  // Tokenising runs a thread on each of these cores. Empty: those that the process may use.
+  std::vector<int> cpus;
+  // Called several times a second on the caller's thread, also while another process does the work. False cancels.
+  std::function<bool(int64_t bytes_done, int64_t bytes_total)> on_progress;
+};
+
+// Of a resolved job. INVALID_ARGUMENT: the data is at fault, so trying again cannot help.
+absl::StatusOr<std::unique_ptr<Dataset>> OpenTrainData(const v1::JobSpec& spec, const PrepareOptions& options);
+// data.eval in file order, with each token a target at most once and the last row padded.
+absl::StatusOr<std::unique_ptr<Dataset>> OpenEvalData(const v1::JobSpec& spec, const PrepareOptions& options);
+
+// train.steps, or what train.epochs comes to.
+int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train);
+
+}  // namespace muster

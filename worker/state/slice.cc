@@ -1,0 +1,1 @@
+#include "worker/state/slice.h"

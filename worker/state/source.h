@@ -1,0 +1,52 @@
+// Filling the slices that a rank needs from whatever holds them. Every kind of start is this one operation.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "worker/state/slice.h"
+
+namespace muster {
+
+// Something that holds slices: live memory, a snapshot, a checkpoint, imported weights or the initialiser.
+class Source {
+ public:
+  virtual ~Source() = default;
+
+  virtual const std::vector<Slice>& slices() const = 0;
+
+  // Copies elements of the data of `slices()[index]`, from `start`, into host memory. Throws if they cannot be read
+  // or are damaged.
+  virtual void Read(size_t index, int64_t start, std::span<float> out) = 0;
+};
+
+// One read from a source that serves one needed slice.
+struct Piece {
+  size_t need = 0;
+  // An index into the source's slices, and the least range of its data that holds the runs.
+  size_t held = 0;
+  int64_t start = 0;
+  int64_t size = 0;
+  // `from` counts from `start`, and `to` from the start of the needed slice's data.
+  std::vector<Run> runs;
+};
+
+// Remembers which elements of the needed slices are spoken for.
+class FillPlan {
+ public:
+  explicit FillPlan(std::vector<Slice> needs);
+
+  // The pieces of `held` that give elements which no earlier call gave. Call it for the nearest source first.
+  std::vector<Piece> Take(const std::vector<Slice>& held);
+
+  bool complete() const;
+  // The name of a slice that is not filled yet.
+  const std::string& FirstMissing() const;
+};
+
+// Copies a piece into `need`, the needed slice's data in host memory. A piece of one run is read in place.
+void CopyPiece(const Piece& piece, Source& source, float* need);
+
+}  // namespace muster
