@@ -16,6 +16,7 @@ namespace muster {
 
 inline constexpr std::string_view kDefaultCoordinatorAddress = "127.0.0.1:7470";
 
+std::filesystem::path HomeFolder();
 // Under $XDG_STATE_HOME/muster or ~/.local/state/muster, so that on one machine the programs need no flags.
 std::filesystem::path DefaultCoordinatorStateDir();
 std::filesystem::path DefaultWorkerStateDir(std::string_view name);

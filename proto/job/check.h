@@ -3,16 +3,22 @@
 
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
+#include "proto/job/faults.h"
 
 namespace muster {
 
 // INVALID_ARGUMENT with one line for each fault.
 absl::Status CheckJob(const v1::JobSpec& spec);
+// The same checks, less those that rest on a key which `faults` already doubts.
+void CheckJob(const v1::JobSpec& spec, Faults* faults);
 
 // FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);
 
-// The layout with another data degree, and `zero_group` and `expert` lowered to divide it.
+// The stages on each pipeline rank.
+int VirtualStages(const v1::ParallelSpec& layout);
+
+// The layout with another data degree, `zero_group` and `expert` lowered to divide it, and `min_data` to fit it.
 v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data);
 
 // The layout of one process.

@@ -1,0 +1,210 @@
+#include "proto/channel.h"
+
+#include <pwd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/security/credentials.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server_builder.h"
+#include "grpcpp/support/client_interceptor.h"
+#include "proto/files.h"
+#include "proto/status.h"
+#include "proto/text_file.h"
+
+namespace muster {
+namespace {
+
+namespace fs = std::filesystem;
+namespace rpc = grpc::experimental;
+
+constexpr int kMaxMessageBytes = 256 << 20;
+// An error lists every fault of a job, and travels as metadata.
+constexpr int kMaxMetadataBytes = 1 << 20;
+constexpr size_t kMaxTokenFileBytes = 4096;
+constexpr int kKeepaliveMs = 10'000;
+constexpr const char* kTokenKey = "authorization";
+constexpr std::string_view kTokenScheme = "Bearer ";
+
+std::string EnvironmentValue(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+fs::path XdgFolder(const char* variable, std::string_view below_home) {
+  const fs::path set = EnvironmentValue(variable);
+  return (set.is_absolute() ? set : HomeFolder() / below_home) / "muster";
+}
+
+bool IsUnixAddress(std::string_view address) {
+  return address.starts_with("unix:") || address.starts_with("unix-abstract:");
+}
+
+// gRPC sends call credentials only over TLS, so an interceptor adds the token.
+class TokenInterceptor : public rpc::Interceptor {
+ public:
+  explicit TokenInterceptor(std::string header) : header_(std::move(header)) {}
+
+  void Intercept(rpc::InterceptorBatchMethods* batch) override {
+    if (batch->QueryInterceptionHookPoint(rpc::InterceptionHookPoints::PRE_SEND_INITIAL_METADATA)) {
+      batch->GetSendInitialMetadata()->emplace(kTokenKey, header_);
+    }
+    batch->Proceed();
+  }
+
+ private:
+  std::string header_;
+};
+
+class TokenInterceptorFactory : public rpc::ClientInterceptorFactoryInterface {
+ public:
+  explicit TokenInterceptorFactory(std::string_view token) : header_(absl::StrCat(kTokenScheme, token)) {}
+
+  rpc::Interceptor* CreateClientInterceptor(rpc::ClientRpcInfo* /*call*/) override {
+    return new TokenInterceptor(header_);
+  }
+
+ private:
+  std::string header_;
+};
+
+// The time depends on the lengths alone.
+bool EqualInConstantTime(std::string_view given, std::string_view secret) {
+  if (given.size() != secret.size()) return false;
+  volatile unsigned difference = 0;
+  for (size_t i = 0; i < secret.size(); ++i) difference = difference | (given[i] ^ secret[i]);
+  return difference == 0;
+}
+
+}  // namespace
+
+fs::path HomeFolder() {
+  if (std::string home = EnvironmentValue("HOME"); !home.empty()) return home;
+  const passwd* user = getpwuid(getuid());
+  return user == nullptr ? "/" : user->pw_dir;
+}
+
+fs::path DefaultCoordinatorStateDir() { return XdgFolder("XDG_STATE_HOME", ".local/state") / "coordinator"; }
+
+fs::path DefaultWorkerStateDir(std::string_view name) {
+  std::string folder = absl::StrCat("worker-", name);
+  std::ranges::replace(folder, '/', '_');
+  return XdgFolder("XDG_STATE_HOME", ".local/state") / folder;
+}
+
+fs::path DefaultDataCacheDir() {
+  const std::string set = EnvironmentValue("MUSTER_CACHE_DIR");
+  return (set.empty() ? XdgFolder("XDG_CACHE_HOME", ".cache") : fs::absolute(set)) / "data";
+}
+
+std::string CoordinatorAddress(std::string_view flag) {
+  if (!flag.empty()) return std::string(flag);
+  const std::string set = EnvironmentValue("MUSTER_ADDR");
+  return set.empty() ? std::string(kDefaultCoordinatorAddress) : set;
+}
+
+fs::path TokenFile(std::string_view flag) {
+  if (!flag.empty()) return flag;
+  const fs::path set = EnvironmentValue("MUSTER_TOKEN_FILE");
+  return set.empty() ? DefaultCoordinatorStateDir() / "admin.token" : set;
+}
+
+absl::StatusOr<std::string> ReadToken(const fs::path& file) {
+  ASSIGN_OR_RETURN(std::string token, ReadTextFile(file, kMaxTokenFileBytes));
+  absl::StripAsciiWhitespace(&token);
+  if (token.empty() || !std::ranges::all_of(token, [](char c) { return absl::ascii_isgraph(c); })) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(file.string(), " does not hold a token, which is one word of printable ASCII"));
+  }
+  return token;
+}
+
+absl::StatusOr<std::string> ReadOrCreateToken(const fs::path& file) {
+  absl::StatusOr<std::string> existing = ReadToken(file);
+  if (!absl::IsNotFound(existing.status())) return existing;
+  std::string random(32, '\0');
+  if (getentropy(random.data(), random.size()) != 0) return FileError("cannot draw a token for", file);
+  const std::string token = absl::BytesToHexString(random);
+  RETURN_IF_ERROR(MakeFolders(file.parent_path(), 0700));
+  RETURN_IF_ERROR(ReplaceFile(file, token + "\n", 0600));
+  return token;
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std::string& token) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 200);
+  // Despite its name, this is how long one attempt to connect may take.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
+  arguments.SetInt(GRPC_ARG_MAX_METADATA_SIZE, kMaxMetadataBytes);
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // Ends a connection whose other machine vanished. A Unix socket closes with its process.
+  if (!IsUnixAddress(address)) arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+
+  std::vector<std::unique_ptr<rpc::ClientInterceptorFactoryInterface>> interceptors;
+  if (!token.empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(token));
+  return rpc::CreateCustomChannelWithInterceptors(address, grpc::InsecureChannelCredentials(), arguments,
+                                                  std::move(interceptors));
+}
+
+grpc::Status CheckToken(const grpc::ServerContextBase& context, std::string_view token) {
+  const auto& metadata = context.client_metadata();
+  const auto header = metadata.find(kTokenKey);
+  if (header == metadata.end()) {
+    return {grpc::StatusCode::UNAUTHENTICATED, "the call has no token; send `authorization: Bearer TOKEN`"};
+  }
+  if (token.empty() ||
+      !EqualInConstantTime({header->second.data(), header->second.size()}, absl::StrCat(kTokenScheme, token))) {
+    return {grpc::StatusCode::UNAUTHENTICATED, "the token is wrong"};
+  }
+  return grpc::Status::OK;
+}
+
+absl::StatusOr<RunningServer> StartServer(const std::string& address, const std::vector<grpc::Service*>& services) {
+  const size_t colon = address.rfind(':');
+  int port = 0;
+  if (!IsUnixAddress(address) && (colon == std::string::npos || colon == 0 ||
+                                  !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > 65535)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot listen on '", address, "': give HOST:PORT, such as ", kDefaultCoordinatorAddress));
+  }
+  static std::once_flag plugins;
+  std::call_once(plugins, [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  });
+
+  grpc::ServerBuilder builder;
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  for (grpc::Service* service : services) builder.RegisterService(service);
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) {
+    const char* why = IsUnixAddress(address) ? "its folder is missing or closed, or the path is over 107 bytes long"
+                                             : "another process has the port, or the host is not this machine";
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", address, ": ", why));
+  }
+  return RunningServer{std::move(server),
+                       IsUnixAddress(address) ? address : absl::StrCat(address.substr(0, colon + 1), port)};
+}
+
+}  // namespace muster

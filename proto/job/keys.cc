@@ -1,0 +1,136 @@
+#include "proto/job/keys.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "muster/v1/options.pb.h"
+#include "proto/json.h"
+#include "proto/text_file.h"
+
+namespace muster {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+std::string YamlNumber(double number) {
+  std::array<char, 32> digits{};
+  const bool plain = number == 0 || (std::abs(number) >= 1e-4 && std::abs(number) < 1e15);
+  const auto format = plain ? std::chars_format::fixed : std::chars_format::scientific;
+  std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), number, format).ptr);
+  // YAML 1.1 reads an exponent without a point as text.
+  if (const size_t e = text.find('e'); e != std::string::npos && !absl::StrContains(text, '.')) text.insert(e, ".0");
+  return text;
+}
+
+std::string YamlString(const std::string& text) {
+  constexpr std::array kKeywords = {"null", "true", "false", "yes", "no", "on", "off", "y", "n"};
+  const bool plain =
+      !text.empty() && (absl::ascii_isalpha(text[0]) || text[0] == '/') &&
+      std::ranges::all_of(text, [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/._-", c); }) &&
+      std::ranges::none_of(kKeywords, [&](const char* word) { return absl::EqualsIgnoreCase(text, word); });
+  return plain ? text : JsonString(text);
+}
+
+std::vector<std::string> YamlLines(const Message& message) {
+  std::vector<std::string> lines;
+  for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
+    const int count = CountValues(message, *field);
+    if (count == 0) continue;
+    if (field->message_type() == nullptr) {
+      std::vector<std::string> values;
+      for (int i = 0; i < count; ++i) values.push_back(FormatValue(*field, GetValue(message, *field, i)));
+      const std::string joined = absl::StrJoin(values, ", ");
+      lines.push_back(absl::StrCat(field->name(), ": ", field->is_repeated() ? "[" + joined + "]" : joined));
+      continue;
+    }
+    lines.push_back(absl::StrCat(field->name(), ":"));
+    for (int i = 0; i < count; ++i) {
+      std::vector<std::string> inner = YamlLines(GetSection(message, *field, i));
+      if (inner.empty()) inner.emplace_back("{}");
+      for (size_t row = 0; row < inner.size(); ++row) {
+        lines.push_back(absl::StrCat(!field->is_repeated() ? "  " : row == 0 ? "  - " : "    ", inner[row]));
+      }
+    }
+  }
+  return lines;
+}
+
+std::optional<std::string> NumberFault(const FieldDescriptor& field, double number, const std::string& text) {
+  if (!std::isfinite(number)) return absl::StrCat(text, " is not a finite number");
+  const auto& options = field.options();
+  std::vector<std::string> limits;
+  bool inside = true;
+  const auto limit = [&](const auto& option, std::string_view words, auto holds) {
+    if (!options.HasExtension(option)) return;
+    limits.push_back(absl::StrCat(words, " ", YamlNumber(options.GetExtension(option))));
+    inside = inside && holds(number, options.GetExtension(option));
+  };
+  limit(v1::at_least, "at least", std::greater_equal());
+  limit(v1::above, "above", std::greater());
+  limit(v1::at_most, "at most", std::less_equal());
+  limit(v1::below, "below", std::less());
+  if (inside) return std::nullopt;
+  return absl::StrCat(text, " is out of range; it must be ", absl::StrJoin(limits, " and "));
+}
+
+}  // namespace
+
+std::string SubKey(std::string_view section, std::string_view name) {
+  return absl::StrCat(section, section.empty() ? "" : ".", name);
+}
+
+std::string ItemKey(std::string_view list, size_t index) { return absl::StrCat(list, "[", index, "]"); }
+
+std::string FormatValue(const FieldDescriptor& field, const FieldValue& value) {
+  if (const auto* text = std::get_if<std::string>(&value)) return YamlString(*text);
+  if (const auto* number = std::get_if<double>(&value)) return YamlNumber(*number);
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "true" : "false";
+  if (const auto* count = std::get_if<uint64_t>(&value)) return absl::StrCat(*count);
+  const int64_t integer = std::get<int64_t>(value);
+  const auto* named = field.enum_type() == nullptr ? nullptr : field.enum_type()->FindValueByNumber(integer);
+  return named == nullptr || integer == 0 ? absl::StrCat(integer) : EnumName(*named);
+}
+
+std::string ToYaml(const Message& message) { return absl::StrJoin(YamlLines(message), "\n") + "\n"; }
+
+void WriteDeclaredDefaults(Message* message) {
+  for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
+    if (field->has_default_value()) PutValue(message, *field, GetValue(*message, *field));
+    if (field->message_type() != nullptr && !field->is_repeated() && CountValues(*message, *field) > 0) {
+      WriteDeclaredDefaults(PutSection(message, *field));
+    }
+  }
+}
+
+std::string EnumChoices(const google::protobuf::EnumDescriptor& type) {
+  std::string text;
+  for (int i = 1; i < type.value_count(); ++i) {
+    absl::StrAppend(&text, i == 1 ? "" : i + 1 == type.value_count() ? " or " : ", ", EnumName(*type.value(i)));
+  }
+  return text;
+}
+
+std::optional<std::string> ValueFault(const FieldDescriptor& field, const FieldValue& value) {
+  const std::string text = FormatValue(field, value);
+  if (const auto* string = std::get_if<std::string>(&value)) {
+    if (ValidUtf8Length(*string) == string->size() && !absl::StrContains(*string, '\0')) return std::nullopt;
+    return absl::StrCat(text, " holds a zero byte or one that is not UTF-8; remove it");
+  }
+  if (const auto* number = std::get_if<double>(&value)) return NumberFault(field, *number, text);
+  if (const auto* count = std::get_if<uint64_t>(&value)) return NumberFault(field, static_cast<double>(*count), text);
+  const auto* integer = std::get_if<int64_t>(&value);
+  if (integer == nullptr) return std::nullopt;
+  if (field.enum_type() == nullptr) return NumberFault(field, static_cast<double>(*integer), text);
+  if (*integer != 0 && field.enum_type()->FindValueByNumber(*integer) != nullptr) return std::nullopt;
+  return absl::StrCat(text, " is not a choice; use ", EnumChoices(*field.enum_type()));
+}
+
+}  // namespace muster

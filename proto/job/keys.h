@@ -1,0 +1,33 @@
+// The keys of a job and their values, as users spell them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "google/protobuf/message.h"
+#include "proto/field_value.h"
+
+namespace muster {
+
+// "model" and "heads" give "model.heads". The section may be empty.
+std::string SubKey(std::string_view section, std::string_view name);
+// "data.train[1]"
+std::string ItemKey(std::string_view list, size_t index);
+
+// A value as YAML, which reads back as the same value in any YAML reader.
+std::string FormatValue(const google::protobuf::FieldDescriptor& field, const FieldValue& value);
+
+// A message as a YAML document. Keys that are unset and lists that are empty are left out.
+std::string ToYaml(const google::protobuf::Message& message);
+
+// Sets each unset key that declares a default, here and in the sections that are present.
+void WriteDeclaredDefaults(google::protobuf::Message* message);
+
+// "rms or layer"
+std::string EnumChoices(const google::protobuf::EnumDescriptor& type);
+
+// What is wrong with this value for this field, given its type and its declared bounds.
+std::optional<std::string> ValueFault(const google::protobuf::FieldDescriptor& field, const FieldValue& value);
+
+}  // namespace muster
