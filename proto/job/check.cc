@@ -27,13 +27,13 @@ using google::protobuf::Message;
 constexpr int64_t kMaxWorldSize = 65536;
 constexpr size_t kMaxJobNameBytes = 255;
 
-void CheckFieldValues(const Message& message, const std::string& section, Faults* faults) {
+void CheckSectionValues(const Message& message, const std::string& section, Faults* faults) {
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     const std::string name = SubKey(section, field->name());
     for (int i = 0; i < CountValues(message, *field); ++i) {
       const std::string key = field->is_repeated() ? ItemKey(name, i) : name;
       if (field->message_type() != nullptr) {
-        CheckFieldValues(GetSection(message, *field, i), key, faults);
+        CheckSectionValues(GetSection(message, *field, i), key, faults);
       } else if (const auto fault = ValueFault(*field, GetValue(message, *field, i))) {
         faults->Add(key, *fault);
       }
@@ -261,11 +261,21 @@ class JobRules {
   Faults* faults_;
 };
 
-void CheckModelIsComplete(const v1::ModelSpec& model, Faults* faults) {
+// Compares the model's sizes if all are there. One that is missing is a fault unless another fault explains it.
+void CheckModelSizes(const v1::ModelSpec& model, Faults* faults) {
+  Faults out_of_range;
+  CheckSectionValues(model, "model", &out_of_range);
+  const bool explained = faults->Doubts("model");
+  bool comparable = out_of_range.empty();
   for (const std::string_view name : {"layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab"}) {
     if (CountValues(model, *v1::ModelSpec::descriptor()->FindFieldByName(name)) > 0) continue;
-    faults->Add(SubKey("model", name), "is missing; submit the job as `muster check --json` resolves it");
+    comparable = false;
+    if (!explained)
+      faults->Add(SubKey("model", name), "is missing; submit the job as `muster check --json` resolves it");
   }
+  if (faults->Doubts("model.hidden") || faults->Doubts("model.heads")) faults->Mute("model.head_dim");
+  if (faults->Doubts("model.moe")) faults->Mute("model.moe");
+  if (comparable) CheckModel(model, faults);
 }
 
 std::string FormatWholeField(const Message& message, const FieldDescriptor& field) {
@@ -311,10 +321,11 @@ v1::JobSpec LastingKeys(const v1::JobSpec& spec) {
 
 }  // namespace
 
+void CheckFieldValues(const v1::JobSpec& spec, Faults* faults) { CheckSectionValues(spec, "", faults); }
+
 void CheckJob(const v1::JobSpec& spec, Faults* faults) {
-  CheckFieldValues(spec, "", faults);
-  if (!faults->Doubts("model")) CheckModelIsComplete(spec.model(), faults);
-  if (!faults->Doubts("model")) CheckModel(spec.model(), faults);
+  CheckFieldValues(spec, faults);
+  CheckModelSizes(spec.model(), faults);
   JobRules(spec, faults).CheckAll();
 }
 

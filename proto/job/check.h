@@ -12,6 +12,9 @@ absl::Status CheckJob(const v1::JobSpec& spec);
 // The same checks, less those that rest on a key which `faults` already doubts.
 void CheckJob(const v1::JobSpec& spec, Faults* faults);
 
+// The first of those checks: each value that is set against its own type and bounds.
+void CheckFieldValues(const v1::JobSpec& spec, Faults* faults);
+
 // FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);
 

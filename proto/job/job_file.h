@@ -17,4 +17,20 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file, const
 // The same for a spec that a program built. Its paths are absolute. Resolving twice changes nothing.
 absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec);
 
+struct InferenceOptions {
+  // A checkpoint, an output_dir or a Hugging Face folder. Relative paths start at the current folder.
+  std::string weights;
+  std::vector<std::string> eval_files;
+  std::vector<std::string> sets;
+};
+
+// The spec that `eval` and `generate` work from: fp32 on one rank, with no output_dir, data.train or length.
+absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options);
+
+// The layout of a resolved job after each parallel.KEY=VALUE of `sets`, checked against the job. Touches no file.
+absl::StatusOr<v1::ParallelSpec> AmendLayout(const v1::JobSpec& spec, const std::vector<std::string>& sets);
+
+// CheckContinuation against the newest readable checkpoint in the job's output_dir. OK if there is none.
+absl::Status CheckOutputDirContinues(const v1::JobSpec& spec);
+
 }  // namespace muster

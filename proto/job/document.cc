@@ -1,0 +1,193 @@
+#include "proto/job/document.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+
+namespace muster {
+namespace {
+
+using Kind = DocumentNode::Kind;
+
+constexpr size_t kMaxNesting = 16;
+// Copies made for anchors and aliases count too.
+constexpr size_t kMaxDocumentBytes = 64 << 20;
+
+// Builds the tree from the parser's events, which unlike yaml-cpp's own tree lets it bound what aliases expand to.
+class TreeBuilder : public YAML::EventHandler {
+ public:
+  DocumentNode TakeRoot() { return std::exchange(root_, {}); }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { Finish({.line = mark.line + 1}, anchor); }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) throw YAML::ParserException(mark, "an alias stands inside its own anchor");
+    DocumentNode copy = found->second;
+    copy.line = mark.line + 1;
+    Charge(copy, open_.size());
+    Finish(std::move(copy), YAML::NullAnchor);
+  }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    RefuseCustomTag(mark, tag);
+    Finish({.kind = Kind::kScalar, .text = value, .line = mark.line + 1}, anchor);
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    Open(Kind::kList, mark, tag, anchor);
+  }
+  void OnSequenceEnd() override { Close(); }
+
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    Open(Kind::kMap, mark, tag, anchor);
+  }
+  void OnMapEnd() override { Close(); }
+
+ private:
+  struct OpenNode {
+    DocumentNode node;
+    YAML::anchor_t anchor;
+    std::optional<DocumentNode> key;
+  };
+
+  [[noreturn]] static void Refuse(int line, const std::string& message) {
+    YAML::Mark mark;
+    mark.line = line - 1;
+    throw YAML::ParserException(mark, message);
+  }
+
+  static void RefuseCustomTag(const YAML::Mark& mark, const std::string& tag) {
+    if (tag.size() > 1 && tag[0] == '!') Refuse(mark.line + 1, "the tag " + tag + " is not supported; write the value");
+  }
+
+  void Charge(const DocumentNode& node, size_t depth) {
+    bytes_ += sizeof(node) + node.name.size() + node.text.size();
+    if (bytes_ > kMaxDocumentBytes) Refuse(node.line, "its aliases expand to too much; write the values out");
+    if (depth > kMaxNesting) Refuse(node.line, "it is nested too deeply for a job");
+    for (const DocumentNode& child : node.children) Charge(child, depth + 1);
+  }
+
+  void Open(Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor) {
+    RefuseCustomTag(mark, tag);
+    open_.push_back({.node = {.kind = kind, .line = mark.line + 1}, .anchor = anchor});
+    Charge(open_.back().node, open_.size());
+  }
+
+  void Close() {
+    OpenNode closed = std::move(open_.back());
+    open_.pop_back();
+    Finish(std::move(closed.node), closed.anchor);
+  }
+
+  void Finish(DocumentNode node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) Charge(anchors_[anchor] = node, 0);
+    if (open_.empty()) {
+      root_ = std::move(node);
+      return;
+    }
+    OpenNode& parent = open_.back();
+    // The parser can repeat an empty entry without end on malformed input.
+    Charge({.line = node.line}, 0);
+    if (parent.node.kind == Kind::kMap) {
+      if (!parent.key) {
+        if (node.kind != Kind::kScalar) Refuse(node.line, "a key is missing here, or is not plain text");
+        parent.key = std::move(node);
+        return;
+      }
+      node.name = std::move(parent.key->text);
+      node.line = parent.key->line;
+      parent.key.reset();
+    }
+    parent.node.children.push_back(std::move(node));
+  }
+
+  std::vector<OpenNode> open_;
+  std::map<YAML::anchor_t, DocumentNode> anchors_;
+  DocumentNode root_;
+  size_t bytes_ = 0;
+};
+
+std::optional<uint32_t> SurrogateAt(std::string_view text, uint32_t first) {
+  uint32_t code = 0;
+  if (text.size() < 6 || !text.starts_with("\\u") || !absl::SimpleHexAtoi(text.substr(2, 4), &code)) return {};
+  return code - first < 0x400 ? std::optional(code - first) : std::nullopt;
+}
+
+// JSON is YAML, but for tabs as indentation and escapes in surrogate pairs. Lines keep their numbers.
+std::string JsonAsYaml(std::string_view json) {
+  std::string yaml;
+  while (!json.empty()) {
+    const auto high = SurrogateAt(json, 0xD800);
+    if (const auto low = high ? SurrogateAt(json.substr(6), 0xDC00) : std::nullopt) {
+      absl::StrAppendFormat(&yaml, "\\U%08X", 0x10000 + (*high << 10 | *low));
+      json.remove_prefix(12);
+      continue;
+    }
+    const std::string_view piece = json.substr(0, json[0] == '\\' ? 2 : 1);
+    yaml += piece == "\t" ? " " : piece;
+    json.remove_prefix(piece.size());
+  }
+  return yaml;
+}
+
+// The first line that has a tab in its indentation, or 0.
+int FirstTabbedLine(std::string_view text) {
+  int number = 0;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    const size_t start = line.find_first_not_of(" \t");
+    if (start != std::string_view::npos && line[start] != '#' && line.find('\t') < start) return number;
+  }
+  return 0;
+}
+
+}  // namespace
+
+absl::StatusOr<DocumentNode> ParseDocument(std::string_view text, std::string_view source) {
+  const auto error_at = [&](int line, std::string_view message) {
+    return absl::InvalidArgumentError(absl::StrFormat("%s:%d: %s", source, line, message));
+  };
+  if (const size_t zero = text.find('\0'); zero != std::string_view::npos) {
+    return error_at(std::ranges::count(text.substr(0, zero), '\n') + 1, "holds a zero byte; is it a text file?");
+  }
+  const bool braced = absl::StripLeadingAsciiWhitespace(text).starts_with('{');
+  std::istringstream stream((braced ? JsonAsYaml(text) : std::string(text)) + "\n");
+  try {
+    YAML::Parser parser(stream);
+    TreeBuilder builder;
+    parser.HandleNextDocument(builder);
+    DocumentNode root = builder.TakeRoot();
+    // A closing "---" is harmless. The count is bounded because the parser never gets past a stray comma.
+    for (int extra = 0; parser.HandleNextDocument(builder); ++extra) {
+      const DocumentNode more = builder.TakeRoot();
+      if (more.kind != Kind::kNull || extra > 0)
+        return error_at(more.line, "more follows the end of the job; remove it");
+    }
+    return root;
+  } catch (const YAML::Exception& error) {
+    const int tabbed = braced ? 0 : FirstTabbedLine(text);
+    if (tabbed > 0 && tabbed <= error.mark.line + 1)
+      return error_at(tabbed, "is indented with a tab; YAML needs spaces");
+    return error_at(error.mark.line + 1, "not valid YAML or JSON: " + error.msg);
+  }
+}
+
+}  // namespace muster

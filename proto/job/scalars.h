@@ -1,0 +1,20 @@
+// From text as people type it to typed values, and from a misspelt key to the one that was meant.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "proto/field_value.h"
+
+namespace muster {
+
+// Takes `1e8` and `1_000` for an integer, `True` and `yes` for a flag, and a choice in any case. It checks the field's
+// bounds. The error gives the value and the mend.
+absl::StatusOr<FieldValue> ParseValue(const google::protobuf::FieldDescriptor& field, std::string_view text);
+
+// The whole key of a job that `name`, found in `section`, most likely stands for. It may lie in another section.
+std::optional<std::string> NearestKey(std::string_view section, std::string_view name);
+
+}  // namespace muster
