@@ -40,9 +40,12 @@ struct Run {
   int64_t from = 0;
   int64_t to = 0;
   int64_t size = 0;
+
+  bool operator==(const Run&) const = default;
 };
 
-// All that two slices of one tensor share, ascending in both, with neighbouring runs merged.
+// All that two slices of one tensor share, ascending in both, with neighbouring runs merged. Throws if they disagree
+// on the tensor's shape.
 std::vector<Run> Overlap(const Slice& from, const Slice& to);
 
 // A slice's elements as runs `from` the whole tensor `to` the slice's data.

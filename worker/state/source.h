@@ -3,7 +3,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "worker/state/slice.h"
@@ -39,14 +42,35 @@ class FillPlan {
   explicit FillPlan(std::vector<Slice> needs);
 
   // The pieces of `held` that give elements which no earlier call gave. Call it for the nearest source first.
+  // Throws if a needed tensor is held in another shape.
   std::vector<Piece> Take(const std::vector<Slice>& held);
 
   bool complete() const;
   // The name of a slice that is not filled yet.
   const std::string& FirstMissing() const;
+
+ private:
+  // The logical indices that a need lies between. `reach` is the highest `last` up to here in its list.
+  struct Extent {
+    int64_t first = 0;
+    int64_t last = 0;
+    int64_t reach = 0;
+    size_t need = 0;
+  };
+
+  // Cuts `runs` down to what the need still lacks, and marks that as given.
+  std::vector<Run> Claim(size_t need, const std::vector<Run>& runs);
+
+  std::vector<Slice> needs_;
+  // For each need, the ranges of its data that are not spoken for, as end -> start.
+  std::vector<std::map<int64_t, int64_t>> gaps_;
+  // By tensor name, in order of `first`.
+  std::unordered_map<std::string, std::vector<Extent>> extents_;
+  size_t unfilled_ = 0;
 };
 
-// Copies a piece into `need`, the needed slice's data in host memory. A piece of one run is read in place.
+// Copies a piece into `need`, the needed slice's data in host memory. A piece of one run is read in place, and
+// others pass through a buffer of a few MiB.
 void CopyPiece(const Piece& piece, Source& source, float* need);
 
 }  // namespace muster
