@@ -1,6 +1,7 @@
 // The layout of checkpoints in an output_dir, and reading their manifests.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -35,10 +36,14 @@ std::string FormatManifest(const v1::Manifest& manifest);
 // folder, and that each slice lies inside its tensor and its shard (DATA_LOSS).
 absl::StatusOr<v1::Manifest> ReadManifest(const std::filesystem::path& checkpoint);
 
+// DATA_LOSS unless the shard's file is there, with the size and the header that the manifest gives.
+absl::Status CheckShardFile(const std::filesystem::path& checkpoint, const v1::Shard& shard);
+
 // A shared flock on the manifest. Retention leaves a checkpoint alone while anyone holds one.
 absl::StatusOr<Fd> HoldCheckpoint(const std::filesystem::path& checkpoint);
 
 // XXH3-64 as 16 hex digits.
 std::string Checksum(std::string_view bytes);
+std::string FormatChecksum(uint64_t hash);
 
 }  // namespace muster

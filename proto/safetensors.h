@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,7 +30,13 @@ struct SafetensorsHeader {
 // All that precedes the data, padded so that the data starts at a multiple of 64 bytes.
 std::string FormatSafetensorsHeader(const std::vector<StoredTensor>& tensors);
 
-// Checks that every tensor's size fits its shape and lies inside the file.
+// Checks that every tensor's size fits its shape and lies inside the file. The tensors come in the file's order.
 absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::path& file);
+
+// 0 for a type that is unknown, or narrower than a byte.
+int BytesPerElement(std::string_view type);
+
+// Whether a name taken from an index or a manifest stays in the folder that it is joined to.
+bool IsPlainFileName(std::string_view name);
 
 }  // namespace muster
