@@ -1,10 +1,15 @@
 // Completes and checks the `data` section, without reading the corpus.
 #pragma once
 
+#include <string_view>
+
 #include "muster/v1/job.pb.h"
 #include "proto/job/faults.h"
 
 namespace muster {
+
+// Stands for a turn's text in the formats of data.chat.
+inline constexpr std::string_view kChatContent = "{content}";
 
 // Paths are absolute already, the tokenizer's too. Sets `tokenizer` (to `bytes` or a file) and `eod_id`, and checks
 // that each entry matches readable files. Returns the tokenizer's size, or 0 if it cannot be read.

@@ -32,7 +32,7 @@ class Dataset {
   virtual std::optional<int64_t> size() const = 0;
 
   // `cursor` counts the rows used so far: data.start_sample and data.skip are applied here. Throws on a token id
-  // outside the vocabulary, naming the file.
+  // outside the vocabulary, naming the file. Rows from size() on are padding, with no label.
   virtual void ReadRow(int64_t cursor, RowView row) const = 0;
 
   // How many of that row's labels are supervised. Cheap, since every rank asks it of the whole global batch.
@@ -49,6 +49,8 @@ struct PrepareOptions {
   std::vector<int> cpus;
   // Called several times a second on the caller's thread, also while another process does the work. False cancels.
   std::function<bool(int64_t bytes_done, int64_t bytes_total)> on_progress;
+  // About how much text a thread takes at once.
+  int64_t chunk_bytes = 1 << 18;
 };
 
 // Of a resolved job. INVALID_ARGUMENT: the data is at fault, so trying again cannot help.

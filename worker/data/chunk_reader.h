@@ -1,0 +1,62 @@
+// Cuts raw files into chunks of UTF-8 that threads can tokenise apart.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/data/data_files.h"
+#include "proto/files.h"
+#include "worker/data/tokenizer.h"
+
+namespace muster {
+
+struct Chunk {
+  // Its place in the list of files.
+  size_t file = 0;
+  // Of JSONL, whole lines. Not yet checked to be valid.
+  std::string text;
+  // `text` starts with this much of the chunk before, so that the rest is tokenised as it would be in place.
+  size_t context_bytes = 0;
+  // The line that `text` starts in.
+  int64_t first_line = 1;
+  bool ends_file = false;
+  // Of all files, once this chunk is done.
+  int64_t bytes_read = 0;
+};
+
+// Where it cuts depends on the text alone, not on its encoding. Each file gives at least one chunk.
+class ChunkReader {
+ public:
+  // The arguments outlive the reader.
+  ChunkReader(std::span<const DataFile> files, const Tokenizer& tokenizer, size_t chunk_bytes);
+
+  // Absent after the last one.
+  absl::StatusOr<std::optional<Chunk>> Next();
+
+ private:
+  absl::Status OpenNextFile();
+  // Reads until the buffer holds `bytes` or the file ends.
+  absl::Status Fill(size_t bytes);
+  absl::Status AppendWide(std::string block);
+  absl::StatusOr<size_t> FindLineEnd();
+  absl::StatusOr<size_t> FindTokenBoundary();
+  absl::Status FaultInBuffer(std::string_view message) const;
+
+  std::span<const DataFile> files_;
+  const Tokenizer& tokenizer_;
+  size_t chunk_bytes_;
+  int64_t bytes_read_ = 0;
+
+  Fd fd_;
+  int64_t size_ = 0;
+  int64_t offset_ = 0;
+  // The first few characters of a UTF-16 or UTF-32 file, which show the encoding of every later block.
+  std::string wide_head_;
+  // The next chunk, with all that has been read beyond it.
+  Chunk buffer_;
+};
+
+}  // namespace muster

@@ -1,0 +1,62 @@
+// Which record each sample is. All of it is integer arithmetic with no table of records, and it must never change:
+// a job that resumes under a later release relies on the same order.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "muster/v1/job.pb.h"
+
+namespace muster {
+
+// A key for the order of one corpus in one epoch.
+uint64_t ShuffleKey(uint64_t seed, uint64_t corpus, uint64_t epoch);
+
+// Where `index` goes in the permutation of [0, size) that `key` chooses.
+int64_t Permute(int64_t index, int64_t size, uint64_t key);
+
+// Deals samples out to corpora. Among the first n samples, each corpus has its share to within log2(corpora).
+class Blend {
+ public:
+  struct Draw {
+    int corpus = 0;
+    // How many samples that corpus got before this one.
+    int64_t index = 0;
+  };
+
+  // At least one weight, all positive.
+  explicit Blend(std::span<const double> weights);
+
+  Draw At(int64_t sample) const;
+
+ private:
+  double Build(std::span<const double> weights, int first, int end);
+
+  // A balanced tree over the corpora. The node that parts them at corpus i sends left_share_[i] / 2^63 to the left.
+  std::vector<uint64_t> left_share_;
+};
+
+// Numbers the samples that remain after data.start_sample and data.skip.
+class KeptSamples {
+ public:
+  explicit KeptSamples(const v1::DataSpec& data);
+
+  int64_t SampleAt(int64_t cursor) const;
+  // How many of the samples below `end` remain.
+  int64_t CountBelow(int64_t end) const;
+
+ private:
+  struct Run {
+    int64_t first_cursor = 0;
+    int64_t first_sample = 0;
+  };
+
+  // The last one has no end.
+  std::vector<Run> runs_;
+};
+
+// Leaves room to add to a sample's number without overflow.
+inline constexpr int64_t kMostSamples = int64_t{1} << 61;
+
+}  // namespace muster

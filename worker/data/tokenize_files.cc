@@ -1,0 +1,151 @@
+#include "worker/data/tokenize_files.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <future>
+#include <mutex>
+#include <vector>
+
+#include "proto/status.h"
+#include "worker/data/chunk_reader.h"
+#include "worker/data/chunk_tokens.h"
+#include "worker/data/token_store.h"
+
+namespace muster {
+namespace {
+
+constexpr auto kProgressInterval = std::chrono::milliseconds(100);
+
+int UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+// A rank is pinned to its own cores, and its threads would stay on them. If the move fails they still get done.
+void MoveToCores(const std::vector<int>& cpus) {
+  if (cpus.empty()) return;
+  cpu_set_t cores;
+  CPU_ZERO(&cores);
+  for (const int cpu : cpus) CPU_SET(cpu, &cores);
+  sched_setaffinity(0, sizeof(cores), &cores);
+}
+
+// Each thread takes the next chunk, tokenises it, and waits for its turn to write.
+class ChunkPipeline {
+ public:
+  ChunkPipeline(std::span<const DataFile> files, const v1::DataSpec& data, const Tokenizer& tokenizer,
+                int64_t chunk_bytes, TokenStoreWriter& writer)
+      : files_(files), data_(data), tokenizer_(tokenizer), reader_(files, tokenizer, chunk_bytes), writer_(writer) {}
+
+  void Work() {
+    while (true) {
+      int64_t turn = 0;
+      std::optional<Chunk> chunk;
+      absl::StatusOr<ChunkTokens> tokens = TokenizeNext(turn, chunk);
+      if (tokens.ok() && !chunk) return;
+
+      std::unique_lock lock(write_mutex_);
+      turn_changed_.wait(lock, [&] { return turn_ == turn || !status_.ok(); });
+      if (!status_.ok()) return;
+      status_ = tokens.ok() ? writer_.Append(*std::move(tokens), chunk->ends_file) : tokens.status();
+      ++turn_;
+      turn_changed_.notify_all();
+      if (!status_.ok()) return;
+      bytes_done_ = chunk->bytes_read;
+    }
+  }
+
+  void Stop(const absl::Status& reason) {
+    const std::lock_guard lock(write_mutex_);
+    status_.Update(reason);
+    turn_changed_.notify_all();
+  }
+
+  absl::Status status() {
+    const std::lock_guard lock(write_mutex_);
+    return status_;
+  }
+
+  int64_t bytes_done() const { return bytes_done_; }
+
+ private:
+  // Leaves `chunk` absent when nothing is left to read.
+  absl::StatusOr<ChunkTokens> TokenizeNext(int64_t& turn, std::optional<Chunk>& chunk) {
+    try {
+      {
+        const std::lock_guard lock(read_mutex_);
+        if (!std::exchange(may_read_, false)) return ChunkTokens();
+        turn = chunks_taken_++;
+        ASSIGN_OR_RETURN(chunk, reader_.Next());
+        if (!chunk) return ChunkTokens();
+        may_read_ = true;
+      }
+      return TokenizeChunk(*chunk, files_[chunk->file], data_, tokenizer_);
+    } catch (const std::exception& error) {
+      const std::string where = chunk ? " " + files_[chunk->file].path.string() : "";
+      return absl::InternalError(absl::StrCat("cannot tokenise", where, ": ", error.what()));
+    }
+  }
+
+  std::span<const DataFile> files_;
+  const v1::DataSpec& data_;
+  const Tokenizer& tokenizer_;
+  std::atomic<int64_t> bytes_done_ = 0;
+
+  std::mutex read_mutex_;
+  ChunkReader reader_;
+  bool may_read_ = true;
+  int64_t chunks_taken_ = 0;
+
+  std::mutex write_mutex_;
+  std::condition_variable turn_changed_;
+  TokenStoreWriter& writer_;
+  int64_t turn_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& data, const PrepareOptions& options,
+                           const std::filesystem::path& folder, absl::FunctionRef<absl::Status(int64_t)> on_progress) {
+  // Loading and syncing can take seconds too, so all work is done aside while this thread reports.
+  const auto run_aside = [&](int threads, const auto& work, const auto& report) {
+    std::vector<std::future<void>> running;
+    for (int i = 0; i < threads; ++i) {
+      running.push_back(std::async(std::launch::async, [&] {
+        MoveToCores(options.cpus);
+        work();
+      }));
+    }
+    for (std::future<void>& thread : running) {
+      while (thread.wait_for(kProgressInterval) != std::future_status::ready) report();
+      thread.get();
+    }
+  };
+
+  absl::Status outcome = on_progress(0);
+  RETURN_IF_ERROR(outcome);
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer;
+  run_aside(1, [&] { tokenizer = LoadTokenizer(data.tokenizer()); }, [&] { outcome.Update(on_progress(0)); });
+  RETURN_IF_ERROR(outcome);
+  RETURN_IF_ERROR(tokenizer.status());
+
+  TokenStoreWriter writer;
+  RETURN_IF_ERROR(writer.Create(folder, std::max<int64_t>((*tokenizer)->size(), int64_t{data.eod_id()} + 1)));
+  ChunkPipeline pipeline(files, data, **tokenizer, options.chunk_bytes, writer);
+  const auto report = [&] {
+    if (const absl::Status status = on_progress(pipeline.bytes_done()); !status.ok()) pipeline.Stop(status);
+  };
+  run_aside(
+      options.cpus.empty() ? UsableCores() : static_cast<int>(options.cpus.size()), [&] { pipeline.Work(); }, report);
+  RETURN_IF_ERROR(pipeline.status());
+  run_aside(1, [&] { outcome = writer.Finish(); }, report);
+  // The work is done and worth keeping, even if the caller has just given up.
+  return outcome;
+}
+
+}  // namespace muster

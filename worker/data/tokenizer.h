@@ -1,0 +1,38 @@
+// Text to token ids and back.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace muster {
+
+// Safe to use from several threads.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  // Adds no start or end token. Special tokens that are spelled out in the text are recognised.
+  virtual std::vector<int32_t> Encode(std::string_view text) const = 0;
+
+  // Always valid UTF-8: broken characters become U+FFFD, and ids without a text are left out. Tokenizers that put a
+  // space before a text take it off again, so decode a continuation together with its prompt.
+  virtual std::string Decode(std::span<const int32_t> ids) const = 0;
+
+  // One more than the highest id.
+  virtual int size() const = 0;
+
+  // The id that transformers would put before a prompt.
+  virtual std::optional<int32_t> prompt_start() const = 0;
+};
+
+// Every error is INVALID_ARGUMENT.
+absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::string& resolved_data_tokenizer);
+
+}  // namespace muster
