@@ -1,1 +1,2 @@
-muster_program(muster FLAVOUR service FOLDERS . LIBRARIES muster_proto CLI11::CLI11)
+muster_library(muster_client FLAVOUR service FOLDERS . LIBRARIES muster_proto)
+muster_program(muster FLAVOUR service SOURCES main.cc LIBRARIES muster_client CLI11::CLI11)

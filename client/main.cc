@@ -1,1 +1,139 @@
-int main() { return 0; }
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <exception>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/command.h"
+#include "client/terminal.h"
+#include "proto/channel.h"
+#include "proto/files.h"
+#include "proto/status.h"
+#include "proto/version.h"
+
+namespace muster::client {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+class CommandLine {
+ public:
+  CommandLine() {
+    root_.set_version_flag("--version", absl::StrCat("muster ", Version()));
+    root_.require_subcommand(0, 1);
+    SetFooter(&root_,
+              "Start with:\n  muster check job.yaml\n  muster run job.yaml\n\n"
+              "`muster COMMAND --help` gives a command's flags and examples.\n"
+              "Exit status: 0 for success, 1 for a failed job or call, 2 for bad usage or a bad job file.");
+    AddCommonFlags(&root_, true);
+    Add("Start a job", StartCommands());
+    Add("Look at a job", InspectCommands());
+    Add("Steer a job", ControlCommands());
+    Add("The cluster", ClusterCommands());
+    Add("Models", ModelCommands());
+    Add("Data", DataCommands());
+  }
+
+  absl::Status Run(int argc, char** argv) {
+    try {
+      root_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      root_.exit(request);
+      return absl::OkStatus();
+    } catch (const CLI::ParseError& error) {
+      return UsageError(error.what());
+    }
+    for (const auto& [option, flag] : flags_) {
+      for (const std::string& value : option->results()) {
+        const absl::Status taken = WithContext(flag.take(value), option->get_name());
+        if (!taken.ok()) return UsageError(taken.message());
+      }
+    }
+    for (const auto& [app, command] : commands_) {
+      if (app->parsed()) return command.run(common_);
+    }
+    return UsageError("a command is missing");
+  }
+
+ private:
+  static void SetFooter(CLI::App* app, const std::string& text) {
+    app->get_formatter()->enable_footer_formatting(false);
+    app->footer(text);
+  }
+
+  absl::Status UsageError(std::string_view what) const {
+    std::string words = "muster";
+    for (const CLI::App* app = &root_; !app->get_subcommands().empty();) {
+      app = app->get_subcommands().front();
+      absl::StrAppend(&words, " ", app->get_name());
+    }
+    return absl::InvalidArgumentError(absl::StrCat(what, "; see `", words, " --help`"));
+  }
+
+  void AddFlag(CLI::App* app, const Flag& flag) {
+    const bool is_switch = flag.names.starts_with('-') && flag.value_name.empty();
+    CLI::Option* option = is_switch ? app->add_flag(flag.names) : app->add_option(flag.names);
+    option->description(flag.help)->required(flag.required)->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+    if (!flag.value_name.empty()) option->type_name(flag.value_name);
+    if (flag.greedy) option->expected(1, -1)->allow_extra_args();
+    flags_.emplace_back(option, flag);
+  }
+
+  void AddCommonFlags(CLI::App* app, bool calls_coordinator) {
+    AddFlag(app, Switch("--json", "Prints the result as JSON", &common_.json));
+    if (!calls_coordinator) return;
+    AddFlag(app,
+            TextFlag("--coordinator", "HOST:PORT",
+                     absl::StrCat("Default: $MUSTER_ADDR, or ", kDefaultCoordinatorAddress), &common_.coordinator));
+    AddFlag(app, TextFlag("--token-file", "FILE", "Default: $MUSTER_TOKEN_FILE, or that of this user's coordinator",
+                          &common_.token_file));
+  }
+
+  void Add(const std::string& heading, std::vector<Command> commands) {
+    for (Command& command : commands) {
+      CLI::App* parent = &root_;
+      const size_t space = command.name.find(' ');
+      if (space != std::string::npos) {
+        CLI::App*& group = groups_[command.name.substr(0, space)];
+        if (group == nullptr) group = root_.add_subcommand(command.name.substr(0, space))->group(heading);
+        const std::string before = group->get_description();
+        parent = group->description(absl::StrCat(before, before.empty() ? "" : " | ", command.name.substr(space + 1)));
+        parent->footer("");
+      }
+      CLI::App* app = parent->add_subcommand(command.name.substr(space + 1), command.summary)->group(heading);
+      SetFooter(app, absl::StrCat("Examples:\n  ", absl::StrJoin(command.examples, "\n  ")));
+      for (const Flag& flag : command.flags) AddFlag(app, flag);
+      AddCommonFlags(app, command.calls_coordinator);
+      commands_.emplace_back(app, std::move(command));
+    }
+  }
+
+  CLI::App root_{"Trains language models on a cluster, and keeps them training when machines fail.", "muster"};
+  CommonArguments common_;
+  std::map<std::string, CLI::App*> groups_;
+  std::vector<std::pair<CLI::Option*, Flag>> flags_;
+  std::vector<std::pair<CLI::App*, Command>> commands_;
+};
+
+int Main(int argc, char** argv) {
+  absl::Status status;
+  try {
+    status = CommandLine().Run(argc, argv);
+  } catch (const std::exception& error) {
+    status = absl::InternalError(error.what());
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) status.Update(FileError("cannot write", "standard output"));
+  if (status.ok()) return 0;
+  PrintError(status.message());
+  return absl::IsInvalidArgument(status) ? kBadUsage : kFailure;
+}
+
+}  // namespace
+}  // namespace muster::client
+
+int main(int argc, char** argv) { return muster::client::Main(argc, argv); }

@@ -1,0 +1,33 @@
+// Starts Muster's other programs as children that never outlive this one.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace muster::client {
+
+struct ChildOptions {
+  // One of the programs beside this one.
+  std::string program;
+  std::vector<std::string> arguments;
+  // Our descriptors that become its 0, 1, 2 and so on.
+  std::vector<int> descriptors;
+  // NAME=VALUE, over our own environment.
+  std::vector<std::string> environment;
+  // The processors that it may use. Empty: the same as ours.
+  std::vector<int> cpus;
+  // Keeps the terminal's Ctrl-C from reaching it.
+  bool own_process_group = false;
+};
+
+// Call it from the main thread: the kernel kills the child when the thread that started it ends.
+absl::StatusOr<pid_t> StartChild(const ChildOptions& options);
+
+// "exited with status 1" or "was killed by signal 9 (Killed)", from what waitpid gives.
+std::string DescribeExit(int wait_status);
+
+}  // namespace muster::client

@@ -1,0 +1,120 @@
+// jobs, nodes, drain and backup.
+#include <algorithm>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/command.h"
+#include "client/connection.h"
+#include "client/job_view.h"
+#include "client/terminal.h"
+#include "proto/files.h"
+#include "proto/job/draft.h"
+#include "proto/status.h"
+
+namespace muster::client {
+namespace {
+
+using absl::StrCat;
+
+struct ClusterArguments {
+  std::string node;
+  bool undo = false;
+  bool no_wait = false;
+  std::optional<double> timeout;
+  std::string to;
+};
+
+absl::Status ShowJobs(Connection& coordinator, bool json) {
+  ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListJobs, v1::ListJobsRequest()));
+  Table table = {{"ID", "NAME", "STATE", "STEP", "LOSS", "SUBMITTED", "REASON"}};
+  for (const v1::Job& job : list.jobs()) {
+    table.push_back({job.id(), job.name(), EnumName(job.state()), StepsOf(job),
+                     job.step() > 0 ? absl::StrFormat("%.4f", job.loss()) : "-", FormatTime(job.submit_time()),
+                     job.reason()});
+  }
+  json ? PrintJsonArray(list.jobs()) : PrintTable(table);
+  return absl::OkStatus();
+}
+
+absl::Status ShowNodes(Connection& coordinator, bool json) {
+  ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest()));
+  Table table = {{"NAME", "STATE", "DEVICE", "FREE SLOTS", "MEMORY", "SNAPSHOTS", "ADDRESS", "JOBS", "REASON"}};
+  for (const v1::Node& node : list.nodes()) {
+    table.push_back({node.name(), EnumName(node.state()), EnumName(node.device()),
+                     StrCat(node.free_slots(), "/", node.slots()), FormatBytes(node.memory_bytes()),
+                     FormatBytes(node.snapshot_bytes()), node.address(),
+                     node.jobs().empty() ? "-" : absl::StrJoin(node.jobs(), ","), node.reason()});
+  }
+  json ? PrintJsonArray(list.nodes()) : PrintTable(table);
+  if (!json && list.nodes().empty()) Note("No node has joined; start muster-worker on each machine.");
+  return absl::OkStatus();
+}
+
+absl::Status DrainNode(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+  v1::DrainNodeRequest request;
+  request.set_node(arguments.node);
+  request.set_undo(arguments.undo);
+  ASSIGN_OR_RETURN(v1::Node node, coordinator.Call(&Stub::DrainNode, request));
+  if (!arguments.no_wait && node.state() == v1::NODE_STATE_DRAINING) {
+    Note(StrCat("Moving the ranks of ", node.name(), " away."));
+    RETURN_IF_ERROR(coordinator.PollUntil("the node to drain", arguments.timeout, [&]() -> absl::StatusOr<bool> {
+      ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest()));
+      const auto found = std::ranges::find(list.nodes(), node.name(), &v1::Node::name);
+      if (found == list.nodes().end()) return absl::NotFoundError(StrCat("node ", node.name(), " is gone"));
+      node = *found;
+      return node.state() != v1::NODE_STATE_DRAINING;
+    }));
+  }
+  const std::string headline = Harmless(
+      StrCat("Node ", node.name(), " is ", EnumName(node.state()), node.reason().empty() ? "" : ": ", node.reason()));
+  json ? PrintJson(node) : Print(headline);
+  if (!arguments.undo && node.state() == v1::NODE_STATE_READY) return absl::AbortedError("someone undid the drain");
+  return absl::OkStatus();
+}
+
+absl::Status BackUp(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+  const std::filesystem::path to = AbsolutePath(arguments.to, ".");
+  std::error_code ignored;
+  if (std::filesystem::exists(to, ignored) && !std::filesystem::is_regular_file(to, ignored)) {
+    return absl::InvalidArgumentError(StrCat("--to: ", to.string(), " is not a file; give the name of the copy"));
+  }
+  if (std::filesystem::exists(to.string() + "-wal", ignored)) {
+    return absl::InvalidArgumentError(StrCat("--to: ", to.string(), " is a database in use; choose another file"));
+  }
+  ASSIGN_OR_RETURN(const std::string bytes, coordinator.FetchBackup());
+  RETURN_IF_ERROR(MakeFolders(to.parent_path()));
+  RETURN_IF_ERROR(ReplaceFile(to, bytes, 0600));
+  json ? PrintJson(absl::StrFormat(R"({"path": %s, "bytes": %d})", JsonString(to.string()), bytes.size()))
+       : Print(StrCat("Wrote ", FormatBytes(std::ssize(bytes)), " to ", to.string()));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<Command> ClusterCommands() {
+  const auto arguments = std::make_shared<ClusterArguments>();
+  return {
+      Connected({"jobs", "Lists the jobs, oldest first", {"muster jobs"}}, ShowJobs),
+      Connected({"nodes", "Lists the nodes and their slots", {"muster nodes"}}, ShowNodes),
+      Connected({"drain",
+                 "Moves a node's ranks away, and places no more on it",
+                 {"muster drain gpu-07", "muster drain gpu-07 --undo"},
+                 {Positional("NODE", "As `muster nodes` names it", &arguments->node),
+                  Switch("--undo", "Returns a drained or quarantined node to service", &arguments->undo),
+                  NoWaitFlag(&arguments->no_wait), TimeoutFlag(&arguments->timeout)}},
+                WithArguments(arguments, DrainNode)),
+      Connected({"backup",
+                 "Copies the coordinator's database while it runs",
+                 {"muster backup --to muster-backup.db"},
+                 {Required(TextFlag("--to", "FILE", "Replaced only once the copy is whole", &arguments->to))}},
+                WithArguments(arguments, BackUp)),
+  };
+}
+
+}  // namespace muster::client

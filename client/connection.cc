@@ -1,0 +1,142 @@
+#include "client/connection.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "client/terminal.h"
+#include "proto/channel.h"
+#include "proto/status.h"
+
+namespace muster::client {
+namespace {
+
+constexpr absl::Duration kFirstAnswerLimit = absl::Seconds(10);
+constexpr absl::Duration kShortestCallLimit = absl::Seconds(1);
+constexpr absl::Duration kBackupLimit = absl::Minutes(30);
+
+}  // namespace
+
+bool IsOutage(const absl::Status& status) { return absl::IsUnavailable(status); }
+
+absl::StatusOr<Connection> Connection::Open(const CommonArguments& arguments) {
+  Connection connection;
+  connection.address_ = CoordinatorAddress(arguments.coordinator);
+  connection.token_file_ = TokenFile(arguments.token_file);
+  const absl::StatusOr<std::string> token = ReadToken(connection.token_file_);
+  if (!token.ok()) {
+    return absl::UnauthenticatedError(
+        absl::StrCat("cannot read the token: ", token.status().message(),
+                     ". Start muster-coordinator, which writes admin.token in its state folder, or name that file "
+                     "with --token-file or MUSTER_TOKEN_FILE"));
+  }
+  connection.stub_ = v1::ClientService::NewStub(OpenChannel(connection.address_, *token));
+  return connection;
+}
+
+void Connection::Limit(grpc::ClientContext* context, absl::Duration limit) const {
+  const absl::Time now = absl::Now();
+  context->set_deadline(absl::ToChronoTime(now + std::min(limit, std::max(poll_deadline_ - now, kShortestCallLimit))));
+}
+
+absl::Status Connection::Explain(const grpc::Status& status) const {
+  switch (status.error_code()) {
+    case grpc::StatusCode::UNAVAILABLE:
+    case grpc::StatusCode::CANCELLED:
+      return absl::UnavailableError(
+          absl::StrCat("no coordinator answers at ", address_,
+                       ". Start muster-coordinator, or give its address with --coordinator or MUSTER_ADDR (",
+                       status.error_message(), ")"));
+    case grpc::StatusCode::DEADLINE_EXCEEDED:
+      return absl::UnavailableError(
+          absl::StrCat("the coordinator at ", address_, " did not answer in time; check its log and the network"));
+    case grpc::StatusCode::UNAUTHENTICATED:
+      return absl::UnauthenticatedError(absl::StrCat("the coordinator at ", address_, " refuses the token in ",
+                                                     token_file_.string(),
+                                                     "; name its admin.token with --token-file or MUSTER_TOKEN_FILE"));
+    case grpc::StatusCode::UNIMPLEMENTED:
+      return absl::UnimplementedError(absl::StrCat(address_, " is not a coordinator, or is one of an older release"));
+    default:
+      return FromGrpc(status);
+  }
+}
+
+absl::StatusOr<std::string> Connection::FetchBackup() {
+  grpc::ClientContext context;
+  Limit(&context, kBackupLimit);
+  const auto reader = stub_->Backup(&context, {});
+  std::string bytes;
+  for (v1::BackupChunk chunk; reader->Read(&chunk);) bytes += chunk.data();
+  if (const grpc::Status status = reader->Finish(); !status.ok()) return Explain(status);
+  return bytes;
+}
+
+absl::Status Connection::PollUntil(std::string_view what, std::optional<double> timeout_seconds,
+                                   const std::function<absl::StatusOr<bool>()>& attempt) {
+  const absl::Time start = absl::Now();
+  if (timeout_seconds) poll_deadline_ = start + absl::Seconds(*timeout_seconds);
+  const absl::Cleanup lift_deadline = [this] { poll_deadline_ = absl::InfiniteFuture(); };
+  bool ever_answered = false;
+  bool away = false;
+  for (int attempts = 1;; ++attempts) {
+    const absl::StatusOr<bool> done = attempt();
+    if (done.ok() ? *done : !IsOutage(done.status())) return done.status();
+    ever_answered = ever_answered || done.ok();
+    if (!ever_answered && attempts > 1 && absl::Now() - start > kFirstAnswerLimit) return done.status();
+    if (absl::Now() >= poll_deadline_) {
+      return absl::DeadlineExceededError(absl::StrFormat("gave up after %g s of waiting for %s%s%s", *timeout_seconds,
+                                                         what, done.ok() ? "" : ": ", done.status().message()));
+    }
+    if (away == done.ok()) {
+      away = !away;
+      Note(absl::StrCat("The coordinator at ", address_, away ? " does not answer; trying again." : " answers again."),
+           away ? Colour::kYellow : Colour::kNone);
+    }
+    std::fflush(stdout);
+    absl::SleepFor(kPollPeriod);
+  }
+}
+
+v1::JobRequest JobNamed(const std::string& id_or_name) {
+  v1::JobRequest request;
+  request.set_job(id_or_name);
+  return request;
+}
+
+v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec) {
+  absl::BitGen random;
+  v1::SubmitJobRequest request;
+  *request.mutable_spec() = spec;
+  request.set_request_id(absl::StrFormat("%016x%016x", random(), random()));
+  return request;
+}
+
+Command Connected(Command command, ConnectedAction action) {
+  command.calls_coordinator = true;
+  command.run = [action = std::move(action)](const CommonArguments& common) -> absl::Status {
+    ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
+    return action(coordinator, common.json);
+  };
+  return command;
+}
+
+Flag JobArgument(std::string* target) {
+  return Positional("JOB", "A job's id, or a name for the newest job of that name", target);
+}
+
+Flag TimeoutFlag(std::optional<double>* target) {
+  Flag flag = NumberFlag("--timeout", "Stops waiting after this long, with exit status 1", 0, 1e9, target);
+  flag.value_name = "SECONDS";
+  return flag;
+}
+
+Flag NoWaitFlag(bool* target) {
+  return Switch("--no-wait", "Returns as soon as the coordinator has the request", target);
+}
+
+}  // namespace muster::client

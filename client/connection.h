@@ -1,0 +1,78 @@
+// Calls to the coordinator, each with a deadline, and with errors that say the mend.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/command.h"
+#include "muster/v1/client.grpc.pb.h"
+
+namespace muster::client {
+
+using Stub = v1::ClientService::Stub;
+
+// How often a command that waits asks again.
+inline constexpr absl::Duration kPollPeriod = absl::Milliseconds(100);
+
+// Whether the error means that the coordinator did not answer, so that asking again may help.
+bool IsOutage(const absl::Status& status);
+
+class Connection {
+ public:
+  // Reads the token. Nothing is sent until the first call.
+  static absl::StatusOr<Connection> Open(const CommonArguments& arguments);
+
+  void set_call_limit(absl::Duration limit) { call_limit_ = limit; }
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                                const Request& request) {
+    grpc::ClientContext context;
+    Limit(&context, call_limit_);
+    Response response;
+    const grpc::Status status = (stub_.get()->*method)(&context, request, &response);
+    if (!status.ok()) return Explain(status);
+    return response;
+  }
+
+  // The whole of a database backup.
+  absl::StatusOr<std::string> FetchBackup();
+
+  // Repeats `attempt` until it gives true or an error. It rides out any outage, once the coordinator has answered or
+  // if that starts within a few seconds. DEADLINE_EXCEEDED, which mentions `what`, after `timeout_seconds`.
+  absl::Status PollUntil(std::string_view what, std::optional<double> timeout_seconds,
+                         const std::function<absl::StatusOr<bool>()>& attempt);
+
+ private:
+  void Limit(grpc::ClientContext* context, absl::Duration limit) const;
+  absl::Status Explain(const grpc::Status& status) const;
+
+  std::string address_;
+  std::filesystem::path token_file_;
+  std::unique_ptr<Stub> stub_;
+  absl::Duration call_limit_ = absl::Seconds(30);
+  // The end of the PollUntil in progress, which no call outlasts by much.
+  absl::Time poll_deadline_ = absl::InfiniteFuture();
+};
+
+v1::JobRequest JobNamed(const std::string& id_or_name);
+
+// A request with a fresh request_id. Sending it again makes no second job.
+v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec);
+
+using ConnectedAction = std::function<absl::Status(Connection& coordinator, bool json)>;
+
+// Completes a command that works through the coordinator.
+Command Connected(Command command, ConnectedAction action);
+
+Flag JobArgument(std::string* target);
+Flag TimeoutFlag(std::optional<double>* target);
+Flag NoWaitFlag(bool* target);
+
+}  // namespace muster::client

@@ -1,0 +1,44 @@
+#include "client/engine_tool.h"
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+
+#include "absl/strings/str_cat.h"
+#include "client/child.h"
+#include "proto/files.h"
+#include "proto/status.h"
+
+namespace muster::client {
+
+absl::StatusOr<v1::ToolResponse> RunEngineTool(const v1::ToolRequest& request) {
+  // Files in memory rather than pipes, so neither side ever waits for the other to read.
+  const Fd request_file(memfd_create("request", MFD_CLOEXEC));
+  const Fd response_file(memfd_create("response", MFD_CLOEXEC));
+  if (!request_file.valid() || !response_file.valid()) return FileError("cannot make", "a file in memory");
+  RETURN_IF_ERROR(WriteAll(request_file, request.SerializeAsString(), "the request"));
+  lseek(request_file.get(), 0, SEEK_SET);
+
+  // Libraries print on its standard output, which must not mix with our result.
+  ASSIGN_OR_RETURN(const pid_t pid, StartChild({.program = "muster-engine",
+                                                .arguments = {"tool"},
+                                                .descriptors = {STDIN_FILENO, STDERR_FILENO, STDERR_FILENO,
+                                                                request_file.get(), response_file.get()}}));
+  int ending = 0;
+  if (TEMP_FAILURE_RETRY(waitpid(pid, &ending, 0)) < 0) return FileError("cannot wait for", "muster-engine");
+
+  v1::ToolResponse response;
+  lseek(response_file.get(), 0, SEEK_SET);
+  const bool whole = response.ParseFromFileDescriptor(response_file.get());
+  if (whole && response.code() != 0)
+    return absl::Status(static_cast<absl::StatusCode>(response.code()), response.error());
+  if (whole && response.kind_case() != v1::ToolResponse::KIND_NOT_SET) return response;
+  const bool killed = WIFSIGNALED(ending) && WTERMSIG(ending) == SIGKILL;
+  return absl::InternalError(absl::StrCat("muster-engine ", DescribeExit(ending), " before it gave a result",
+                                          killed ? "; the machine may be out of memory" : ""));
+}
+
+}  // namespace muster::client

@@ -1,0 +1,177 @@
+#include "client/local_cluster.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "client/terminal.h"
+#include "client/worker_plan.h"
+#include "proto/json.h"
+#include "proto/status.h"
+
+namespace muster::client {
+namespace {
+
+namespace fs = std::filesystem;
+using absl::StrCat;
+
+constexpr std::string_view kCoordinatorName = "coordinator";
+constexpr std::string_view kWorkerPrefix = "worker-";
+constexpr absl::Duration kSoundLifetime = absl::Seconds(5);
+constexpr absl::Duration kRestartPause = absl::Milliseconds(200);
+constexpr absl::Duration kReapLimit = absl::Seconds(10);
+constexpr int kMostFailedStarts = 5;
+constexpr size_t kDaemonLogLinesShown = 10;
+
+std::string EndOfLog(const fs::path& log) {
+  const std::string text = ReadFile(log).value_or("");
+  std::vector<std::string_view> lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
+  lines.erase(lines.begin(), lines.end() - std::min(lines.size(), kDaemonLogLinesShown));
+  return lines.empty() ? "" : StrCat("; ", log.string(), " ends:\n  ", absl::StrJoin(lines, "\n  "));
+}
+
+// Workers on one machine would each take its first GPUs.
+std::string VisibleGpusFor(const WorkerShare& share) {
+  const char* given = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::vector<std::string> ours = absl::StrSplit(given == nullptr ? "" : given, ',', absl::SkipEmpty());
+  std::vector<std::string> its;
+  for (int slot = share.first_slot; slot < share.first_slot + share.slots; ++slot) {
+    if (given == nullptr) its.push_back(StrCat(slot));
+    if (slot < std::ssize(ours)) its.push_back(ours[slot]);
+  }
+  return StrCat("CUDA_VISIBLE_DEVICES=", absl::StrJoin(its, ","));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Claim(const fs::path& output_dir) {
+  std::unique_ptr<LocalCluster> cluster(new LocalCluster);
+  cluster->folder_ = output_dir / ".muster";
+  RETURN_IF_ERROR(MakeFolders(cluster->folder_));
+  absl::StatusOr<Fd> lock = LockFile(cluster->folder_ / "lock");
+  if (absl::IsFailedPrecondition(lock.status())) {
+    return absl::FailedPreconditionError(
+        StrCat("another `muster run` is using ", output_dir.string(), "; end it, or choose another output_dir"));
+  }
+  ASSIGN_OR_RETURN(cluster->lock_, std::move(lock));
+  for (const fs::directory_entry& entry : fs::directory_iterator(cluster->folder_)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with(kCoordinatorName) || name.starts_with(kWorkerPrefix)) fs::remove_all(entry.path());
+  }
+  // A dead worker's engines become our children, so that we can wait until they are gone.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  return cluster;
+}
+
+LocalCluster::~LocalCluster() {
+  for (const Daemon& daemon : daemons_) {
+    if (daemon.pid != 0) kill(daemon.pid, SIGKILL);
+  }
+  const absl::Time deadline = absl::Now() + kReapLimit;
+  while (Reap() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(2));
+}
+
+absl::Status LocalCluster::StartCoordinator() {
+  const fs::path state = folder_ / kCoordinatorName;
+  contact_.token_file = (state / "admin.token").string();
+  return Launch(&daemons_.emplace_back(Daemon{
+      .name = std::string(kCoordinatorName),
+      .options = {.program = "muster-coordinator", .arguments = {"--state-dir", state, "--listen", "127.0.0.1:0"}}}));
+}
+
+bool LocalCluster::LearnAddress() {
+  const std::string text = ReadFile(folder_ / kCoordinatorName / "address").value_or("");
+  contact_.coordinator = absl::StripAsciiWhitespace(text);
+  if (contact_.coordinator.empty()) return false;
+  // A restart must listen where the workers look for it.
+  daemons_.front().options.arguments.back() = contact_.coordinator;
+  return true;
+}
+
+absl::Status LocalCluster::StartWorkers(const v1::JobSpec& spec, int count) {
+  const v1::Device device = spec.resources().device();
+  int number = 0;
+  for (const WorkerShare& share : PlanWorkers(spec.parallel(), count, UsableCores())) {
+    const std::string name = StrCat(kWorkerPrefix, number++);
+    ChildOptions options{.program = "muster-worker",
+                         .arguments = {"--coordinator", contact_.coordinator, "--token-file", contact_.token_file,
+                                       "--name", name, "--slots", StrCat(share.slots), "--state-dir", folder_ / name},
+                         .cpus = share.cpus};
+    if (device != v1::DEVICE_AUTO) options.arguments.insert(options.arguments.end(), {"--device", EnumName(device)});
+    if (device != v1::DEVICE_CPU && count > 1) options.environment = {VisibleGpusFor(share)};
+    RETURN_IF_ERROR(Launch(&daemons_.emplace_back(Daemon{.name = name, .options = std::move(options)})));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::Launch(Daemon* daemon) {
+  ASSIGN_OR_RETURN(const Fd nothing, OpenFile("/dev/null", O_RDONLY));
+  ASSIGN_OR_RETURN(const Fd log, OpenFile(LogOf(*daemon), O_WRONLY | O_CREAT | O_APPEND));
+  daemon->options.descriptors = {nothing.get(), log.get(), log.get()};
+  daemon->options.own_process_group = true;
+  ASSIGN_OR_RETURN(daemon->pid, StartChild(daemon->options));
+  daemon->started = absl::Now();
+  daemon->restart_at = absl::InfiniteFuture();
+  return absl::OkStatus();
+}
+
+bool LocalCluster::Reap() {
+  while (true) {
+    int wait_status = 0;
+    const pid_t pid = waitpid(-1, &wait_status, WNOHANG);
+    if (pid <= 0) return pid == 0;
+    if (const auto daemon = std::ranges::find(daemons_, pid, &Daemon::pid); daemon != daemons_.end()) {
+      daemon->pid = 0;
+      daemon->wait_status = wait_status;
+    }
+  }
+}
+
+absl::Status LocalCluster::HandleDeath(Daemon* daemon) {
+  const int ending = daemon->wait_status;
+  const bool from_outside =
+      ending == 0 || (WIFSIGNALED(ending) && (WTERMSIG(ending) == SIGKILL || WTERMSIG(ending) == SIGTERM));
+  const bool failed_start = !from_outside && absl::Now() - daemon->started < kSoundLifetime;
+  daemon->failed_starts = failed_start ? daemon->failed_starts + 1 : 0;
+  const std::string what = StrCat(daemon->name, " ", DescribeExit(ending));
+  if (!keep_alive_ || daemon->failed_starts > kMostFailedStarts) {
+    return absl::InternalError(what + EndOfLog(LogOf(*daemon)));
+  }
+  Note(StrCat(what, "; starting it again."), Colour::kYellow);
+  daemon->restart_at = absl::Now() + kRestartPause * daemon->failed_starts;
+  return absl::OkStatus();
+}
+
+absl::Status LocalCluster::Supervise() {
+  Reap();
+  for (Daemon& daemon : daemons_) {
+    if (daemon.pid != 0) continue;
+    if (daemon.restart_at == absl::InfiniteFuture()) RETURN_IF_ERROR(HandleDeath(&daemon));
+    if (daemon.restart_at <= absl::Now()) RETURN_IF_ERROR(Launch(&daemon));
+  }
+  return absl::OkStatus();
+}
+
+bool LocalCluster::WindDown() {
+  Reap();
+  const auto running = std::ranges::count_if(daemons_, [](const Daemon& daemon) { return daemon.pid != 0; });
+  for (Daemon& daemon : daemons_) {
+    const bool its_turn = &daemon != &daemons_.front() || running == 1;
+    if (daemon.pid != 0 && its_turn && !std::exchange(daemon.told_to_end, true)) kill(daemon.pid, SIGTERM);
+  }
+  return running == 0;
+}
+
+}  // namespace muster::client

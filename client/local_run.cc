@@ -1,0 +1,164 @@
+#include "client/local_run.h"
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/connection.h"
+#include "client/job_view.h"
+#include "client/local_cluster.h"
+#include "client/terminal.h"
+#include "proto/status.h"
+
+namespace muster::client {
+namespace {
+
+using absl::StrCat;
+
+constexpr absl::Duration kStartLimit = absl::Minutes(2);
+constexpr absl::Duration kWindDownLimit = absl::Seconds(3);
+constexpr absl::Duration kQuickPoll = absl::Milliseconds(10);
+// Short, since signals and dead daemons are noticed between calls. A call that runs out is made again.
+constexpr absl::Duration kLocalCallLimit = absl::Seconds(3);
+// `timeout` and some schedulers signal both the process and its group, and mean one request.
+constexpr absl::Duration kSignalEcho = absl::Milliseconds(50);
+
+std::atomic<int> stop_signals = 0;
+
+void CountStopSignals() {
+  struct sigaction counting{};
+  counting.sa_handler = [](int) { ++stop_signals; };
+  counting.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &counting, nullptr);
+  sigaction(SIGTERM, &counting, nullptr);
+  // nohup's choice stands.
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) sigaction(SIGHUP, &counting, nullptr);
+  // Training outlives a reader of its progress.
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+class LocalRun {
+ public:
+  LocalRun(const v1::JobSpec& spec, LocalCluster* cluster) : spec_(spec), cluster_(*cluster) {}
+
+  absl::Status Start(int workers) {
+    RETURN_IF_ERROR(cluster_.StartCoordinator());
+    RETURN_IF_ERROR(AwaitStart("the coordinator", [&] { return cluster_.LearnAddress(); }));
+    ASSIGN_OR_RETURN(coordinator_, Connection::Open(cluster_.contact()));
+    coordinator_->set_call_limit(kLocalCallLimit);
+    RETURN_IF_ERROR(cluster_.StartWorkers(spec_, workers));
+    // With all of them there, an elastic job starts at its full size.
+    RETURN_IF_ERROR(AwaitStart("the workers", [&] { return AllJoined(workers); }));
+    cluster_.KeepAlive();
+    const v1::SubmitJobRequest submission = NewSubmission(spec_);
+    RETURN_IF_ERROR(AwaitStart("the job", [&]() -> absl::StatusOr<bool> {
+      ASSIGN_OR_RETURN(job_, coordinator_->Call(&Stub::SubmitJob, submission));
+      return true;
+    }));
+    Note(StrCat("Running job ", job_.id(), " (", job_.name(),
+                "). Ctrl-C saves a checkpoint and stops. For other commands:"));
+    Note(StrCat("  export MUSTER_ADDR=", cluster_.contact().coordinator,
+                " MUSTER_TOKEN_FILE=", ShellQuoted(cluster_.contact().token_file)));
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish(bool json) {
+    if (const absl::Status followed = Follow(); !followed.ok()) {
+      if (json) PrintJson(job_);
+      return followed;
+    }
+    absl::Status outcome = ReportOutcome(*coordinator_, job_, json);
+    const absl::Time deadline = absl::Now() + kWindDownLimit;
+    while (!cluster_.WindDown() && absl::Now() < deadline && stop_signals == signals_heeded_)
+      absl::SleepFor(kQuickPoll);
+    if (job_.state() != v1::JOB_STATE_PAUSED) return outcome;
+    return absl::AbortedError(StrCat(outcome.message(), ". Run the same command to continue it"));
+  }
+
+ private:
+  absl::Status AwaitStart(std::string_view what, const std::function<absl::StatusOr<bool>()>& started) {
+    const absl::Time deadline = absl::Now() + kStartLimit;
+    while (stop_signals == 0) {
+      RETURN_IF_ERROR(cluster_.Supervise());
+      const absl::StatusOr<bool> done = started();
+      if (done.ok() ? *done : !IsOutage(done.status())) return done.status();
+      if (absl::Now() > deadline) {
+        return absl::DeadlineExceededError(StrCat(what, " did not start in ", absl::FormatDuration(kStartLimit),
+                                                  "; see the logs in ", cluster_.folder().string()));
+      }
+      absl::SleepFor(kQuickPoll);
+    }
+    return absl::CancelledError("stopped before the job started");
+  }
+
+  absl::StatusOr<bool> AllJoined(int workers) {
+    ASSIGN_OR_RETURN(const auto list, coordinator_->Call(&Stub::ListNodes, v1::ListNodesRequest()));
+    if (list.nodes_size() < workers) return false;
+    if (std::ranges::count(list.nodes(), list.nodes(0).device(), &v1::Node::device) == workers) return true;
+    return absl::FailedPreconditionError(
+        "this machine has fewer GPUs than the workers have slots; use a smaller layout, or --set resources.device=cpu");
+  }
+
+  // Until the job has ended, or is paused at our own request. One that another command paused may yet be resumed.
+  absl::Status Follow() {
+    JobFollower follower(&*coordinator_, job_.id());
+    while (true) {
+      RETURN_IF_ERROR(HeedSignals());
+      RETURN_IF_ERROR(cluster_.Supervise());
+      const absl::Status refreshed = Refresh(follower);
+      if (!refreshed.ok() && !IsOutage(refreshed)) return refreshed;
+      if (refreshed.ok() && IsAtRest(job_) && (job_.state() != v1::JOB_STATE_PAUSED || pausing())) return refreshed;
+      absl::SleepFor(kPollPeriod);
+    }
+  }
+
+  absl::Status Refresh(JobFollower& follower) {
+    if (pausing() && !pause_sent_) {
+      const absl::Status paused = coordinator_->Call(&Stub::PauseJob, JobNamed(job_.id())).status();
+      // It may have ended first.
+      if (!absl::IsFailedPrecondition(paused)) RETURN_IF_ERROR(paused);
+      pause_sent_ = true;
+    }
+    const v1::JobState before = job_.state();
+    ASSIGN_OR_RETURN(job_, follower.Refresh());
+    if (job_.state() == v1::JOB_STATE_PAUSED && before != job_.state() && !pausing()) {
+      Note(StrCat("`muster resume ", job_.id(), "` continues the job, and Ctrl-C ends this command."));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status HeedSignals() {
+    if (stop_signals == signals_heeded_) return absl::OkStatus();
+    if (pausing()) return absl::CancelledError("stopped at once. The same command continues from the last checkpoint");
+    absl::SleepFor(kSignalEcho);
+    signals_heeded_ = stop_signals;
+    Note("Saving a checkpoint and stopping. Ctrl-C again stops at once.", Colour::kYellow);
+    return absl::OkStatus();
+  }
+
+  bool pausing() const { return signals_heeded_ > 0; }
+
+  const v1::JobSpec& spec_;
+  LocalCluster& cluster_;
+  std::optional<Connection> coordinator_;
+  v1::Job job_;
+  int signals_heeded_ = 0;
+  bool pause_sent_ = false;
+};
+
+}  // namespace
+
+absl::Status RunLocally(const v1::JobSpec& spec, int workers, bool json) {
+  CountStopSignals();
+  ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster, LocalCluster::Claim(spec.output_dir()));
+  LocalRun run(spec, cluster.get());
+  RETURN_IF_ERROR(run.Start(workers));
+  return run.Finish(json);
+}
+
+}  // namespace muster::client
