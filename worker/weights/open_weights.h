@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "muster/v1/state.pb.h"
+#include "proto/model/weights_folder.h"
 #include "worker/state/source.h"
 
 namespace muster {
@@ -20,7 +21,9 @@ struct OpenedCheckpoint {
 absl::StatusOr<OpenedCheckpoint> OpenCheckpoint(const std::filesystem::path& folder);
 
 // The weights of a resolved model's `from`, under Muster's names and as fp32. It reads only what is asked for.
+// It has every tensor of the model, and none of the optimiser's. No source here may be read by two threads at once.
 absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const v1::ModelSpec& model);
+absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const WeightsFolder& folder, const v1::ModelSpec& model);
 
 Slice FromProto(const v1::Slice& slice);
 v1::Slice ToProto(const Slice& slice);
