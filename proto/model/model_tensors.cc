@@ -99,7 +99,7 @@ std::string ModelTensor::name() const { return NumberPattern(pattern, *this); }
 
 int CountSparseBlocks(const v1::ModelSpec& model) {
   if (!model.has_moe()) return 0;
-  return std::max(0, model.layers() - model.moe().dense_layers() - (model.top_query() ? 1 : 0));
+  return std::max(0, model.layers() - model.moe().dense_layers());
 }
 
 std::vector<ModelTensor> ModelTensors(const v1::ModelSpec& model) {
@@ -112,11 +112,10 @@ std::vector<ModelTensor> ModelTensors(const v1::ModelSpec& model) {
       tensors.push_back(std::move(tensor));
     }
   };
-  const int first_sparse = model.moe().dense_layers();
   append(groups.input);
   for (int block = 0; block < model.layers(); ++block) {
     append(groups.every_block, block);
-    if (block < first_sparse || block >= first_sparse + CountSparseBlocks(model)) {
+    if (block < model.layers() - CountSparseBlocks(model)) {
       append(groups.dense_block, block);
       continue;
     }

@@ -29,7 +29,7 @@ std::vector<ModelTensor> ModelTensors(const v1::ModelSpec& model);
 // Its trained elements, without listing the tensors. A double holds any size, and is exact up to 2^53.
 double CountTrainedElements(const v1::ModelSpec& model);
 
-// The blocks from `moe.dense_layers` on, apart from a top query layer.
+// The blocks from `moe.dense_layers` on.
 int CountSparseBlocks(const v1::ModelSpec& model);
 
 // The tensor of a file that holds one of the model's.

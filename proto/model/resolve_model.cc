@@ -109,9 +109,8 @@ void CheckExperts(const v1::ModelSpec& model, Faults* faults) {
   const int64_t sparse = CountSparseBlocks(model);
   if (sparse == 0) {
     faults->Add("model.moe.dense_layers",
-                absl::StrFormat("%d leaves none of the %d layers for experts%s; lower it, or raise model.layers",
-                                moe.dense_layers(), model.layers(),
-                                model.top_query() ? ", as the top query layer is dense too" : ""));
+                absl::StrFormat("%d leaves none of the %d layers for experts; lower it, or raise model.layers",
+                                moe.dense_layers(), model.layers()));
   } else if (sparse * moe.experts() > kMostExpertsInAll) {
     faults->Add("model.moe.experts", absl::StrFormat("%d in each of %d layers is more than %d in all; lower it",
                                                      moe.experts(), sparse, kMostExpertsInAll));
