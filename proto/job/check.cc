@@ -34,8 +34,14 @@ void CheckSectionValues(const Message& message, const std::string& section, Faul
       const std::string key = field->is_repeated() ? ItemKey(name, i) : name;
       if (field->message_type() != nullptr) {
         CheckSectionValues(GetSection(message, *field, i), key, faults);
-      } else if (const auto fault = ValueFault(*field, GetValue(message, *field, i))) {
+        continue;
+      }
+      const FieldValue value = GetValue(message, *field, i);
+      const auto* text = std::get_if<std::string>(&value);
+      if (const auto fault = ValueFault(*field, value)) {
         faults->Add(key, *fault);
+      } else if (text != nullptr && HoldsPath(*field, *text) && !text->starts_with('/')) {
+        faults->Add(key, StrCat(FormatValue(*field, value), " is not an absolute path"));
       }
     }
   }
@@ -96,9 +102,7 @@ class JobRules {
     if (Sound({"name"}) && (spec_.name().empty() || spec_.name().size() > kMaxJobNameBytes)) {
       faults_->Add("name", StrFormat("has %d bytes; give 1 to %d", spec_.name().size(), kMaxJobNameBytes));
     }
-    if (Sound({"output_dir"}) && !spec_.output_dir().starts_with('/')) {
-      faults_->Add("output_dir", StrCat(JsonString(spec_.output_dir()), " is not an absolute path"));
-    }
+    if (!spec_.has_output_dir()) faults_->Add("output_dir", "is missing; give the folder for checkpoints");
   }
 
   void CheckLength() {

@@ -12,7 +12,7 @@ absl::Status CheckJob(const v1::JobSpec& spec);
 // The same checks, less those that rest on a key which `faults` already doubts.
 void CheckJob(const v1::JobSpec& spec, Faults* faults);
 
-// The first of those checks: each value that is set against its own type and bounds.
+// The first of those checks: each value that is set against its own type and bounds, and that paths are absolute.
 void CheckFieldValues(const v1::JobSpec& spec, Faults* faults);
 
 // FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -148,15 +149,18 @@ std::string JsonAsYaml(std::string_view json) {
   return yaml;
 }
 
-// The first line that has a tab in its indentation, or 0.
-int FirstTabbedLine(std::string_view text) {
-  int number = 0;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
-    ++number;
-    const size_t start = line.find_first_not_of(" \t");
-    if (start != std::string_view::npos && line[start] != '#' && line.find('\t') < start) return number;
+// What pasting or habit left on this line that YAML cannot read, or "".
+std::string_view CommonSlipIn(std::string_view line, bool braced) {
+  const std::string_view content = absl::StripLeadingAsciiWhitespace(line);
+  if (content.empty() || content.starts_with('#')) return "";
+  if (!braced && line.find('\t') < line.size() - content.size()) return "is indented with a tab; YAML needs spaces";
+  if (content.starts_with("```")) return "is a Markdown fence; remove it";
+  if (content.starts_with("//") || content.starts_with("/*"))
+    return "is not a comment in YAML or JSON; start it with #";
+  if (content.starts_with("\u00A0") || absl::StrContains(content, ":\u00A0")) {
+    return "has a no-break space, as pasted text often does; type a plain one";
   }
-  return 0;
+  return "";
 }
 
 }  // namespace
@@ -183,9 +187,12 @@ absl::StatusOr<DocumentNode> ParseDocument(std::string_view text, std::string_vi
     }
     return root;
   } catch (const YAML::Exception& error) {
-    const int tabbed = braced ? 0 : FirstTabbedLine(text);
-    if (tabbed > 0 && tabbed <= error.mark.line + 1)
-      return error_at(tabbed, "is indented with a tab; YAML needs spaces");
+    // The parser often notices a line or more after the cause.
+    int number = 0;
+    for (const std::string_view line : absl::StrSplit(text, '\n')) {
+      if (number++ > error.mark.line) break;
+      if (const std::string_view slip = CommonSlipIn(line, braced); !slip.empty()) return error_at(number, slip);
+    }
     return error_at(error.mark.line + 1, "not valid YAML or JSON: " + error.msg);
   }
 }

@@ -13,7 +13,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "muster/v1/options.pb.h"
 #include "proto/channel.h"
 #include "proto/field_value.h"
 #include "proto/job/keys.h"
@@ -121,7 +120,7 @@ class DraftBinder {
     BindSection(document, "", &draft_->spec);
     for (const std::string& key : unread_) draft_->faults.Mute(key);
     for (const std::string& key : meant_) {
-      if (!draft_->lines.contains(key)) draft_->faults.Mute(key);
+      if (!given_.contains(key)) draft_->faults.Mute(key);
     }
   }
 
@@ -154,6 +153,7 @@ class DraftBinder {
       if (draft_->faults.list().size() > kMaxReportedFaults) return;
       const std::string key = SubKey(section, entry.name);
       draft_->lines.try_emplace(key, entry.line);
+      if (entry.kind != NodeKind::kNull) given_.insert(key);
       const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(entry.name);
       if (const auto [first, is_new] = first_lines.emplace(entry.name, entry.line); !is_new) {
         draft_->lines[key] = entry.line;
@@ -187,7 +187,7 @@ class DraftBinder {
     if (node.kind != NodeKind::kScalar) return Reject(key, StrCat("takes one value, not ", DescribeNode(node)));
     absl::StatusOr<FieldValue> value = ParseValue(field, node.text);
     if (!value.ok()) return Reject(key, value.status().message());
-    if (field.options().GetExtension(v1::is_path) || (key == "data.tokenizer" && node.text != "bytes")) {
+    if (HoldsPath(field, node.text)) {
       if (node.text.empty()) return Reject(key, "is empty; give a path");
       if (absl::StrContains(node.text, "://")) {
         return Reject(key, StrCat(JsonString(node.text), " is a URL; give a path that every node can reach"));
@@ -199,6 +199,7 @@ class DraftBinder {
 
   fs::path folder_;
   JobDraft* draft_;
+  std::set<std::string> given_;
   // Keys whose values were refused, and keys that unknown ones probably stand for.
   std::vector<std::string> unread_;
   std::vector<std::string> meant_;

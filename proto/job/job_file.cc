@@ -8,7 +8,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "muster/v1/options.pb.h"
 #include "proto/checkpoint_folder.h"
 #include "proto/data/resolve_data.h"
 #include "proto/field_value.h"
@@ -64,20 +63,6 @@ void CheckOutputDirCanExist(const fs::path& output_dir, Faults* faults) {
   while (existing.has_relative_path() && !fs::exists(existing, ignored)) existing = existing.parent_path();
   if (!existing.empty() && !fs::is_directory(existing, ignored)) {
     faults->Add("output_dir", StrCat(existing.string(), " is a file; choose a folder"));
-  }
-}
-
-void CheckPathsAreAbsolute(const Message& message, const std::string& section, Faults* faults) {
-  for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
-    const std::string key = SubKey(section, field->name());
-    for (int i = 0; i < CountValues(message, *field); ++i) {
-      if (field->message_type() != nullptr) CheckPathsAreAbsolute(GetSection(message, *field, i), key, faults);
-      if (!field->options().GetExtension(v1::is_path)) continue;
-      const FieldValue path = GetValue(message, *field, i);
-      if (!std::get<std::string>(path).starts_with('/')) {
-        faults->Add(key, StrCat(FormatValue(*field, path), " is not an absolute path"));
-      }
-    }
   }
 }
 
@@ -165,7 +150,6 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
 absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec) {
   JobDraft draft{.spec = std::move(spec)};
   CheckFieldValues(draft.spec, &draft.faults);
-  CheckPathsAreAbsolute(draft.spec, "", &draft.faults);
   RETURN_IF_ERROR(draft.Report());
   if (!draft.spec.has_name()) {
     const std::string folder = AbsolutePath(draft.spec.output_dir(), "/").filename().string();

@@ -110,6 +110,11 @@ void WriteDeclaredDefaults(Message* message) {
   }
 }
 
+bool HoldsPath(const FieldDescriptor& field, std::string_view text) {
+  return field.options().GetExtension(v1::is_path) ||
+         (field.full_name() == "muster.v1.DataSpec.tokenizer" && text != "bytes");
+}
+
 std::string EnumChoices(const google::protobuf::EnumDescriptor& type) {
   std::string text;
   for (int i = 1; i < type.value_count(); ++i) {

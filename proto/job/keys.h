@@ -24,6 +24,9 @@ std::string ToYaml(const google::protobuf::Message& message);
 // Sets each unset key that declares a default, here and in the sections that are present.
 void WriteDeclaredDefaults(google::protobuf::Message* message);
 
+// Whether this text in this field is a path: the field says so, or it is a tokenizer other than `bytes`.
+bool HoldsPath(const google::protobuf::FieldDescriptor& field, std::string_view text);
+
 // "rms or layer"
 std::string EnumChoices(const google::protobuf::EnumDescriptor& type);
 
