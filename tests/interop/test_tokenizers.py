@@ -9,10 +9,9 @@ from typing import Any
 import huggingface_hub
 import pytest
 import sentencepiece
+from data_probe import corpus_tokens, probe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-from data_probe import corpus_tokens, probe
 
 TEXTS = [
     "It's a truth they'd've DOUBTED, and we'LL not repeat: 1,234,567.89 is 12345678 too many!",
