@@ -10,5 +10,8 @@ muster_program(coordinator_tests FLAVOUR service_test FOLDERS coordinator LIBRAR
 muster_program(worker_tests FLAVOUR service_test FOLDERS worker/agent worker/storage
                LIBRARIES muster_worker muster_test_support)
 muster_program(data_tests FLAVOUR service_test FOLDERS worker/data LIBRARIES muster_data muster_test_support)
+muster_program(data_probe FLAVOUR service_test SOURCES interop/data_probe.cc LIBRARIES muster_data)
 muster_program(weights_tests FLAVOUR service_test FOLDERS worker/state worker/weights
                LIBRARIES muster_weights muster_test_support)
+muster_program(client_tests FLAVOUR service_test FOLDERS client LIBRARIES muster_client muster_test_support)
+add_dependencies(client_tests muster)
