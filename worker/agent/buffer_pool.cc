@@ -1,0 +1,128 @@
+#include "worker/agent/buffer_pool.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "proto/status.h"
+#include "worker/agent/slots.h"
+
+namespace muster::agent {
+
+namespace {
+
+// How long a spare is kept beyond one for each lent buffer of its size. A checkpoint being written needs such a one.
+constexpr Seconds kSurplusLifetime{10};
+
+absl::Status NoRoomFor(int64_t bytes, std::string_view why) {
+  return absl::ResourceExhaustedError(absl::StrFormat("no memory for a snapshot of %.1f MiB: %s", bytes / 0x1p20, why));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Allocate(int64_t id, int64_t bytes) {
+  // The kernel would rather kill a process than refuse shared memory, so ask first.
+  if (const int64_t available = AvailableMemoryBytes(); bytes > available) {
+    return NoRoomFor(bytes, absl::StrFormat("only %.1f MiB are available on this node", available / 0x1p20));
+  }
+  auto buffer = std::make_unique<SharedBuffer>();
+  buffer->id_ = id;
+  buffer->fd_ = Fd(memfd_create("muster-snapshot", MFD_CLOEXEC));
+  if (!buffer->fd_.valid() || (bytes > 0 && TEMP_FAILURE_RETRY(fallocate(buffer->fd_.get(), 0, 0, bytes)) != 0)) {
+    return NoRoomFor(bytes, std::strerror(errno));
+  }
+  ASSIGN_OR_RETURN(buffer->mapping_, Mapping::Open(buffer->Describe().path(), Mapping::Access::kWrite));
+  return buffer;
+}
+
+SharedBuffer::~SharedBuffer() {
+  // An engine may keep its mapping, which would keep the pages.
+  if (bytes() > 0) fallocate(fd_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, bytes());
+}
+
+v1::Buffer SharedBuffer::Describe() const {
+  v1::Buffer buffer;
+  buffer.set_id(id_);
+  buffer.set_path(absl::StrCat("/proc/", getpid(), "/fd/", fd_.get()));
+  buffer.set_bytes(bytes());
+  return buffer;
+}
+
+BufferPool::BufferPool() : trimmer_([this](const std::stop_token& stop) { Trim(stop); }) {}
+
+absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
+  if (bytes < 0) return absl::InvalidArgumentError(absl::StrCat("a buffer cannot have ", bytes, " bytes"));
+  std::unique_lock lock(mutex_);
+  for (auto spare = spares_.rbegin(); spare != spares_.rend(); ++spare) {
+    if (spare->buffer->bytes() != bytes) continue;
+    std::shared_ptr<SharedBuffer> buffer = Lend(std::move(spare->buffer));
+    spares_.erase(std::next(spare).base());
+    return buffer;
+  }
+  lock.unlock();
+
+  const std::lock_guard allocating(allocation_mutex_);
+  auto buffer = SharedBuffer::Allocate(next_id_++, bytes);
+  if (!buffer.ok()) {
+    lock.lock();
+    std::vector<Spare> sacrificed = std::exchange(spares_, {});
+    lock.unlock();
+    sacrificed.clear();
+    buffer = SharedBuffer::Allocate(next_id_++, bytes);
+  }
+  RETURN_IF_ERROR(buffer.status());
+  lock.lock();
+  return Lend(*std::move(buffer));
+}
+
+int64_t BufferPool::bytes() const {
+  const std::lock_guard lock(mutex_);
+  int64_t total = 0;
+  for (const auto& [bytes, count] : lent_) total += bytes * count;
+  for (const Spare& spare : spares_) total += spare.buffer->bytes();
+  return total;
+}
+
+std::shared_ptr<SharedBuffer> BufferPool::Lend(std::unique_ptr<SharedBuffer> buffer) {
+  ++lent_[buffer->bytes()];
+  return {buffer.release(), [this](SharedBuffer* returned) { Return(returned); }};
+}
+
+void BufferPool::Return(SharedBuffer* buffer) {
+  const std::lock_guard lock(mutex_);
+  if (--lent_[buffer->bytes()] == 0) lent_.erase(buffer->bytes());
+  spares_.push_back({.buffer = std::unique_ptr<SharedBuffer>(buffer), .since = Clock::now()});
+  has_returns_ = true;
+  returned_.notify_all();
+}
+
+std::vector<BufferPool::Spare> BufferPool::TakeSurplus() {
+  std::vector<Spare> surplus;
+  std::map<int64_t, int> kept;
+  for (auto spare = spares_.rbegin(); spare != spares_.rend(); ++spare) {
+    const int64_t bytes = spare->buffer->bytes();
+    const int lent = lent_.contains(bytes) ? lent_.at(bytes) : 0;
+    const int allowed = Clock::now() - spare->since < kSurplusLifetime ? 2 * lent : lent;
+    if (++kept[bytes] > allowed) surplus.push_back(std::move(*spare));
+  }
+  std::erase_if(spares_, [](const Spare& spare) { return spare.buffer == nullptr; });
+  return surplus;
+}
+
+void BufferPool::Trim(const std::stop_token& stop) {
+  while (!stop.stop_requested()) {
+    std::unique_lock lock(mutex_);
+    returned_.wait_until(lock, stop, After(kSurplusLifetime), [&] { return std::exchange(has_returns_, false); });
+    const std::vector<Spare> surplus = TakeSurplus();
+    lock.unlock();
+  }
+}
+
+}  // namespace muster::agent

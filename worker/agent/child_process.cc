@@ -1,0 +1,144 @@
+#include "worker/agent/child_process.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <set>
+#include <string_view>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "proto/status.h"
+
+namespace muster::agent {
+
+namespace {
+
+// Older C libraries lack the name. The number is the same on every architecture.
+constexpr int kPidfdOpenCall = 434;
+
+std::vector<char*> AsCStrings(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Runs between fork and exec, where only async-signal-safe calls are allowed.
+[[noreturn]] void BecomeChild(pid_t parent, int input, int output, char** arguments, char** environment,
+                              std::string_view complaint) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  dup2(input, STDIN_FILENO);
+  dup2(output, STDOUT_FILENO);
+  dup2(output, STDERR_FILENO);
+  // A scheduler may signal every process of an allocation. The worker then drains, and needs its engines for that.
+  signal(SIGTERM, SIG_IGN);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execve(arguments[0], arguments, environment);
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, complaint.data(), complaint.size());
+  _exit(127);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const std::vector<std::string>& arguments,
+                                                                  const std::vector<std::string>& environment) {
+  const std::string& program = arguments.front();
+  ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return FileError("cannot make a pipe for", program);
+  Fd output(ends[0]);
+  const Fd child_output(ends[1]);
+  fcntl(output.get(), F_SETFL, O_NONBLOCK);
+  std::vector<char*> argv = AsCStrings(arguments);
+  std::vector<char*> envp = AsCStrings(environment);
+  const std::string complaint = absl::StrCat("cannot run ", program, "; it must stand beside muster-worker\n");
+  const pid_t parent = getpid();
+  // Not vfork or posix_spawn, which would hold this thread for as long as the program's storage takes to answer.
+  const pid_t pid = fork();
+  if (pid < 0) return FileError("cannot start", program);
+  if (pid == 0) BecomeChild(parent, input.get(), child_output.get(), argv.data(), envp.data(), complaint);
+  setpgid(pid, pid);
+  return std::make_unique<ChildProcess>(pid, Fd(syscall(kPidfdOpenCall, pid, 0)), std::move(output));
+}
+
+ChildProcess::~ChildProcess() {
+  if (wait_status_) return;
+  Kill();
+  TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
+}
+
+std::optional<int> ChildProcess::Reap() {
+  siginfo_t info{};
+  if (wait_status_ || waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
+    return wait_status_;
+  }
+  // Until it is reaped, its number cannot name another group.
+  Kill();
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
+  return wait_status_ = status;
+}
+
+void ChildProcess::Kill() {
+  if (wait_status_) return;
+  kill(pid_, SIGKILL);
+  kill(-pid_, SIGKILL);
+}
+
+absl::Status ChildProcess::Pin(const std::vector<int>& cpus) {
+  std::vector<cpu_set_t> mask(std::ranges::max(cpus) / CPU_SETSIZE + 1);
+  const size_t mask_bytes = mask.size() * sizeof(cpu_set_t);
+  for (const int cpu : cpus) CPU_SET_S(cpu, mask_bytes, mask.data());
+  std::set<pid_t> pinned;
+  // A thread that is not pinned yet may start another meanwhile, so look again until none is new.
+  for (bool found_new = true; found_new;) {
+    found_new = false;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(absl::StrCat("/proc/", pid_, "/task"), error), end;
+         !error && entry != end; entry.increment(error)) {
+      const pid_t thread = std::stoi(entry->path().filename());
+      if (!pinned.insert(thread).second) continue;
+      found_new = true;
+      if (sched_setaffinity(thread, mask_bytes, mask.data()) != 0 && errno != ESRCH) {
+        return absl::ErrnoToStatus(errno, absl::StrCat("cannot pin process ", pid_));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool ChildProcess::IsRunnable() const {
+  const std::string stat = ReadFile(absl::StrCat("/proc/", pid_, "/task/", pid_, "/stat")).value_or("");
+  const size_t name_end = stat.rfind(')');
+  return name_end != std::string::npos && stat.compare(name_end, 3, ") R") == 0;
+}
+
+std::string DescribeExit(int wait_status) {
+  if (WIFEXITED(wait_status)) return absl::StrCat("exited with status ", WEXITSTATUS(wait_status));
+  return absl::StrCat("was ended by signal ", WTERMSIG(wait_status), " (", strsignal(WTERMSIG(wait_status)), ")");
+}
+
+std::vector<std::string> EnvironmentWithoutToken(const std::string& token) {
+  std::vector<std::string> kept;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!absl::StartsWith(*entry, "MUSTER_TOKEN") && !absl::StrContains(*entry, token)) kept.emplace_back(*entry);
+  }
+  return kept;
+}
+
+}  // namespace muster::agent

@@ -1,0 +1,57 @@
+// Does the chores that the directive lists. Each output_dir's checkpoints have a thread, as has its metrics file and
+// each probe, so that storage which blocks holds up nothing else.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "muster/v1/node.pb.h"
+#include "worker/agent/coordinator_link.h"
+#include "worker/agent/peers.h"
+#include "worker/agent/threads.h"
+#include "worker/storage/checkpoint_chores.h"
+#include "worker/storage/file_system.h"
+
+namespace muster::agent {
+
+// Thread-safe, and no call waits for a chore.
+class ChoreRunner {
+ public:
+  ChoreRunner(storage::FileSystem& files, CoordinatorLink& link, PeerClient& peers);
+  ~ChoreRunner();
+
+  void Follow(const v1::NodeDirective& directive);
+  std::vector<v1::ChoreResult> Results() const;
+  bool empty() const;
+
+ private:
+  struct Entry;
+
+  void RunLane(const std::string& lane, const std::stop_token& stop);
+  // The lane's chore whose turn comes first. Null if it has none left.
+  std::shared_ptr<Entry> NextOf(const std::string& lane) const;
+  storage::ChoreOutcome Try(Entry& entry);
+  storage::ChoreOutcome CopyMetrics(Entry& entry);
+  void Record(Entry& entry, const storage::ChoreOutcome& outcome);
+
+  storage::FileSystem& files_;
+  CoordinatorLink& link_;
+  PeerClient& peers_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any changed_;
+  int64_t directives_ = 0;
+  // In the directive's order.
+  std::vector<std::shared_ptr<Entry>> listed_;
+  // A lane's thread takes its own entry out when it finds nothing to do.
+  std::map<std::string, Task> lanes_;
+  TaskGroup tasks_;
+};
+
+}  // namespace muster::agent

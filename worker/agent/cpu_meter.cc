@@ -1,0 +1,68 @@
+#include "worker/agent/cpu_meter.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+namespace muster::agent {
+
+namespace {
+
+struct CpuLedger {
+  std::mutex mutex;
+  int meters = 0;
+  // The latest reading of the process's clock, and of each unmetered thread's.
+  double process = 0;
+  std::map<clockid_t, double> unmetered;
+  // What a meter would show that had always been running.
+  double share = 0;
+};
+
+double ReadCpuClock(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+// Brings the ledger up to date, lets `change` alter it, and returns the share.
+template <typename Change>
+double UpdateLedger(Change change) {
+  static auto& ledger = *new CpuLedger;
+  const std::lock_guard lock(ledger.mutex);
+  const auto advance = [](clockid_t clock, double& reading) {
+    const double before = std::exchange(reading, ReadCpuClock(clock));
+    return reading - before;
+  };
+  double spent = 0;
+  for (auto& [clock, reading] : ledger.unmetered) spent -= advance(clock, reading);
+  spent += advance(CLOCK_PROCESS_CPUTIME_ID, ledger.process);
+  if (ledger.meters > 0) ledger.share += std::max(spent, 0.0) / ledger.meters;
+  change(ledger);
+  return ledger.share;
+}
+
+}  // namespace
+
+CpuMeter::CpuMeter() : start_(UpdateLedger([](CpuLedger& ledger) { ++ledger.meters; })) {}
+
+CpuMeter::~CpuMeter() {
+  UpdateLedger([](CpuLedger& ledger) { --ledger.meters; });
+}
+
+double CpuMeter::Read() {
+  return UpdateLedger([](CpuLedger&) {}) - start_;
+}
+
+Unmetered::Unmetered() {
+  pthread_getcpuclockid(pthread_self(), &clock_);
+  UpdateLedger([&](CpuLedger& ledger) { ledger.unmetered[clock_] = ReadCpuClock(clock_); });
+}
+
+Unmetered::~Unmetered() {
+  UpdateLedger([&](CpuLedger& ledger) { ledger.unmetered.erase(clock_); });
+}
+
+}  // namespace muster::agent

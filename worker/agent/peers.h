@@ -1,0 +1,51 @@
+// Both ends of PeerService: snapshots going from node to node. Their bytes are sent from the snapshot's own memory
+// and copied once on arrival.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "muster/v1/worker.grpc.pb.h"
+#include "worker/agent/buffer_pool.h"
+#include "worker/agent/coordinator_link.h"
+#include "worker/agent/snapshot_store.h"
+#include "worker/agent/threads.h"
+
+namespace muster::agent {
+
+// `on_kept` is called after each snapshot that it takes in as a buddy.
+std::unique_ptr<grpc::Service> MakePeerService(std::string token, BufferPool& buffers, SnapshotStore& snapshots,
+                                               RowQueue& rows, std::function<void()> on_kept);
+
+// Thread-safe. A call fails once it has made no progress for `timeout`.
+class PeerClient {
+ public:
+  PeerClient(std::string token, BufferPool& buffers) : token_(std::move(token)), buffers_(buffers) {}
+
+  // `first` is the first piece, less the description. Returns what it cost both workers, in seconds of CPU.
+  absl::StatusOr<double> Put(const std::string& address, const SnapshotPtr& snapshot, v1::SnapshotPiece first,
+                             Seconds timeout, const std::stop_token& stop);
+  // With `description_only` the result has no buffer.
+  absl::StatusOr<SnapshotPtr> Get(const std::string& address, const v1::GetSnapshotRequest& request, Seconds timeout,
+                                  const Caller& caller);
+  std::vector<std::string> FindUnreachable(const std::vector<std::string>& addresses, Seconds timeout,
+                                           const std::stop_token& stop);
+
+ private:
+  std::shared_ptr<grpc::Channel> ChannelTo(const std::string& address);
+  // The call's own error if it has one. After any error the channel is dropped, since it may be half dead.
+  absl::Status Conclude(const std::string& address, const grpc::Status& call, const absl::Status& transfer);
+
+  const std::string token_;
+  BufferPool& buffers_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<grpc::Channel>> channels_;
+};
+
+}  // namespace muster::agent

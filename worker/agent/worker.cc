@@ -1,0 +1,177 @@
+#include "worker/agent/worker.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <future>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "proto/channel.h"
+#include "proto/status.h"
+#include "spdlog/spdlog.h"
+#include "worker/agent/engine_service.h"
+#include "worker/agent/node.h"
+
+namespace muster::agent {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr Seconds kLogFlushLimit{2};
+constexpr Seconds kEngineExitLimit{2};
+// Another node may still be fetching a snapshot from this one.
+constexpr std::chrono::seconds kPeerCallGrace{2};
+
+class RunningWorker : public Worker {
+ public:
+  RunningWorker(StateFolder state, WorkerOptions options) : state_(std::move(state)), options_(std::move(options)) {}
+  ~RunningWorker() override { RunningWorker::Stop(); }
+
+  absl::Status Start() {
+    peer_service_ =
+        MakePeerService(options_.token, buffers_, snapshots_, rows_, [this] { link_.ReportWithin(Seconds(0)); });
+    ASSIGN_OR_RETURN(peer_server_, StartServer(options_.addresses.listen.ToString(), {peer_service_.get()}));
+    ASSIGN_OR_RETURN(const v1::NodeInfo info, Describe());
+    ASSIGN_OR_RETURN(const std::string socket, PrepareSocket());
+
+    logs_.emplace(state_.path / "logs", link_, info);
+    engines_.emplace(loop_, *logs_,
+                     std::vector<std::string>{options_.engine_program.string(), "rank", "--socket", socket},
+                     EnvironmentWithoutToken(options_.token));
+    const NodeFacilities facilities{.plan = options_.plan,
+                                    .host = options_.addresses.advertised_host,
+                                    .cache_dir = options_.cache_dir.string(),
+                                    .loop = loop_,
+                                    .tasks = tasks_,
+                                    .engines = *engines_,
+                                    .snapshots = snapshots_,
+                                    .rows = rows_,
+                                    .link = link_,
+                                    .peers = peers_,
+                                    .files = *options_.files};
+    node_.emplace(info, facilities, buffers_, chores_);
+    engine_service_ = MakeEngineService(*node_, facilities, buffers_, info.address());
+    ASSIGN_OR_RETURN(engine_server_, StartServer(absl::StrCat("unix:", socket), {engine_service_.get()}));
+
+    spdlog::info("worker {} has {} {} slots, and other workers reach it at {}", info.name(), info.slots(),
+                 info.device() == v1::DEVICE_CUDA ? "GPU" : "CPU", info.address());
+    loop_.Start([this] {
+      node_->Reconcile();
+      if (const std::optional<absl::Status> departure = node_->Departure()) Finish(*departure);
+    });
+    link_.Start({.make_report = [this] { return loop_.Call([this] { return node_->Report(); }); },
+                 .on_directive =
+                     [this](v1::NodeDirective directive) {
+                       loop_.Post([this, directive = std::move(directive)] { node_->Follow(directive); });
+                     },
+                 .on_refusal = [this](const absl::Status& why) { Finish(why); }});
+    return absl::OkStatus();
+  }
+
+  void Leave() override {
+    loop_.Post([this] { node_->Leave(); });
+  }
+
+  absl::Status Wait() override { return outcome_.get(); }
+
+  void Stop() override {
+    if (logs_) logs_->Flush(kLogFlushLimit);
+    link_.Stop();
+    const auto now = std::chrono::system_clock::now();
+    if (engine_server_.server) {
+      loop_.Call([this] { node_->Close(); });
+      std::exchange(engine_server_.server, nullptr)->Shutdown(now);
+      const Clock::time_point deadline = After(kEngineExitLimit);
+      while (Clock::now() < deadline && !loop_.Call([this] { return engines_->empty(); })) SleepFor(Seconds(0.002), {});
+    }
+    if (peer_server_.server) std::exchange(peer_server_.server, nullptr)->Shutdown(now + kPeerCallGrace);
+    loop_.Stop();
+  }
+
+ private:
+  absl::StatusOr<v1::NodeInfo> Describe() const {
+    ASSIGN_OR_RETURN(HostPort address, ParseHostPort(peer_server_.address));
+    address.host = options_.addresses.advertised_host;
+    v1::NodeInfo info;
+    info.set_name(options_.name);
+    info.set_incarnation(state_.incarnation);
+    info.set_address(address.ToString());
+    info.set_device(options_.plan.device);
+    info.set_slots(options_.plan.slots.size());
+    info.set_pid(getpid());
+    info.set_memory_bytes(TotalMemoryBytes());
+    return info;
+  }
+
+  // A socket's path may have only 107 bytes, so it is named through a descriptor of its folder.
+  absl::StatusOr<std::string> PrepareSocket() {
+    const fs::path folder = state_.path / "run";
+    RETURN_IF_ERROR(MakeFolders(folder, S_IRWXU));
+    if (chmod(folder.c_str(), S_IRWXU) != 0) return FileError("cannot protect", folder);
+    ASSIGN_OR_RETURN(socket_folder_, OpenFile(folder, O_PATH | O_DIRECTORY));
+    unlinkat(socket_folder_.get(), "engines.sock", 0);
+    return absl::StrCat("/proc/", getpid(), "/fd/", socket_folder_.get(), "/engines.sock");
+  }
+
+  void Finish(const absl::Status& status) {
+    std::call_once(finished_, [&] { promise_.set_value(status); });
+  }
+
+  // Each part uses only those above it.
+  const StateFolder state_;
+  const WorkerOptions options_;
+  std::once_flag finished_;
+  std::promise<absl::Status> promise_;
+  const std::shared_future<absl::Status> outcome_ = promise_.get_future();
+  Fd socket_folder_;
+  BufferPool buffers_;
+  SnapshotStore snapshots_;
+  RowQueue rows_;
+  EventLoop loop_;
+  CoordinatorLink link_{options_.coordinator, options_.token, rows_};
+  PeerClient peers_{options_.token, buffers_};
+  std::optional<LogBook> logs_;
+  ChoreRunner chores_{*options_.files, link_, peers_};
+  TaskGroup tasks_;
+  std::optional<EnginePool> engines_;
+  std::optional<Node> node_;
+  std::unique_ptr<grpc::Service> peer_service_;
+  std::unique_ptr<grpc::Service> engine_service_;
+  RunningServer peer_server_;
+  RunningServer engine_server_;
+};
+
+}  // namespace
+
+absl::StatusOr<StateFolder> StateFolder::Claim(const fs::path& path) {
+  RETURN_IF_ERROR(MakeFolders(path));
+  absl::StatusOr<Fd> lock = LockFile(path / "worker.lock");
+  if (absl::IsFailedPrecondition(lock.status())) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("another worker is using ", path.string(), "; give this one its own --name or --state-dir"));
+  }
+  RETURN_IF_ERROR(lock.status());
+  // The clock may have been set back since the last start.
+  const fs::path record = path / "incarnation";
+  int64_t before = 0;
+  if (!absl::SimpleAtoi(ReadFile(record).value_or(""), &before)) before = 0;
+  const int64_t incarnation = std::max(absl::ToUnixMicros(absl::Now()), before + 1);
+  RETURN_IF_ERROR(ReplaceFile(record, absl::StrCat(incarnation, "\n")));
+  return StateFolder{.path = path, .lock = *std::move(lock), .incarnation = incarnation};
+}
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(StateFolder state, WorkerOptions options) {
+  auto worker = std::make_unique<RunningWorker>(std::move(state), std::move(options));
+  RETURN_IF_ERROR(worker->Start());
+  return worker;
+}
+
+}  // namespace muster::agent

@@ -1,0 +1,137 @@
+#include "worker/storage/file_system.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <random>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "proto/status.h"
+
+namespace muster::storage {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+class LocalFileWriter : public FileWriter {
+ public:
+  LocalFileWriter(Fd fd, fs::path path) : fd_(std::move(fd)), path_(std::move(path)) {}
+
+  absl::Status Write(std::string_view bytes) override { return WriteAll(fd_, bytes, path_); }
+  absl::Status Sync() override { return fsync(fd_.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", path_); }
+
+ private:
+  Fd fd_;
+  fs::path path_;
+};
+
+absl::Status FromErrorCode(const std::error_code& error, std::string_view action, const fs::path& path) {
+  return error ? absl::ErrnoToStatus(error.value(), absl::StrCat(action, " ", path.string())) : absl::OkStatus();
+}
+
+class LocalFiles : public FileSystem {
+ public:
+  absl::StatusOr<std::unique_ptr<FileWriter>> Create(const fs::path& file) override {
+    ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_WRONLY | O_CREAT | O_TRUNC));
+    return std::make_unique<LocalFileWriter>(std::move(fd), file);
+  }
+
+  absl::Status Rename(const fs::path& from, const fs::path& to) override {
+    return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError("cannot replace", to);
+  }
+
+  absl::Status MakeFolder(const fs::path& folder) override {
+    std::error_code error;
+    fs::create_directory(folder, error);
+    return FromErrorCode(error, "cannot make the folder", folder);
+  }
+
+  absl::Status SyncFolder(const fs::path& folder) override {
+    ASSIGN_OR_RETURN(const Fd fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
+    // Some network file systems have no such call, and need none.
+    return fsync(fd.get()) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("cannot sync", folder);
+  }
+
+  absl::Status Remove(const fs::path& path) override {
+    std::error_code error;
+    fs::remove_all(path, error);
+    return FromErrorCode(error, "cannot remove", path);
+  }
+
+  absl::StatusOr<std::string> Read(const fs::path& file) override { return ReadFile(file); }
+
+  absl::StatusOr<FileInfo> Stat(const fs::path& path) override {
+    struct stat info{};
+    if (stat(path.c_str(), &info) != 0) return FileError("cannot find", path);
+    return FileInfo{.bytes = info.st_size, .modified = info.st_mtim.tv_sec + info.st_mtim.tv_nsec * 1e-9};
+  }
+
+  absl::StatusOr<std::vector<std::string>> List(const fs::path& folder) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+      names.push_back(entry->path().filename());
+    }
+    RETURN_IF_ERROR(FromErrorCode(error, "cannot list", folder));
+    std::ranges::sort(names);
+    return names;
+  }
+
+  absl::StatusOr<Fd> TryLock(const fs::path& file) override {
+    // NFS grants an exclusive lock only on a file that is open for writing.
+    ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_RDWR));
+    if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
+    if (errno == EWOULDBLOCK) return Fd();
+    // Where the storage has no locks, no reader holds one.
+    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) return fd;
+    return FileError("cannot lock", file);
+  }
+};
+
+}  // namespace
+
+FileSystem& LocalFileSystem() {
+  static auto* const files = new LocalFiles;
+  return *files;
+}
+
+absl::StatusOr<std::unique_ptr<FileWriter>> Publish(FileSystem& files, const fs::path& file,
+                                                    const std::function<absl::Status(FileWriter&)>& fill) {
+  // Two nodes may do the same chore at once, so each has a draft of its own.
+  const fs::path draft = absl::StrCat(file.string(), ".", absl::Hex(std::random_device()()), kDraftSuffix);
+  ASSIGN_OR_RETURN(std::unique_ptr<FileWriter> writer, files.Create(draft));
+  absl::Cleanup remove_draft = [&] { files.Remove(draft).IgnoreError(); };
+  RETURN_IF_ERROR(fill(*writer));
+  RETURN_IF_ERROR(writer->Sync());
+  RETURN_IF_ERROR(files.Rename(draft, file));
+  std::move(remove_draft).Cancel();
+  RETURN_IF_ERROR(files.SyncFolder(file.parent_path()));
+  return writer;
+}
+
+absl::Status PublishBytes(FileSystem& files, const fs::path& file, std::string_view bytes) {
+  return Publish(files, file, [&](FileWriter& writer) { return writer.Write(bytes); }).status();
+}
+
+absl::Status MakeLastingFolder(FileSystem& files, const fs::path& folder) {
+  RETURN_IF_ERROR(files.MakeFolder(folder));
+  // Even if it was there: whoever made it may not have synced it yet.
+  return files.SyncFolder(folder.parent_path());
+}
+
+absl::StatusOr<bool> Exists(FileSystem& files, const fs::path& path) {
+  const absl::Status status = files.Stat(path).status();
+  if (status.ok() || absl::IsNotFound(status)) return status.ok();
+  return status;
+}
+
+}  // namespace muster::storage
