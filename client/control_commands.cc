@@ -27,7 +27,7 @@ void PrintJobBriefly(const v1::Job& job, bool json) { json ? PrintJson(job) : Pr
 
 absl::Status AwaitStop(const ControlArguments& arguments, Connection& coordinator, v1::Job job, bool json) {
   if (!arguments.no_wait && !IsAtRest(job)) {
-    Note(absl::StrCat("Job ", job.id(), " stops after this step and saves a checkpoint."));
+    Note(absl::StrCat(job.name(), " stops after this step and saves a checkpoint."));
     const v1::JobRequest request = JobNamed(job.id());
     RETURN_IF_ERROR(coordinator.PollUntil("the job to stop", arguments.timeout, [&]() -> absl::StatusOr<bool> {
       ASSIGN_OR_RETURN(job, coordinator.Call(&Stub::GetJob, request));
@@ -62,8 +62,8 @@ absl::Status ResizeJob(const ControlArguments& arguments, Connection& coordinato
   request.set_job(before.id());
   ASSIGN_OR_RETURN(*request.mutable_parallel(), AmendLayout(spec, arguments.sets));
   ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::ResizeJob, request));
-  Note(absl::StrCat("The new layout takes ", WorldSize(request.parallel()),
-                    " slots; the job moves once they are free."));
+  Note(absl::StrCat("The job moves once there are slots for the new layout, which takes ",
+                    WorldSize(request.parallel()), "."));
   PrintJobBriefly(job, json);
   return absl::OkStatus();
 }

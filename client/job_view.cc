@@ -131,8 +131,8 @@ std::string StepsOf(const v1::Job& job) {
 }
 
 std::string JobHeadline(const v1::Job& job) {
-  return Harmless(StrFormat("Job %s (%s) is %s at step %s%s%s", job.id(), job.name(), EnumName(job.state()),
-                            StepsOf(job), job.reason().empty() ? "" : ": ", job.reason()));
+  return Harmless(StrFormat("%s (%s) is %s at step %s%s%s", job.name(), job.id(), EnumName(job.state()), StepsOf(job),
+                            job.reason().empty() ? "" : ": ", job.reason()));
 }
 
 void PrintJobStatus(const v1::Job& job) {

@@ -17,7 +17,7 @@ bool IsAtRest(const v1::Job& job);
 
 // "120/200"
 std::string StepsOf(const v1::Job& job);
-// "Job 7 (tiny) is PAUSED at step 120/200: the reason"
+// "tiny (job-79a8edada5) is PAUSED at step 120/200: the reason"
 std::string JobHeadline(const v1::Job& job);
 void PrintJobStatus(const v1::Job& job);
 

@@ -60,7 +60,7 @@ class LocalRun {
       ASSIGN_OR_RETURN(job_, coordinator_->Call(&Stub::SubmitJob, submission));
       return true;
     }));
-    Note(StrCat("Running job ", job_.id(), " (", job_.name(),
+    Note(StrCat("Running ", job_.name(), " (", job_.id(),
                 "). Ctrl-C saves a checkpoint and stops. For other commands:"));
     Note(StrCat("  export MUSTER_ADDR=", cluster_.contact().coordinator,
                 " MUSTER_TOKEN_FILE=", ShellQuoted(cluster_.contact().token_file)));

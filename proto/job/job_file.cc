@@ -164,8 +164,10 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options)
   spec.mutable_model()->set_from(AbsolutePath(options.weights, ".").string());
   ASSIGN_OR_RETURN(*spec.mutable_data(), DataKeysOf(spec.model().from()));
   for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePath(file, ".").string());
-  ASSIGN_OR_RETURN(JobDraft draft,
-                   Amend(spec, options.sets, {"model.", "data.", "resources.", "train.micro_batch", "eval.max_rows"}));
+  const std::vector<std::string_view> keys_that_matter = {
+      "model.",    "data.tokenizer", "data.seq_len",      "data.column",  "data.eod_id", "data.reset_documents",
+      "data.chat", "resources.",     "train.micro_batch", "eval.max_rows"};
+  ASSIGN_OR_RETURN(JobDraft draft, Amend(spec, options.sets, keys_that_matter));
   for (const char* training_only : {"output_dir", "data.train", "train.steps"}) draft.faults.Mute(training_only);
   ResolveSource(&draft.spec, &draft.faults);
   if (!draft.spec.data().has_seq_len() && draft.spec.model().has_max_positions()) {

@@ -89,7 +89,7 @@ TEST_F(CommandLineTest, CheckAsJsonAddsTheParameterCount) {
 }
 
 TEST_F(CommandLineTest, AnotherRunsOutputDirIsRefused) {
-  folder_.WriteEmptyCheckpoint(Must(folder_.Load()), 5);
+  folder_.WriteCheckpoint(Must(folder_.Load()), 5);
   EXPECT_EQ(Muster("check @job.yaml --set train.steps=20").status, 0);
   for (const std::string command : {"check", "run", "submit"}) {
     EXPECT_THAT(Muster(command + " @job.yaml --set model.layers=2"), ExitsWith(2, "model.layers was 4 and is now 2"));

@@ -229,12 +229,33 @@ TEST_F(JobFileTest, AmendsOnlyTheLayout) {
   EXPECT_THAT(AmendLayout(spec, {"seed=1"}), FailsWith(absl::StatusCode::kInvalidArgument, "`parallel.`"));
 }
 
+TEST_F(JobFileTest, InferenceReadsTextAsTheCheckpointsRunDid) {
+  const v1::JobSpec trained =
+      Must(folder_.Load({"data.column=body", "data.eod_id=10", "data.reset_documents=true", "data.chat.template=llama3",
+                         "train.precision=bf16", "parallel.pipeline=2"}));
+  const std::string checkpoint = folder_.WriteCheckpoint(trained, 5);
+  std::filesystem::remove(folder_ / "input.txt");
+  const std::string valid = folder_.Write("valid.txt", "b");
+  const v1::JobSpec spec = Must(ResolveForInference({.weights = trained.output_dir(), .eval_files = {valid}}));
+  EXPECT_EQ(spec.model().from(), checkpoint);
+  v1::DataSpec data = trained.data();
+  data.clear_train();
+  data.add_eval(valid);
+  EXPECT_EQ(ToJson(spec.data()), ToJson(data));
+  EXPECT_EQ(spec.train().precision(), v1::PRECISION_FP32);
+  EXPECT_EQ(spec.parallel().pipeline(), 1);
+
+  EXPECT_EQ(Must(ResolveForInference({.weights = checkpoint, .sets = {"data.seq_len=40"}})).data().seq_len(), 40);
+  EXPECT_THAT(ResolveForInference({.weights = checkpoint, .sets = {"data.shuffle=false"}}),
+              FailsWith(absl::StatusCode::kInvalidArgument, "can set only"));
+}
+
 TEST_F(JobFileTest, AnOutputDirContinuesOnlyItsOwnRun) {
   const v1::JobSpec other = Must(folder_.Load({"seed=2"}));
   Must(CheckOutputDirContinues(other));
   const v1::JobSpec spec = Must(folder_.Load());
-  folder_.WriteEmptyCheckpoint(spec, 5);
-  folder_.Write(folder_.WriteEmptyCheckpoint(spec, 10) / kManifestFile, "damaged");
+  folder_.WriteCheckpoint(spec, 5);
+  folder_.Write(folder_.WriteCheckpoint(spec, 10) / kManifestFile, "damaged");
   Must(CheckOutputDirContinues(spec));
   EXPECT_THAT(CheckOutputDirContinues(other), FailsWith(absl::StatusCode::kFailedPrecondition, "seed was 1234"));
 }
