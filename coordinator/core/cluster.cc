@@ -1,0 +1,284 @@
+#include "coordinator/core/cluster.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/core/checkpoints.h"
+#include "coordinator/core/chores.h"
+#include "coordinator/core/detection.h"
+#include "coordinator/core/directives.h"
+#include "coordinator/core/generations.h"
+#include "coordinator/core/lifecycle.h"
+#include "coordinator/core/reports.h"
+#include "proto/job/check.h"
+#include "proto/status.h"
+
+namespace muster::coordinator {
+namespace {
+
+constexpr double kLeastGraceSeconds = 3;
+constexpr double kWatchSeconds = 0.04;
+
+absl::Status AlreadyEnded(const Job& job) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "job ", job.id(), " has ", job.status().state() == v1::JOB_STATE_COMPLETED ? "completed" : "failed"));
+}
+
+}  // namespace
+
+Cluster::Cluster(StoredState stored, absl::Time now, std::string epoch) {
+  state_.time = absl::ToDoubleSeconds(now - absl::UnixEpoch());
+  state_.epoch = std::move(epoch);
+  state_.grace_until = kLeastGraceSeconds;
+  for (NodeRecord& record : stored.nodes) {
+    Node& node = state_.nodes[record.info().name()];
+    node.owners.resize(record.info().slots());
+    node.record = std::move(record);
+  }
+  for (StoredJob& job : stored.jobs) Load(std::move(job));
+  for (auto& [id, job] : state_.jobs) job.doubt_until = state_.grace_until;
+  state_.unsaved_jobs.clear();
+}
+
+void Cluster::Load(StoredJob stored) {
+  Job& job = state_.jobs[stored.record.status().id()];
+  job.record = std::move(stored.record);
+  job.rows = std::move(stored.rows);
+  for (CheckpointRecord& record : stored.checkpoints) {
+    const v1::SavePoint point = v1::MakeSavePoint(record.checkpoint().generation(), record.checkpoint().step());
+    job.checkpoints[point] = std::move(record);
+  }
+  if (stored.last_row.step() > job.status().step()) ShowRow(job, stored.last_row);
+  ResetAttempt(state_, job);
+  if (!job.live() && !HasChoresLeft(job)) return;
+  state_.active.insert(&job);
+  state_.SetSeats(job, {job.generation().seats().begin(), job.generation().seats().end()});
+  job.prune_due = true;
+  if (job.live()) state_.grace_until = std::max(state_.grace_until, job.timeout());
+  if (job.generation_open()) state_.decision.open_generations[job.id()] = job.generation().number();
+}
+
+void Cluster::SetTime(absl::Time now) {
+  const double time = absl::ToDoubleSeconds(now - absl::UnixEpoch());
+  state_.now += std::clamp(time - state_.time, 0.0, kLongestRoundSeconds);
+  state_.time = time;
+}
+
+void Cluster::Watch() {
+  WatchNodes(state_);
+  for (Job* job : state_.active) {
+    if (job->live() && !job->record.closing()) WatchJob(state_, *job);
+    state_.to_advance.insert(job);
+  }
+}
+
+Decision Cluster::Decide() {
+  if (state_.now >= next_watch_) {
+    next_watch_ = state_.now + kWatchSeconds;
+    Watch();
+  }
+  JobSet advanced;
+  while (!state_.to_advance.empty()) {
+    Job& job = *state_.to_advance.extract(state_.to_advance.begin()).value();
+    Advance(state_, job);
+    advanced.insert(&job);
+  }
+  for (Job* job : advanced) {
+    SyncMembers(state_, *job);
+    if (!job->live() && !HasChoresLeft(*job)) state_.active.erase(job);
+  }
+  for (Node* node : std::exchange(state_.to_update, {})) UpdateNode(state_, *node);
+  for (const Job* job : std::exchange(state_.unsaved_jobs, {})) state_.decision.jobs.push_back(job->record);
+  for (const Node* node : std::exchange(state_.unsaved_nodes, {})) state_.decision.nodes.push_back(node->record);
+  return std::exchange(state_.decision, {});
+}
+
+void Cluster::Report(StreamId stream, const v1::NodeReport& report) {
+  const bool ended =
+      std::ranges::any_of(state_.decision.ended_streams, [&](const auto& entry) { return entry.first == stream; });
+  if (!ended) TakeReport(state_, stream, report);
+}
+
+void Cluster::StreamClosed(StreamId stream) { CloseStream(state_, stream); }
+
+absl::Status Cluster::CheckFolderIsFree(const std::string& output_dir) const {
+  for (const Job* other : state_.active) {
+    if (!other->live() || !SamePath(other->status().output_dir(), output_dir)) continue;
+    return absl::AlreadyExistsError(absl::StrCat("job ", other->id(), " (", other->status().name(), ") is using ",
+                                                 output_dir, "; cancel it, or choose another output_dir"));
+  }
+  return absl::OkStatus();
+}
+
+void Cluster::Enqueue(Job& job) {
+  job.status().set_state(v1::JOB_STATE_PENDING);
+  job.status().clear_end_time();
+  job.surveyed = false;
+  job.vouched = false;
+  job.metrics_final = false;
+  job.collective_failed = false;
+  job.backoff_until = 0;
+  // A job that this database lacks may be at work in the same folder.
+  if (std::ranges::any_of(state_.nodes, [](const auto& entry) { return entry.second.held; })) {
+    job.doubt_until = state_.grace_until;
+  }
+  state_.active.insert(&job);
+  state_.Save(job);
+}
+
+absl::StatusOr<std::string> Cluster::Submit(const v1::SubmitJobRequest& request, const std::string& fresh_id) {
+  int64_t order = 0;
+  for (const auto& [id, job] : state_.jobs) {
+    if (!request.request_id().empty() && job.record.request_id() == request.request_id()) return id;
+    order = std::max(order, job.record.order());
+  }
+  const v1::JobSpec& spec = request.spec();
+  RETURN_IF_ERROR(CheckJob(spec));
+  RETURN_IF_ERROR(CheckFolderIsFree(spec.output_dir()));
+  if (state_.jobs.contains(fresh_id)) return absl::UnavailableError("the new job's id is taken; submit it again");
+
+  Job& job = state_.jobs[fresh_id];
+  job.record.set_order(order + 1);
+  job.record.set_request_id(request.request_id());
+  *job.record.mutable_spec() = spec;
+  *job.generation().mutable_layout() = spec.parallel();
+  job.generation().set_command(v1::COMMAND_ABORT);
+  v1::Job& status = job.status();
+  status.set_id(fresh_id);
+  status.set_name(spec.name());
+  status.set_output_dir(spec.output_dir());
+  status.set_total_steps(spec.train().steps());
+  status.set_submit_time(state_.time);
+  Enqueue(job);
+  state_.Tell(job, v1::SEVERITY_INFO,
+              absl::StrCat("Submitted as ", fresh_id, ", with ", DescribeLayout(spec.parallel())));
+  return fresh_id;
+}
+
+absl::StatusOr<std::string> Cluster::Stop(const std::string& name, v1::JobState goal) {
+  ASSIGN_OR_RETURN(Job * job, Lookup(name));
+  const v1::JobState now = job->status().state();
+  if (now == v1::JOB_STATE_COMPLETED || now == v1::JOB_STATE_FAILED) return AlreadyEnded(*job);
+  const bool cancel = goal == v1::JOB_STATE_CANCELLED;
+  if (!job->has_goal() || (cancel && job->record.goal() == v1::JOB_STATE_PAUSED)) {
+    SetGoal(state_, *job, goal, "on request");
+    if (!job->live()) EndJob(state_, *job);
+  } else if (cancel && job->live() && job->failing_since) {
+    state_.Tell(*job, v1::SEVERITY_WARNING, "Cancelled again while its writes fail, so it ends without them");
+    EndJob(state_, *job);
+  }
+  return job->id();
+}
+
+absl::StatusOr<std::string> Cluster::Cancel(const std::string& job) { return Stop(job, v1::JOB_STATE_CANCELLED); }
+
+absl::StatusOr<std::string> Cluster::Pause(const std::string& job) { return Stop(job, v1::JOB_STATE_PAUSED); }
+
+absl::StatusOr<std::string> Cluster::Resume(const std::string& job) {
+  ASSIGN_OR_RETURN(Job * found, Lookup(job));
+  JobRecord& record = found->record;
+  if (found->status().state() == v1::JOB_STATE_COMPLETED) return AlreadyEnded(*found);
+  if (found->live()) {
+    // A stop that is under way is called off; the ranks go on in a new generation.
+    if (!found->has_goal() || record.goal() == v1::JOB_STATE_COMPLETED) return found->id();
+  } else {
+    RETURN_IF_ERROR(CheckFolderIsFree(found->status().output_dir()));
+    record.clear_device();
+    record.set_oldest_usable_generation(found->generation().number() + 1);
+    record.set_oldest_snapshot_generation(found->generation().number() + 1);
+    Enqueue(*found);
+  }
+  record.clear_budgets();
+  record.clear_closing();
+  record.clear_rescue_tried();
+  found->metrics_final = false;
+  SetGoal(state_, *found, v1::JOB_STATE_UNSPECIFIED, "");
+  state_.Tell(*found, v1::SEVERITY_INFO, "Resumed");
+  return found->id();
+}
+
+absl::StatusOr<std::string> Cluster::Resize(const v1::ResizeJobRequest& request) {
+  ASSIGN_OR_RETURN(Job * job, Lookup(request.job()));
+  if (job->status().state() == v1::JOB_STATE_COMPLETED) return AlreadyEnded(*job);
+  v1::JobSpec spec = job->record.spec();
+  if (SameLayout(spec.parallel(), request.parallel())) return job->id();
+  *spec.mutable_parallel() = request.parallel();
+  RETURN_IF_ERROR(CheckJob(spec));
+  *job->record.mutable_spec() = std::move(spec);
+  state_.Save(*job);
+  state_.Tell(*job, v1::SEVERITY_INFO, absl::StrCat("Asked to resize to ", DescribeLayout(request.parallel())));
+  return job->id();
+}
+
+absl::Status Cluster::Drain(const v1::DrainNodeRequest& request) {
+  Node* node = state_.FindNode(request.node());
+  if (node == nullptr) return absl::NotFoundError(absl::StrCat("no node is named \"", request.node(), "\""));
+  node->record.set_drained(!request.undo());
+  if (request.undo()) {
+    node->record.clear_quarantined_until();
+    node->record.clear_failure_times();
+  }
+  state_.Save(*node);
+  state_.ClusterChanged();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> Cluster::JobId(const std::string& job) const {
+  if (state_.jobs.contains(job)) return job;
+  const Job* newest = nullptr;
+  for (const auto& [id, other] : state_.jobs) {
+    if (other.status().name() == job && (newest == nullptr || InOrder()(newest, &other))) newest = &other;
+  }
+  if (newest == nullptr) return absl::NotFoundError(absl::StrCat("no job has the id or name \"", job, "\""));
+  return newest->id();
+}
+
+absl::StatusOr<Job*> Cluster::Lookup(const std::string& job) {
+  ASSIGN_OR_RETURN(const std::string id, JobId(job));
+  return state_.FindJob(id);
+}
+
+JobView Cluster::ViewJob(const std::string& id) const {
+  const Job& job = state_.jobs.at(id);
+  return {.job = Summarize(job), .ranks = RankList(job)};
+}
+
+const v1::JobSpec& Cluster::Spec(const std::string& id) const { return state_.jobs.at(id).record.spec(); }
+
+std::vector<v1::Checkpoint> Cluster::Checkpoints(const std::string& id) const {
+  return UsableCheckpoints(state_.jobs.at(id));
+}
+
+v1::Node Cluster::ViewNode(const std::string& name) const { return Summarize(state_, state_.nodes.at(name)); }
+
+v1::ListJobsResponse Cluster::ListJobs() const {
+  std::vector<const Job*> jobs;
+  for (const auto& [id, job] : state_.jobs) jobs.push_back(&job);
+  std::ranges::sort(jobs, InOrder());
+  v1::ListJobsResponse response;
+  for (const Job* job : jobs) *response.add_jobs() = Summarize(*job);
+  return response;
+}
+
+v1::ListNodesResponse Cluster::ListNodes() const {
+  v1::ListNodesResponse response;
+  for (const auto& [name, node] : state_.nodes) *response.add_nodes() = Summarize(state_, node);
+  return response;
+}
+
+absl::StatusOr<v1::Sources> Cluster::FindSources(const v1::GenerationId& generation) const {
+  const auto job = state_.jobs.find(generation.job_id());
+  if (job == state_.jobs.end() || !job->second.generation_open() ||
+      job->second.generation().number() != generation.generation()) {
+    return GenerationIsOver(generation);
+  }
+  return ListSources(job->second);
+}
+
+absl::Status GenerationIsOver(const v1::GenerationId& generation) {
+  return absl::AbortedError(
+      absl::StrCat("generation ", generation.generation(), " of job ", generation.job_id(), " is over"));
+}
+
+}  // namespace muster::coordinator

@@ -1,0 +1,68 @@
+// The coordinator's decisions, with no I/O, no thread and no clock of its own.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/core/decision.h"
+#include "coordinator/core/state.h"
+#include "coordinator/core/views.h"
+
+namespace muster::coordinator {
+
+// The caller works in rounds: SetTime, any number of events, Decide, commit, and only then send, reply and read.
+// If a commit fails, this object is ahead of the disk: drop it, end every stream, and build another from the store.
+class Cluster {
+ public:
+  // Rounds must come at least this often. Any more time between two is taken for a stall, and counts against nobody.
+  static constexpr double kLongestRoundSeconds = 0.25;
+
+  // `epoch` must differ from that of every core before, since chores are named after it.
+  Cluster(StoredState stored, absl::Time now, std::string epoch);
+  Cluster(const Cluster&) = delete;
+  Cluster& operator=(const Cluster&) = delete;
+
+  void SetTime(absl::Time now);
+  Decision Decide();
+
+  // Pass no more reports of a stream once it has closed, or a decision has ended it.
+  void Report(StreamId stream, const v1::NodeReport& report);
+  void StreamClosed(StreamId stream);
+
+  // These follow client.proto, and return the job's id. A new job gets `fresh_id`.
+  absl::StatusOr<std::string> Submit(const v1::SubmitJobRequest& request, const std::string& fresh_id);
+  absl::StatusOr<std::string> Cancel(const std::string& job);
+  absl::StatusOr<std::string> Pause(const std::string& job);
+  absl::StatusOr<std::string> Resume(const std::string& job);
+  absl::StatusOr<std::string> Resize(const v1::ResizeJobRequest& request);
+  absl::Status Drain(const v1::DrainNodeRequest& request);
+
+  // From an id, or from a name for the newest job that has it.
+  absl::StatusOr<std::string> JobId(const std::string& job) const;
+  // These take an id, or a node's name, that is known to exist.
+  JobView ViewJob(const std::string& id) const;
+  const v1::JobSpec& Spec(const std::string& id) const;
+  std::vector<v1::Checkpoint> Checkpoints(const std::string& id) const;
+  v1::Node ViewNode(const std::string& name) const;
+
+  v1::ListJobsResponse ListJobs() const;
+  v1::ListNodesResponse ListNodes() const;
+  absl::StatusOr<v1::Sources> FindSources(const v1::GenerationId& generation) const;
+
+ private:
+  void Load(StoredJob stored);
+  void Watch();
+  absl::StatusOr<Job*> Lookup(const std::string& job);
+  absl::Status CheckFolderIsFree(const std::string& output_dir) const;
+  absl::StatusOr<std::string> Stop(const std::string& name, v1::JobState goal);
+  void Enqueue(Job& job);
+
+  State state_;
+  Uptime next_watch_ = 0;
+};
+
+absl::Status GenerationIsOver(const v1::GenerationId& generation);
+
+}  // namespace muster::coordinator

@@ -1,0 +1,82 @@
+// What passes between the core and its caller.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "coordinator/core/history.h"
+#include "coordinator/core/records.pb.h"
+
+namespace muster::coordinator {
+
+// Names one Connect call. A later call has a higher number, and 0 is none.
+using StreamId = int64_t;
+
+// Refused unless it is above every generation that the job has had.
+struct IssueGeneration {
+  int64_t number = 0;
+};
+// Refused unless its generation is the job's latest.
+struct CommitCheckpoint {
+  CheckpointRecord record;
+};
+struct PutCheckpoint {
+  CheckpointRecord record;
+};
+struct ForgetCheckpoint {
+  v1::SavePoint point;
+};
+// Replaces an earlier generation's row of that step.
+struct PutRow {
+  int64_t generation = 0;
+  v1::StepMetrics metrics;
+};
+// Removes the rows that earlier generations made after the step that this one restored.
+struct RollBackRows {
+  v1::SavePoint restore;
+};
+
+struct Change {
+  std::string job_id;
+  std::variant<IssueGeneration, CommitCheckpoint, PutCheckpoint, ForgetCheckpoint, PutRow, RollBackRows, IncidentRecord,
+               v1::Event>
+      what;
+};
+
+// The caller commits the first three in one transaction, and acts on the rest only if that succeeds.
+struct Decision {
+  std::vector<JobRecord> jobs;
+  std::vector<NodeRecord> nodes;
+  // In order.
+  std::vector<Change> changes;
+
+  // The generation that may use the rendezvous store, for each job where that changed. 0: none.
+  std::map<std::string, int64_t> open_generations;
+  std::vector<std::pair<StreamId, v1::NodeUpdate>> updates;
+  std::vector<std::pair<StreamId, absl::Status>> ended_streams;
+  // For the coordinator's own log.
+  std::vector<std::string> notes;
+
+  bool HasWrites() const { return !jobs.empty() || !nodes.empty() || !changes.empty(); }
+};
+
+struct StoredJob {
+  JobRecord record;
+  std::vector<CheckpointRecord> checkpoints;
+  // Left empty for a completed job.
+  StepRuns rows;
+  v1::StepMetrics last_row;
+};
+
+// All that a core starts from.
+struct StoredState {
+  std::vector<StoredJob> jobs;
+  std::vector<NodeRecord> nodes;
+};
+
+}  // namespace muster::coordinator

@@ -1,0 +1,269 @@
+#include "coordinator/core/detection.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "coordinator/core/incidents.h"
+
+namespace muster::coordinator {
+namespace {
+
+constexpr double kIdleNodeTimeoutSeconds = 10;
+// A running job may stand still for this many of its slowest recent steps.
+constexpr double kHangSteps = 5;
+// The limit is this many times longer before the first step, and again while preparing or short of a core.
+constexpr double kPatience = 6;
+constexpr double kLeastStartSeconds = 30;
+// Each node probes at most this many others, so that a round grows no faster than the job.
+constexpr size_t kMostProbeTargets = 64;
+// A rank is slow if it is busy this much longer than its peers, in several windows in a row.
+constexpr double kSlowRatio = 1.5;
+constexpr int kSlowWindows = 3;
+constexpr int64_t kWindowSteps = 5;
+
+// The time up to which every node of the job has reported. A node that has not is left to its own deadline.
+Uptime HeardFromAllAt(const Job& job) {
+  Uptime heard = std::numeric_limits<double>::infinity();
+  for (const auto& [node, ranks] : job.ranks_on) heard = std::min(heard, node->last_heard);
+  return heard;
+}
+
+bool HasStopped(const v1::RankReport& rank) {
+  return rank.phase() == v1::PHASE_STOPPED || rank.phase() == v1::PHASE_FINISHED;
+}
+
+bool IsBlocked(const v1::RankReport& rank) {
+  return std::ranges::any_of(rank.groups(), [](const v1::GroupProgress& group) { return group.waiting_for() > 0; });
+}
+
+struct Suspect {
+  int rank = -1;
+  bool silent = false;
+  std::string evidence;
+};
+
+// A silent engine, else a rank that others wait for and that waits for nobody, else the one that is farthest behind.
+Suspect FindSuspect(const Job& job) {
+  const std::vector<RankState>& ranks = job.attempt.ranks;
+  std::map<std::string, int64_t> awaited;
+  for (const RankState& rank : ranks) {
+    for (const v1::GroupProgress& group : rank.report.groups()) {
+      awaited[group.group()] = std::max(awaited[group.group()], group.waiting_for());
+    }
+  }
+  Suspect suspect;
+  std::optional<std::tuple<bool, bool, int, int64_t>> strongest;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    const v1::RankReport& report = ranks[rank].report;
+    const bool silent = report.silent_seconds() > job.timeout() / 2;
+    if (HasStopped(report) || (!silent && IsBlocked(report))) continue;
+    const auto late = std::ranges::find_if(
+        report.groups(), [&](const v1::GroupProgress& group) { return group.started() < awaited[group.group()]; });
+    const bool is_late = late != report.groups().end();
+    const std::tuple<bool, bool, int, int64_t> strength(silent, is_late, -report.phase(), -report.progress());
+    if (strongest && strength <= *strongest) continue;
+    strongest = strength;
+    suspect = {.rank = rank,
+               .silent = silent,
+               .evidence = silent    ? "its engine does not answer"
+                           : is_late ? absl::StrCat("the others wait for it in \"", late->group(), "\"")
+                                     : "it waits for no other rank"};
+  }
+  // Ranks that are all still connecting wait for each other, though no group shows it.
+  const bool all_connecting = ranks.size() > 1 && job.attempt.in_phase[v1::PHASE_CONNECTING] == ranks.size();
+  return all_connecting && !suspect.silent ? Suspect() : suspect;
+}
+
+double HangLimit(const Job& job, const Suspect& suspect) {
+  const Attempt& attempt = job.attempt;
+  const bool preparing = attempt.in_phase[v1::PHASE_UNSPECIFIED] + attempt.in_phase[v1::PHASE_PREPARING] > 0;
+  const bool has_stepped = job.generation().reached_running() && job.status().step() > job.generation().restored_step();
+  const bool runnable =
+      suspect.rank >= 0
+          ? attempt.ranks[suspect.rank].report.runnable()
+          : std::ranges::any_of(attempt.ranks, [](const RankState& rank) { return rank.report.runnable(); });
+  double limit = suspect.silent ? job.timeout() : std::max(job.timeout(), kHangSteps * job.slowest_step_seconds);
+  if (!has_stepped && !suspect.silent) limit = std::max(kLeastStartSeconds, limit * kPatience);
+  if (preparing) limit *= kPatience;
+  return runnable ? limit * kPatience : limit;
+}
+
+void StartProbe(State& state, Job& job, NodeMap<NodeSet> targets) {
+  job.probe = {.round = ++state.serial, .start = state.now, .unanswered = std::move(targets)};
+  state.to_advance.insert(&job);
+}
+
+NodeMap<NodeSet> AllLinks(const Job& job) {
+  std::vector<Node*> nodes;
+  for (const auto& [node, ranks] : job.ranks_on) nodes.push_back(node);
+  NodeMap<NodeSet> targets;
+  for (size_t from = 0; from < nodes.size(); ++from) {
+    for (size_t hop = 1; hop < nodes.size() && hop <= kMostProbeTargets; ++hop) {
+      targets[nodes[from]].insert(nodes[(from + hop) % nodes.size()]);
+    }
+  }
+  return targets;
+}
+
+bool ProbeIsOver(const State& state, const Job& job) {
+  return job.probe->unanswered.empty() || state.now > job.probe->start + job.timeout() * kPatience;
+}
+
+// With no culprit in sight, the links decide.
+void BlameLinks(State& state, Job& job, std::string_view symptom, Uptime since) {
+  if (!job.probe || job.probe->start < since || !job.probe->seeks_culprit) {
+    StartProbe(state, job, AllLinks(job));
+    job.probe->seeks_culprit = true;
+  }
+  if (!ProbeIsOver(state, job)) return;
+  v1::Incident incident = MakeIncident(job, v1::CAUSE_COLLECTIVE_FAILED, -1,
+                                       absl::StrCat(symptom, ", though every rank lives and no link is broken"));
+  const std::vector<Link> broken = std::move(job.probe->broken);
+  if (!broken.empty()) {
+    incident.set_cause(v1::CAUSE_BROKEN_LINK);
+    incident.set_detail(absl::StrCat("node ", broken[0].from(), " cannot reach node ", broken[0].to()));
+    job.record.mutable_broken_links()->Add(broken.begin(), broken.end());
+    job.next_probe = state.now + job.timeout() / 2;
+    job.members_stale = true;
+  }
+  incident.mutable_phases()->set_detect_ms((state.now - since) * 1000);
+  OpenIncident(state, job, std::move(incident));
+}
+
+void WatchFailedCollective(State& state, Job& job) {
+  // The culprit's own report, or the end of its stream, is usually a moment behind its victims'.
+  const Uptime due = job.attempt.victim_time + std::clamp(job.timeout() / 4, 0.5, 2.5);
+  if (state.now < due || HeardFromAllAt(job) < due) return;
+  const v1::RankReport& victim = *job.attempt.victim;
+  BlameLinks(state, job,
+             absl::StrCat("a collective failed on rank ", victim.rank(), " (", victim.failure().message(), ")"),
+             job.attempt.victim_time);
+}
+
+void WatchForHang(State& state, Job& job) {
+  const Uptime since = job.attempt.last_progress;
+  if (state.now - since <= job.timeout()) return;
+  const double stalled = HeardFromAllAt(job) - since;
+  const Suspect suspect = FindSuspect(job);
+  if (stalled <= HangLimit(job, suspect)) return;
+  if (suspect.rank < 0) return BlameLinks(state, job, "all ranks wait for each other", since);
+  Seat& seat = *job.generation().mutable_seats(suspect.rank);
+  seat.set_kill_pid(job.attempt.ranks[suspect.rank].report.pid());
+  seat.set_stateless(true);
+  v1::Incident incident = MakeIncident(job, v1::CAUSE_HANG, suspect.rank,
+                                       absl::StrFormat("rank %d on node %s made no progress for %.1f s: %s",
+                                                       suspect.rank, seat.node(), stalled, suspect.evidence));
+  incident.mutable_phases()->set_detect_ms((state.now - since) * 1000);
+  OpenIncident(state, job, std::move(incident));
+}
+
+// Probes the links that are known to be broken, and forgets those that have healed or lost an end.
+void WatchBrokenLinks(State& state, Job& job) {
+  auto& links = *job.record.mutable_broken_links();
+  if (job.probe && !job.probe->seeks_culprit && ProbeIsOver(state, job)) {
+    if (job.probe->unanswered.empty() && job.probe->broken.size() < links.size()) {
+      links.Assign(job.probe->broken.begin(), job.probe->broken.end());
+      if (links.empty()) state.Tell(job, v1::SEVERITY_INFO, "No link is broken any more");
+      job.members_stale = true;
+      state.Save(job);
+    }
+    job.probe.reset();
+    job.next_probe = state.now + job.timeout() / 2;
+    state.to_advance.insert(&job);
+  }
+  if (links.empty() || job.probe || state.now < job.next_probe) return;
+  NodeMap<NodeSet> targets;
+  for (const Link& link : links) {
+    Node* from = state.FindNode(link.from());
+    Node* to = state.FindNode(link.to());
+    if (!from->lost() && !from->leaving && !to->lost()) targets[from].insert(to);
+  }
+  StartProbe(state, job, std::move(targets));
+}
+
+void WatchSlowRanks(State& state, Job& job) {
+  Attempt& attempt = job.attempt;
+  if (job.status().step() < attempt.window_step + kWindowSteps || state.now < attempt.window_start + job.timeout())
+    return;
+  attempt.window_step = job.status().step();
+  attempt.window_start = state.now;
+  attempt.slow_warnings.clear();
+  const v1::ParallelSpec& layout = job.generation().layout();
+  const int peers = layout.data() * layout.tensor();
+  for (int first = 0; first < attempt.ranks.size(); first += peers) {
+    std::vector<double> busy;
+    for (int rank = first; rank < first + peers; ++rank) {
+      RankState& known = attempt.ranks[rank];
+      busy.push_back(known.report.busy_seconds() -
+                     std::exchange(known.window_busy_seconds, known.report.busy_seconds()));
+    }
+    std::vector<double> sorted = busy;
+    std::ranges::sort(sorted);
+    const double usual = sorted[(peers - 1) / 2];
+    for (int rank = first; rank < first + peers; ++rank) {
+      int& windows = attempt.ranks[rank].slow_windows;
+      windows = usual > 0 && busy[rank - first] > kSlowRatio * usual ? windows + 1 : 0;
+      if (windows < kSlowWindows) continue;
+      attempt.slow_warnings.push_back(
+          absl::StrFormat("Rank %d on node %s is slow: it computes %.1f times as long as its peers", rank,
+                          job.generation().seats(rank).node(), busy[rank - first] / usual));
+      if (windows == kSlowWindows) state.Tell(job, v1::SEVERITY_WARNING, attempt.slow_warnings.back());
+    }
+  }
+}
+
+}  // namespace
+
+double SilenceLimit(const Node& node) {
+  if (node.listed_jobs.empty()) return kIdleNodeTimeoutSeconds;
+  return (*std::ranges::min_element(node.listed_jobs, {}, &Job::timeout))->timeout();
+}
+
+void WatchNodes(State& state) {
+  if (state.now < state.grace_until) return;
+  for (auto& [name, node] : state.nodes) {
+    if (node.lost()) continue;
+    if (std::exchange(node.held, false)) {
+      state.Redirect(node);
+      state.ClusterChanged();
+    }
+    if (state.now - std::max(node.last_heard, node.hurried_at) <= SilenceLimit(node)) continue;
+    if (node.closed()) {
+      LoseNode(state, node, v1::CAUSE_NODE_LOST, "closed its connection and did not come back");
+    } else {
+      LoseNode(state, node, v1::CAUSE_NODE_SILENT,
+               absl::StrFormat("sent no heartbeat for %.1f s", state.now - node.last_heard));
+    }
+  }
+}
+
+void BlameClosedStreams(State& state, Job& job) {
+  if (!job.collective_failed) return;
+  std::vector<Node*> closed;
+  for (const auto& [node, ranks] : job.ranks_on) {
+    if (node->closed()) closed.push_back(node);
+  }
+  for (Node* node : closed) {
+    LoseNode(state, *node, v1::CAUSE_NODE_LOST, "died: its connection closed and its peers lost it");
+  }
+}
+
+void WatchJob(State& state, Job& job) {
+  WatchBrokenLinks(state, job);
+  if (!job.generation_open() || job.generation().has_stopped_step()) return;
+  if (job.generation().reached_running()) WatchSlowRanks(state, job);
+  if (state.now < state.grace_until && !job.vouched) return;
+  if (job.attempt.victim) return WatchFailedCollective(state, job);
+  if (job.probe && job.probe->seeks_culprit && job.probe->start < job.attempt.last_progress) job.probe.reset();
+  WatchForHang(state, job);
+}
+
+}  // namespace muster::coordinator

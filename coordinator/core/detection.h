@@ -1,0 +1,17 @@
+// Failures that nobody reports: silent nodes, hangs, broken links and slow ranks.
+#pragma once
+
+#include "coordinator/core/state.h"
+
+namespace muster::coordinator {
+
+// How long the node may be silent: the least timeout of its jobs.
+double SilenceLimit(const Node& node);
+void WatchNodes(State& state);
+
+// A closed stream and a failed collective are a death at once.
+void BlameClosedStreams(State& state, Job& job);
+// The checks that depend on the passing of time.
+void WatchJob(State& state, Job& job);
+
+}  // namespace muster::coordinator

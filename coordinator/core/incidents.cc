@@ -1,0 +1,219 @@
+#include "coordinator/core/incidents.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "coordinator/core/checkpoints.h"
+#include "coordinator/core/generations.h"
+
+namespace muster::coordinator {
+namespace {
+
+constexpr int kMostFruitlessAttempts = 3;
+constexpr double kFirstBackoffSeconds = 0.1;
+constexpr int kFailuresToQuarantine = 3;
+// Both the time within which those failures must fall, and the time that the quarantine lasts.
+constexpr double kQuarantineSeconds = 600;
+
+bool IsProgramError(v1::Cause cause) {
+  return cause == v1::CAUSE_ENGINE_CRASHED || cause == v1::CAUSE_ENGINE_ERROR || cause == v1::CAUSE_HANG;
+}
+
+void ChargeNode(State& state, Job& job, Node& node) {
+  auto& times = *node.record.mutable_failure_times();
+  times.erase(times.begin(), std::ranges::upper_bound(times, state.time - kQuarantineSeconds));
+  // One failure may strike several jobs.
+  if (times.empty() || *times.rbegin() < state.time) times.Add(state.time);
+  state.Save(node);
+  if (times.size() < kFailuresToQuarantine) return;
+  if (!state.Quarantined(node)) {
+    state.Tell(job, v1::SEVERITY_WARNING,
+               absl::StrFormat("Node %s is quarantined after %d failures: for %g minutes it gets new ranks only if "
+                               "no other node can take them",
+                               node.name(), times.size(), kQuarantineSeconds / 60));
+  }
+  node.record.set_quarantined_until(state.time + kQuarantineSeconds);
+}
+
+// Returns why the job may not try again, or nothing.
+std::string ChargeJob(const State& state, Job& job, const v1::Incident& incident, bool ends_attempt) {
+  Budgets& budgets = *job.record.mutable_budgets();
+  const v1::RecoverySpec& limits = job.record.spec().recovery();
+  const bool program_error = IsProgramError(incident.cause());
+  if (ends_attempt) {
+    if (incident.step() > budgets.best_step()) {
+      budgets.set_best_step(incident.step());
+      budgets.clear_failures_in_a_row();
+      budgets.clear_fruitless_attempts();
+    } else if (program_error || incident.cause() == v1::CAUSE_COLLECTIVE_FAILED) {
+      budgets.set_fruitless_attempts(budgets.fruitless_attempts() + 1);
+    }
+    const int earlier = budgets.failures_in_a_row();
+    budgets.set_failures_in_a_row(earlier + 1);
+    const double backoff = earlier == 0 ? 0 : std::ldexp(kFirstBackoffSeconds, std::min(earlier - 1, 20));
+    job.backoff_until = state.now + std::min(backoff, job.timeout());
+  }
+  if (program_error) {
+    budgets.set_program_errors(budgets.program_errors() + 1);
+  } else {
+    budgets.set_machine_losses(budgets.machine_losses() + 1);
+  }
+  if (budgets.program_errors() > limits.max_program_errors()) {
+    return absl::StrCat("more program errors than recovery.max_program_errors (", limits.max_program_errors(), ")");
+  }
+  if (budgets.machine_losses() > limits.max_machine_losses()) {
+    return absl::StrCat("more machine losses than recovery.max_machine_losses (", limits.max_machine_losses(), ")");
+  }
+  if (budgets.fruitless_attempts() >= kMostFruitlessAttempts) {
+    return absl::StrCat(kMostFruitlessAttempts, " attempts in a row made no new step");
+  }
+  return "";
+}
+
+// A second process that was killed before its worker heard of the first failure.
+bool IsUncountedKill(const Job& job, const v1::RankReport& report) {
+  const auto& open = job.record.open_incidents();
+  const int64_t generation = report.generation().generation();
+  return report.failure().kind() == v1::FAILURE_KIND_KILLED && !open.empty() &&
+         generation >= open[0].incident().generation() && std::ranges::none_of(open, [&](const IncidentRecord& known) {
+           return known.incident().generation() == generation && known.incident().rank() == report.rank();
+         });
+}
+
+std::pair<v1::Cause, const char*> Classify(v1::FailureKind kind) {
+  switch (kind) {
+    case v1::FAILURE_KIND_KILLED:
+      return {v1::CAUSE_ENGINE_KILLED, "was killed"};
+    case v1::FAILURE_KIND_EXITED:
+      return {v1::CAUSE_ENGINE_CRASHED, "crashed"};
+    case v1::FAILURE_KIND_DRIFT:
+      return {v1::CAUSE_REPLICA_DRIFT, "found that replicas differ"};
+    default:
+      return {v1::CAUSE_ENGINE_ERROR, "failed"};
+  }
+}
+
+// Once every rank has stopped, the workers hold the state, and after the commit nothing is needed of them either.
+bool NeedsNodes(const Job& job) {
+  const GenerationRecord& generation = job.generation();
+  return !job.record.closing() &&
+         !(generation.has_stopped_step() && generation.stopped_step() == LastCheckpointStep(job));
+}
+
+}  // namespace
+
+v1::Incident MakeIncident(const Job& job, v1::Cause cause, int rank, std::string_view detail) {
+  v1::Incident incident;
+  incident.set_cause(cause);
+  incident.set_rank(rank);
+  if (rank >= 0 && rank < job.generation().seats_size()) incident.set_node(job.generation().seats(rank).node());
+  incident.set_detail(detail);
+  incident.set_generation(job.generation().number());
+  incident.set_step(job.status().step());
+  return incident;
+}
+
+void OpenIncident(State& state, Job& job, v1::Incident incident, bool fatal) {
+  const bool ends_attempt = job.generation_open() && incident.generation() == job.generation().number();
+  incident.set_time(state.time);
+  state.Tell(job, v1::SEVERITY_WARNING, absl::StrCat("Failure after step ", incident.step(), ": ", incident.detail()));
+  const std::string spent = ChargeJob(state, job, incident, ends_attempt);
+  if (!job.has_goal() && (fatal || !spent.empty())) {
+    SetGoal(state, job, v1::JOB_STATE_FAILED,
+            fatal ? incident.detail() : absl::StrCat(spent, "; the last failure: ", incident.detail()));
+  }
+  if (Node* node = state.FindNode(incident.node()); node != nullptr && !fatal) ChargeNode(state, job, *node);
+  if (ends_attempt) {
+    EndGeneration(state, job);
+    state.SetState(job, v1::JOB_STATE_RECOVERING, incident.detail());
+  }
+  IncidentRecord& record = *job.record.add_open_incidents();
+  record.set_index(job.record.incident_count());
+  *record.mutable_incident() = std::move(incident);
+  job.record.set_incident_count(record.index() + 1);
+  state.decision.changes.push_back({job.id(), record});
+  state.Save(job);
+}
+
+void CloseIncidents(State& state, Job& job) {
+  const GenerationRecord& generation = job.generation();
+  for (IncidentRecord& record : *job.record.mutable_open_incidents()) {
+    v1::Incident& incident = *record.mutable_incident();
+    const double placed = std::max(incident.time(), generation.start_time());
+    const double connected = std::max(placed, job.attempt.connected_time.value_or(state.time));
+    v1::IncidentPhases& phases = *incident.mutable_phases();
+    phases.set_place_ms((placed - incident.time()) * 1000);
+    phases.set_connect_ms((connected - placed) * 1000);
+    phases.set_restore_ms(std::max(0.0, state.time - connected) * 1000);
+    incident.set_recovery_ms(phases.place_ms() + phases.connect_ms() + phases.restore_ms());
+    incident.set_restored_from(generation.restored_from());
+    incident.set_steps_lost(std::max<int64_t>(0, incident.step() - generation.restored_step()));
+    state.decision.changes.push_back({job.id(), record});
+  }
+  job.record.clear_open_incidents();
+}
+
+void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankReport& report) {
+  const v1::Failure& failure = report.failure();
+  const bool latest = report.generation().generation() == job.generation().number();
+  const bool current = latest && job.generation_open();
+  if (job.record.closing() || (current && job.generation().has_stopped_step())) return;
+  if (failure.kind() == v1::FAILURE_KIND_COLLECTIVE) {
+    if (!current && job.record.open_incidents().empty()) return;
+    if (!std::exchange(job.collective_failed, true)) state.to_advance.insert(&job);
+    if (current && !job.attempt.victim) {
+      job.attempt.victim = report;
+      job.attempt.victim_time = state.now;
+    }
+    return;
+  }
+  if (!current && !IsUncountedKill(job, report)) return;
+
+  const auto [cause, verb] = Classify(failure.kind());
+  const bool drift = cause == v1::CAUSE_REPLICA_DRIFT;
+  const bool blames_another = failure.has_culprit() && failure.culprit() >= 0 &&
+                              failure.culprit() < job.generation().seats_size() && failure.culprit() != report.rank();
+  const int culprit = blames_another ? failure.culprit() : drift && !failure.has_culprit() ? -1 : report.rank();
+  v1::Incident incident = MakeIncident(job, cause, culprit,
+                                       absl::StrCat("rank ", report.rank(), " on node ", node.name(), " ", verb,
+                                                    failure.message().empty() ? "" : ": ", failure.message()));
+  incident.set_generation(report.generation().generation());
+  if (culprit == report.rank()) {
+    incident.set_node(node.name());
+    *incident.mutable_log_tail() = report.log_tail();
+  }
+  if (latest && (cause == v1::CAUSE_ENGINE_KILLED || cause == v1::CAUSE_ENGINE_CRASHED)) {
+    job.generation().mutable_seats(report.rank())->set_stateless(true);
+  }
+  if (drift) {
+    job.record.set_oldest_usable_generation(job.generation().number() + 1);
+    job.record.set_oldest_snapshot_generation(job.generation().number() + 1);
+    job.record.clear_state_in_memory();
+  }
+  OpenIncident(state, job, std::move(incident), failure.kind() == v1::FAILURE_KIND_FATAL);
+}
+
+void LoseNode(State& state, Node& node, v1::Cause cause, std::string_view what) {
+  const std::string detail = absl::StrCat("node ", node.name(), " ", what);
+  state.decision.notes.push_back(detail);
+  node.record.set_lost_reason(absl::StrCat("it ", what));
+  node.held = false;
+  state.Save(node);
+  for (Job* job : state.active) {
+    if (const auto seated = job->ranks_on.find(&node); seated != job->ranks_on.end() && NeedsNodes(*job)) {
+      v1::Incident incident = MakeIncident(*job, cause, seated->second.front(), detail);
+      incident.mutable_phases()->set_detect_ms((state.now - node.last_heard) * 1000);
+      OpenIncident(state, *job, std::move(incident));
+    }
+    state.Vacate(*job, node);
+    job->snapshots.erase(&node);
+  }
+  node.snapshot_jobs.clear();
+  state.ClusterChanged();
+}
+
+}  // namespace muster::coordinator

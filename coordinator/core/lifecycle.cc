@@ -1,0 +1,277 @@
+#include "coordinator/core/lifecycle.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "coordinator/core/checkpoints.h"
+#include "coordinator/core/chores.h"
+#include "coordinator/core/detection.h"
+#include "coordinator/core/generations.h"
+#include "coordinator/core/incidents.h"
+#include "coordinator/core/placement.h"
+
+namespace muster::coordinator {
+namespace {
+
+constexpr int kMostFailedSaves = 3;
+
+int RanksBetween(const Job& job, v1::Phase first, v1::Phase last) {
+  int count = 0;
+  for (int phase = first; phase <= last; ++phase) count += job.attempt.in_phase[phase];
+  return count;
+}
+
+Node* DepartingNode(const Job& job) {
+  const auto found = std::ranges::find_if(job.ranks_on, [](const auto& entry) { return entry.first->departing(); });
+  return found == job.ranks_on.end() ? nullptr : found->first;
+}
+
+bool HasUnsavedSteps(const Job& job) {
+  return job.record.state_in_memory() && job.status().step() > LastCheckpointStep(job);
+}
+
+bool StorageKeepsFailing(const State& state, const Job& job) {
+  return job.failing_since && state.now - *job.failing_since > job.timeout();
+}
+
+std::string DescribeRestore(const GenerationRecord& generation) {
+  const int64_t step = generation.restored_step();
+  switch (generation.restored_from()) {
+    case v1::RESTORED_FROM_REPLICA:
+      return absl::StrCat("step ", step, " in the live memory of its ranks");
+    case v1::RESTORED_FROM_SNAPSHOT:
+      return absl::StrCat("the memory snapshots of step ", step);
+    case v1::RESTORED_FROM_CHECKPOINT:
+      return absl::StrCat("the checkpoint of step ", step);
+    default:
+      return "the start";
+  }
+}
+
+void BecomeRunning(State& state, Job& job) {
+  GenerationRecord& generation = job.generation();
+  generation.set_reached_running(true);
+  for (Seat& seat : *generation.mutable_seats()) seat.clear_kill_pid();
+  job.record.set_oldest_usable_generation(generation.number());
+  job.collective_failed = false;
+  job.attempt.window_step = generation.restored_step();
+  job.attempt.window_start = state.now;
+  std::string message =
+      absl::StrCat(generation.rescue() ? "Restored from " : "Running from ", DescribeRestore(generation));
+  if (!job.record.open_incidents().empty()) {
+    const v1::Incident& first = job.record.open_incidents(0).incident();
+    message = absl::StrFormat("Recovered in %.0f ms from %s; %s lost", (state.time - first.time()) * 1000,
+                              DescribeRestore(generation),
+                              Count(std::max<int64_t>(0, first.step() - generation.restored_step()), "step"));
+  }
+  state.Tell(job, v1::SEVERITY_INFO, message);
+  CloseIncidents(state, job);
+  if (!generation.rescue()) {
+    job.record.clear_rescue_tried();
+    state.SetState(job, v1::JOB_STATE_RUNNING, generation.command() == v1::COMMAND_RUN ? "" : job.status().reason());
+  }
+  state.Save(job);
+}
+
+void NoteStop(State& state, Job& job) {
+  const v1::RankReport& report = job.attempt.ranks[0].report;
+  job.generation().set_stopped_step(report.step());
+  job.generation().set_finished(report.phase() == v1::PHASE_FINISHED);
+  job.attempt.last_progress = state.now;
+  if (job.generation().finished()) {
+    job.status().set_weights_digest(report.weights_digest());
+    state.SetState(job, job.status().state(), "saving the last checkpoint");
+  }
+  state.Save(job);
+}
+
+void FollowPhases(State& state, Job& job) {
+  const int world = job.generation().seats_size();
+  if (!job.attempt.connected_time && RanksBetween(job, v1::PHASE_RESTORING, v1::PHASE_FINISHED) == world) {
+    job.attempt.connected_time = state.time;
+  }
+  if (!job.generation().reached_running() && RanksBetween(job, v1::PHASE_STEPPING, v1::PHASE_FINISHED) == world) {
+    BecomeRunning(state, job);
+  }
+  if (!job.generation().has_stopped_step() && RanksBetween(job, v1::PHASE_STOPPED, v1::PHASE_FINISHED) == world) {
+    NoteStop(state, job);
+  }
+}
+
+void OrderStop(State& state, Job& job, v1::Command command, const std::string& why) {
+  job.generation().set_command(command);
+  state.SetState(job, job.status().state(), absl::StrCat("stopping ", why));
+  state.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Stopping at the next step boundary ", why));
+  state.Save(job);
+}
+
+void ConsiderResize(State& state, Job& job) {
+  const v1::ParallelSpec& current = job.generation().layout();
+  std::string reason;
+  if (!SameLayout(current, job.record.spec().parallel())) {
+    const std::optional<v1::ParallelSpec> layout = LayoutThatFits(state, job, Purpose::kGrow);
+    if (layout && !SameLayout(*layout, current)) {
+      return OrderStop(state, job, v1::COMMAND_STOP_TO_MEMORY, absl::StrCat("to move to ", DescribeLayout(*layout)));
+    }
+    reason = absl::StrCat("running with ", DescribeLayout(current), " until there are slots for ",
+                          DescribeLayout(job.record.spec().parallel()));
+  }
+  state.SetState(job, v1::JOB_STATE_RUNNING, reason);
+}
+
+void ChooseCommand(State& state, Job& job) {
+  const GenerationRecord& generation = job.generation();
+  if (generation.command() == v1::COMMAND_STOP_TO_CHECKPOINT || generation.finished()) return;
+  const Node* departing = DepartingNode(job);
+  if (job.has_goal() || departing != nullptr) {
+    // Ranks that are still starting, and hold nothing new, need not finish starting.
+    if (job.vouched && generation.restored_from() == v1::RESTORED_FROM_UNSPECIFIED && !HasUnsavedSteps(job)) {
+      return EndGeneration(state, job);
+    }
+    return OrderStop(state, job, v1::COMMAND_STOP_TO_CHECKPOINT,
+                     job.has_goal() ? "to save a checkpoint"
+                                    : absl::StrCat("to save a checkpoint and leave node ", departing->name()));
+  }
+  if (generation.command() == v1::COMMAND_RUN && generation.reached_running()) ConsiderResize(state, job);
+}
+
+void BeginClosing(State& state, Job& job) {
+  job.record.set_closing(true);
+  job.metrics_final = false;
+  state.Save(job);
+}
+
+// Whether the checkpoint that the stopped ranks stand at can no longer come.
+bool SaveIsLost(const State& state, const Job& job) {
+  const GenerationRecord& generation = job.generation();
+  if (generation.settled_step() >= generation.stopped_step()) return true;
+  // Ranks that restored it from a checkpoint write none, and that checkpoint has since gone.
+  return generation.restored_from() == v1::RESTORED_FROM_CHECKPOINT &&
+         generation.restored_step() == generation.stopped_step() && job.attempt.pending.empty() &&
+         state.now - job.attempt.last_progress > job.timeout();
+}
+
+void RetrySave(State& state, Job& job) {
+  Budgets& budgets = *job.record.mutable_budgets();
+  budgets.set_failed_saves(budgets.failed_saves() + 1);
+  job.status().clear_weights_digest();
+  EndGeneration(state, job);
+  if (budgets.failed_saves() < kMostFailedSaves) return;
+  if (!job.has_goal()) {
+    SetGoal(state, job, v1::JOB_STATE_FAILED, absl::StrCat(kMostFailedSaves, " tries to save a checkpoint failed"));
+  }
+  BeginClosing(state, job);
+}
+
+void FinishStop(State& state, Job& job) {
+  const GenerationRecord& generation = job.generation();
+  if (!generation.finished() && generation.command() == v1::COMMAND_STOP_TO_MEMORY) return EndGeneration(state, job);
+  if (generation.stopped_step() != LastCheckpointStep(job) && generation.stopped_step() > 0) {
+    if (SaveIsLost(state, job)) RetrySave(state, job);
+    return;
+  }
+  if (generation.finished()) {
+    SetGoal(state, job, v1::JOB_STATE_COMPLETED,
+            absl::StrCat("trained for ", Count(generation.stopped_step(), "step")));
+  }
+  if (job.has_goal()) return BeginClosing(state, job);
+  // A node that is leaving may be the last one, so it stays until the marker is written.
+  const bool marking =
+      std::ranges::any_of(job.checkpoints, [](const auto& entry) { return NeedsMarker(entry.second); });
+  if (!marking) EndGeneration(state, job);
+}
+
+void SteerGeneration(State& state, Job& job) {
+  FollowPhases(state, job);
+  ChooseCommand(state, job);
+  if (job.generation_open() && job.generation().has_stopped_step()) FinishStop(state, job);
+  if (job.generation_open() && job.generation().rescue() && StorageKeepsFailing(state, job)) EndGeneration(state, job);
+}
+
+void Wait(State& state, Job& job, const std::string& reason, bool worth_an_event) {
+  if (job.status().reason() == reason) return;
+  const bool first = job.status().state() == v1::JOB_STATE_PENDING || job.status().state() == v1::JOB_STATE_STARTING;
+  state.SetState(job, first ? v1::JOB_STATE_PENDING : v1::JOB_STATE_RECOVERING, reason);
+  if (worth_an_event) state.Tell(job, v1::SEVERITY_INFO, absl::StrCat("The job is ", reason));
+}
+
+bool AnyNodeLives(const State& state) {
+  return std::ranges::any_of(state.nodes, [](const auto& entry) { return !entry.second.lost(); });
+}
+
+// Whether the next generation's number is sure to be new. If not, the job's reason says why.
+bool MayIssue(State& state, Job& job) {
+  if (job.vouched) return true;
+  if (state.now < job.doubt_until) {
+    Wait(state, job, "waiting for workers to report to the restarted coordinator", true);
+  } else if (!job.surveyed && !AnyNodeLives(state)) {
+    Wait(state, job, absl::StrCat("waiting for a worker: it ", ExplainShortage(state, job)), true);
+  } else if (!job.surveyed) {
+    const std::vector<std::string> errors = StorageErrors(job);
+    Wait(state, job,
+         errors.empty() ? absl::StrCat("looking for checkpoints in ", job.status().output_dir()) : errors[0], false);
+  }
+  return job.surveyed && state.now >= job.doubt_until;
+}
+
+// Returns false if there is nothing to save, or no way to.
+bool TryRescue(State& state, Job& job) {
+  const bool has_survivors = !job.ranks_on.empty() || !job.snapshots.empty();
+  if (job.record.rescue_tried() || !HasUnsavedSteps(job) || !has_survivors) return false;
+  if (!MayIssue(state, job)) return true;
+  const std::optional<Placement> placement = Place(state, job, Purpose::kRescue);
+  if (!placement) return false;
+  job.record.set_rescue_tried(true);
+  StartGeneration(state, job, *placement, /*rescue=*/true);
+  return true;
+}
+
+void FindNextGeneration(State& state, Job& job) {
+  if ((job.has_goal() || DepartingNode(job) != nullptr) && TryRescue(state, job)) return;
+  if (job.has_goal()) return BeginClosing(state, job);
+  while (Node* node = DepartingNode(job)) state.Vacate(job, *node);
+  if (!MayIssue(state, job)) return;
+  if (state.now < job.backoff_until) {
+    return Wait(
+        state, job,
+        absl::StrCat("backing off after ", Count(job.record.budgets().failures_in_a_row(), "failure"), " in a row"),
+        false);
+  }
+  if (const std::optional<Placement> placement = Place(state, job, Purpose::kRun)) {
+    return StartGeneration(state, job, *placement, /*rescue=*/false);
+  }
+  Wait(state, job, absl::StrCat("waiting for slots: it ", ExplainShortage(state, job)), true);
+}
+
+void Close(State& state, Job& job) {
+  const bool completing = job.record.goal() == v1::JOB_STATE_COMPLETED;
+  if (completing && LastCheckpointStep(job) != job.generation().stopped_step()) {
+    // The last checkpoint turned out to be damaged before it was marked.
+    job.record.clear_closing();
+    job.record.clear_goal();
+    return RetrySave(state, job);
+  }
+  const bool never_ran = job.record.restores().empty();
+  const bool stuck = (job.chore_node == nullptr && state.now >= job.doubt_until) || StorageKeepsFailing(state, job);
+  if (never_ran || !HasChoresLeft(job) || (stuck && !completing)) return EndJob(state, job);
+  if (job.chore_node == nullptr) Wait(state, job, "waiting for a worker to tidy the output folder", true);
+}
+
+}  // namespace
+
+void Advance(State& state, Job& job) {
+  if (job.live() && !job.record.closing()) {
+    BlameClosedStreams(state, job);
+    if (job.generation_open()) SteerGeneration(state, job);
+    if (!job.generation_open() && !job.record.closing()) FindNextGeneration(state, job);
+  }
+  if (job.live()) Prune(state, job);
+  SyncChores(state, job);
+  if (job.record.closing()) Close(state, job);
+}
+
+}  // namespace muster::coordinator

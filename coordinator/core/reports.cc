@@ -1,0 +1,265 @@
+#include "coordinator/core/reports.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "coordinator/core/checkpoints.h"
+#include "coordinator/core/chores.h"
+#include "coordinator/core/generations.h"
+#include "coordinator/core/incidents.h"
+
+namespace muster::coordinator {
+namespace {
+
+constexpr int kMostSlots = 65536;
+// The weight of a new step in the running averages.
+constexpr double kNewStepWeight = 0.2;
+
+void EndStream(State& state, StreamId stream, absl::Status why) {
+  state.streams.erase(stream);
+  state.decision.ended_streams.emplace_back(stream, std::move(why));
+}
+
+// Ties a new stream to its node. Null if the stream is refused.
+Node* Admit(State& state, StreamId stream, const v1::NodeInfo& info) {
+  if (info.name().empty() || info.slots() < 0 || info.slots() > kMostSlots) {
+    EndStream(state, stream,
+              absl::InvalidArgumentError(absl::StrCat("a node needs a name, and from 0 to ", kMostSlots, " slots")));
+    return nullptr;
+  }
+  const auto [entry, is_new] = state.nodes.try_emplace(info.name());
+  Node& node = entry->second;
+  const int64_t known = node.record.info().incarnation();
+  const absl::Status replaced =
+      absl::AlreadyExistsError(absl::StrCat("a newer worker has taken the name ", info.name()));
+  const absl::Status reconnected = absl::UnavailableError("the worker has opened a newer stream");
+  // A worker that is gone does not keep its name from one whose clock is behind.
+  if (!is_new && info.incarnation() < known && !node.lost()) {
+    EndStream(state, stream, replaced);
+    return nullptr;
+  }
+  const bool same = !is_new && info.incarnation() == known;
+  if (same && stream < node.stream) {
+    EndStream(state, stream, reconnected);
+    return nullptr;
+  }
+  if (node.stream != 0) EndStream(state, node.stream, same ? reconnected : replaced);
+  if (!same) {
+    if (!is_new && !node.lost()) LoseNode(state, node, v1::CAUSE_NODE_LOST, "died and was started again");
+    *node.record.mutable_info() = info;
+    node.owners.assign(info.slots(), nullptr);
+    node.sequence = -1;
+    node.leaving = false;
+    state.Save(node);
+    state.decision.notes.push_back(absl::StrCat("node ", info.name(), " joined with ", Count(info.slots(), "slot")));
+  }
+  node.stream = stream;
+  node.sent_directive.reset();
+  node.acknowledged_row = 0;
+  state.streams[stream] = &node;
+  state.Redirect(node);
+  state.ClusterChanged();
+  return &node;
+}
+
+// Guards against a database that is older than what the workers have seen.
+void CheckGenerations(State& state, Node& node, const v1::NodeReport& report, bool first_contact) {
+  std::map<Job*, int64_t> highest;
+  const auto note = [&](const v1::GenerationId& id) {
+    Job* job = state.FindJob(id.job_id());
+    if (job != nullptr) highest[job] = std::max(highest[job], id.generation());
+    return job != nullptr && id.generation() <= job->generation().number();
+  };
+  for (const v1::GenerationId& id : report.generations()) note(id);
+  for (const v1::RankReport& rank : report.ranks()) {
+    if (!note(rank.generation()) && first_contact && state.now < state.grace_until) node.held = true;
+  }
+  for (const auto& [job, generation] : highest) {
+    if (generation <= job->generation().number()) continue;
+    YieldTo(state, *job, generation);
+    job->surveyed = false;
+  }
+  if (!first_contact) return;
+  // A generation that this node has never heard of, or has forgotten, may have run and ended since the record was made.
+  for (Job* job : node.owners) {
+    if (job != nullptr && !job->vouched && !job->record.closing() && highest[job] < job->generation().number()) {
+      EndGeneration(state, *job);
+    }
+  }
+}
+
+// Lets a survivor of a generation that the database lacked keep its slot and its state.
+void AdoptSeat(State& state, Job& job, Node& node, const v1::RankReport& report) {
+  const int slot = report.slot();
+  if (slot < 0 || slot >= node.owners.size() || node.owners[slot] != nullptr || report.rank() >= kMostSlots) return;
+  std::vector<Seat> seats(job.generation().seats().begin(), job.generation().seats().end());
+  seats.resize(std::max<size_t>(seats.size(), report.rank() + 1));
+  if (!seats[report.rank()].node().empty()) return;
+  seats[report.rank()].set_node(node.name());
+  seats[report.rank()].set_slot(slot);
+  state.SetSeats(job, seats);
+  ResetAttempt(state, job);
+}
+
+bool Holds(const Job& job, const Node& node, int rank) {
+  return rank >= 0 && rank < job.generation().seats_size() && job.generation().seats(rank).node() == node.name();
+}
+
+// The last step of a generation may be heard of only after its failure.
+void NoteLateStep(Job& job, const v1::SavePoint& point) {
+  for (IncidentRecord& record : *job.record.mutable_open_incidents()) {
+    v1::Incident& incident = *record.mutable_incident();
+    if (incident.generation() == point.generation()) incident.set_step(std::max(incident.step(), point.step()));
+  }
+}
+
+void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
+  Attempt& attempt = job.attempt;
+  v1::RankReport& known = attempt.ranks[report.rank()].report;
+  if (report.phase() != known.phase() || report.progress() != known.progress() || report.step() != known.step()) {
+    attempt.last_progress = state.now;
+  }
+  if (report.phase() != known.phase()) {
+    --attempt.in_phase[known.phase()];
+    ++attempt.in_phase[report.phase()];
+    state.to_advance.insert(&job);
+    if (attempt.in_phase[v1::PHASE_UNSPECIFIED] == 0 && !job.generation().foreign()) job.vouched = true;
+  }
+  if (report.pid() != known.pid()) job.rank_list.reset();
+  attempt.stepping_seconds += report.stepping_seconds() - known.stepping_seconds();
+  attempt.protection_seconds += report.protection_seconds() - known.protection_seconds();
+  known = report;
+
+  v1::Job& status = job.status();
+  if (attempt.stepping_seconds > 0) status.set_protection_cost(attempt.protection_seconds / attempt.stepping_seconds);
+  if (report.total_steps() > 0) status.set_total_steps(report.total_steps());
+  if (report.restored_from() == v1::RESTORED_FROM_UNSPECIFIED || !job.generation_open()) return;
+  if (job.generation().restored_from() == v1::RESTORED_FROM_UNSPECIFIED) {
+    NoteRestore(state, job, report.restored_from(), report.restored_step());
+  }
+  if (report.phase() >= v1::PHASE_STEPPING && report.phase() <= v1::PHASE_FINISHED && report.step() >= status.step()) {
+    status.set_step(report.step());
+    status.set_skipped_steps(report.skipped_steps());
+    status.set_empty_steps(report.empty_steps());
+  }
+  if (report.secured() > job.secured) {
+    job.secured = report.secured();
+    job.members_stale = true;
+    state.to_advance.insert(&job);
+  }
+}
+
+void TakeRank(State& state, Node& node, const v1::RankReport& report) {
+  Job* job = state.FindJob(report.generation().job_id());
+  if (job == nullptr || !job->live() || report.rank() < 0 || !v1::Phase_IsValid(report.phase())) return;
+  if (report.generation().generation() != job->generation().number()) return;
+  if (job->generation().foreign() && !node.departing()) AdoptSeat(state, *job, node, report);
+  if (!Holds(*job, node, report.rank())) return;
+  for (const v1::DamagedCheckpoint& damaged : report.damaged()) NoteDamage(state, *job, damaged);
+  NoteProgress(state, *job, report);
+}
+
+void TakeFailure(State& state, Node& node, const v1::RankReport& report) {
+  Job* job = state.FindJob(report.generation().job_id());
+  if (job == nullptr || !job->live() || !job->ranks_on.contains(&node)) return;
+  if (report.generation().generation() == job->generation().number() && !Holds(*job, node, report.rank())) return;
+  NoteRankFailure(state, *job, node, report);
+}
+
+void TakeRow(State& state, const v1::StepRow& row) {
+  Job* job = state.FindJob(row.generation().job_id());
+  const v1::SavePoint point = v1::MakeSavePoint(row.generation().generation(), row.metrics().step());
+  if (job == nullptr || job->status().state() == v1::JOB_STATE_COMPLETED || point.step() < 1) return;
+  NoteLateStep(*job, point);
+  const int64_t last = job->rows.last_step();
+  if (!InKeptHistory(job->record, point) || !job->rows.Add(point)) return;
+  state.decision.changes.push_back({job->id(), PutRow{.generation = point.generation(), .metrics = row.metrics()}});
+  if (point.step() >= last) ShowRow(*job, row.metrics());
+  // A gap opened or closed, which changes what metrics.jsonl is to keep.
+  if (point.step() != last + 1 || point.step() == job->generation().restored_step()) state.to_advance.insert(job);
+}
+
+void TakeSnapshots(State& state, Node& node, const v1::NodeReport& report) {
+  const JobSet before = std::exchange(node.snapshot_jobs, {});
+  for (Job* job : before) job->snapshots.erase(&node);
+  for (const v1::HeldSnapshot& snapshot : report.snapshots()) {
+    Job* job = state.FindJob(snapshot.job_id());
+    if (job == nullptr || !job->live()) continue;
+    job->snapshots[&node].push_back(snapshot);
+    if (node.snapshot_jobs.insert(job).second && !before.contains(job) && !node.listed_jobs.contains(job)) {
+      job->members_stale = true;
+      state.to_advance.insert(job);
+    }
+  }
+}
+
+}  // namespace
+
+void TakeReport(State& state, StreamId stream, const v1::NodeReport& report) {
+  const auto known = state.streams.find(stream);
+  Node* found = known != state.streams.end() ? known->second : Admit(state, stream, report.info());
+  if (found == nullptr) return;
+  Node& node = *found;
+  if (report.sequence() < node.sequence) return;
+  node.sequence = report.sequence();
+  node.last_heard = state.now;
+  node.last_heard_time = state.time;
+  node.snapshot_bytes = report.snapshot_bytes();
+  node.standby_engines = report.standby_engines();
+  if (node.lost() || node.leaving != report.leaving()) {
+    node.record.clear_lost_reason();
+    node.leaving = report.leaving();
+    state.Save(node);
+    state.ClusterChanged();
+  }
+  CheckGenerations(state, node, report, !std::exchange(node.seen, true));
+
+  // Restores come before rows, which they may rule out, and failures last, so that they know the last step.
+  for (const v1::RankReport& rank : report.ranks()) TakeRank(state, node, rank);
+  for (const v1::StepRow& row : report.rows()) {
+    TakeRow(state, row);
+    node.acknowledged_row = std::max(node.acknowledged_row, row.sequence());
+  }
+  if (!report.rows().empty()) state.to_update.insert(&node);
+  TakeSnapshots(state, node, report);
+  for (const v1::ShardReport& shard : report.shards()) {
+    Job* job = state.FindJob(shard.job_id());
+    if (job != nullptr && job->generation_open() && shard.point().generation() == job->generation().number() &&
+        Holds(*job, node, shard.rank())) {
+      NoteShard(state, *job, shard);
+    }
+  }
+  for (const v1::ChoreResult& result : report.chores()) NoteChoreResult(state, node, result);
+  for (const v1::RankReport& rank : report.ranks()) {
+    if (rank.phase() == v1::PHASE_FAILED) TakeFailure(state, node, rank);
+  }
+}
+
+void CloseStream(State& state, StreamId stream) {
+  const auto entry = state.streams.extract(stream);
+  if (entry.empty()) return;
+  Node& node = *entry.mapped();
+  node.stream = 0;
+  const bool idle = std::ranges::all_of(node.owners, [](const Job* owner) { return owner == nullptr; });
+  if (node.leaving && idle && !node.lost()) LoseNode(state, node, v1::CAUSE_NODE_LOST, "was shut down");
+  state.ClusterChanged();
+}
+
+void ShowRow(Job& job, const v1::StepMetrics& row) {
+  v1::Job& status = job.status();
+  const auto blend = [](double average, double value) {
+    return average == 0 ? value : average + kNewStepWeight * (value - average);
+  };
+  status.set_step(std::max(status.step(), row.step()));
+  status.set_loss(row.loss());
+  status.set_loss_scale(row.loss_scale());
+  status.set_grad_norm(row.grad_norm());
+  status.set_step_seconds(blend(status.step_seconds(), row.step_seconds()));
+  status.set_tokens_per_second(blend(status.tokens_per_second(), row.tokens_per_second()));
+  job.slowest_step_seconds = std::max(row.step_seconds(), blend(job.slowest_step_seconds, row.step_seconds()));
+}
+
+}  // namespace muster::coordinator

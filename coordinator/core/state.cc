@@ -1,0 +1,102 @@
+#include "coordinator/core/state.h"
+
+#include <filesystem>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace muster::coordinator {
+
+bool InOrder::operator()(const Node* a, const Node* b) const { return a != b && a->name() < b->name(); }
+bool InOrder::operator()(const Job* a, const Job* b) const { return a->record.order() < b->record.order(); }
+
+Job* State::FindJob(const std::string& id) {
+  const auto found = jobs.find(id);
+  return found == jobs.end() ? nullptr : &found->second;
+}
+
+Node* State::FindNode(const std::string& name) {
+  const auto found = nodes.find(name);
+  return found == nodes.end() ? nullptr : &found->second;
+}
+
+void State::Save(Job& job) {
+  unsaved_jobs.insert(&job);
+  to_advance.insert(&job);
+}
+
+void State::Redirect(Node& node) {
+  node.directive_stale = true;
+  to_update.insert(&node);
+}
+
+void State::ClusterChanged() {
+  for (Job* job : active) {
+    job->members_stale = true;
+    to_advance.insert(job);
+  }
+}
+
+void State::Tell(Job& job, v1::Severity severity, std::string_view message) {
+  v1::Event event;
+  event.set_time(time);
+  event.set_severity(severity);
+  event.set_message(message);
+  decision.changes.push_back({job.id(), std::move(event)});
+}
+
+void State::SetState(Job& job, v1::JobState state, std::string_view reason) {
+  if (job.status().state() == state && job.status().reason() == reason) return;
+  job.status().set_state(state);
+  job.status().set_reason(reason);
+  unsaved_jobs.insert(&job);
+}
+
+void State::SetSeats(Job& job, const std::vector<Seat>& seats) {
+  while (!job.ranks_on.empty()) Vacate(job, *job.ranks_on.begin()->first);
+  job.generation().mutable_seats()->Assign(seats.begin(), seats.end());
+  for (int rank = 0; rank < seats.size(); ++rank) {
+    Node* node = FindNode(seats[rank].node());
+    if (node == nullptr) continue;
+    node->owners.at(seats[rank].slot()) = &job;
+    job.ranks_on[node].push_back(rank);
+    Redirect(*node);
+  }
+  job.rank_list.reset();
+  Save(job);
+  ClusterChanged();
+}
+
+void State::Vacate(Job& job, Node& node) {
+  const auto entry = job.ranks_on.extract(&node);
+  if (entry.empty()) return;
+  for (const int rank : entry.mapped()) {
+    Seat& seat = *job.generation().mutable_seats(rank);
+    node.owners.at(seat.slot()) = nullptr;
+    seat.Clear();
+  }
+  job.rank_list.reset();
+  job.members_stale = true;
+  Redirect(node);
+  Save(job);
+}
+
+std::string Count(int64_t count, std::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string DescribeLayout(const v1::ParallelSpec& layout) {
+  std::vector<std::string> axes;
+  if (layout.data() > 1) axes.push_back(absl::StrCat("data ", layout.data()));
+  if (layout.tensor() > 1) axes.push_back(absl::StrCat("tensor ", layout.tensor()));
+  if (layout.pipeline() > 1) axes.push_back(absl::StrCat("pipeline ", layout.pipeline()));
+  return axes.empty() ? "one rank" : absl::StrJoin(axes, " x ");
+}
+
+bool SamePath(const std::string& a, const std::string& b) {
+  const auto normal = [](const std::string& path) { return (std::filesystem::path(path) / "").lexically_normal(); };
+  return a == b || normal(a) == normal(b);
+}
+
+}  // namespace muster::coordinator

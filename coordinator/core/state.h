@@ -1,0 +1,238 @@
+// The core's memory, shared by its parts. Only `Cluster` is meant for callers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "coordinator/core/decision.h"
+#include "coordinator/core/history.h"
+#include "coordinator/core/records.pb.h"
+#include "proto/save_point.h"
+
+namespace muster::coordinator {
+
+// Seconds on a clock that stands still while the coordinator is stalled. Every deadline is measured on it.
+using Uptime = double;
+
+struct Job;
+struct Node;
+
+// Orders by name and by submission, so that no decision depends on addresses in memory.
+struct InOrder {
+  bool operator()(const Node* a, const Node* b) const;
+  bool operator()(const Job* a, const Job* b) const;
+};
+using NodeSet = std::set<Node*, InOrder>;
+using JobSet = std::set<Job*, InOrder>;
+template <typename Value>
+using NodeMap = std::map<Node*, Value, InOrder>;
+
+// An entry of Job::chores.
+struct ChoreRef {
+  Job* job = nullptr;
+  std::string key;
+};
+
+struct Node {
+  NodeRecord record;
+  StreamId stream = 0;
+  // It has reported to this coordinator process. With no stream, that means that its stream closed.
+  bool seen = false;
+  bool leaving = false;
+  // It runs a job that the database lacks, and is told nothing until the grace period is over.
+  bool held = false;
+  Uptime last_heard = 0;
+  double last_heard_time = 0;
+  // When it was told to report more often. The shorter deadline counts from then.
+  Uptime hurried_at = 0;
+  double heartbeat_seconds = 0;
+  int64_t sequence = -1;
+  int64_t snapshot_bytes = 0;
+  int standby_engines = 0;
+
+  // By slot; null where it is free.
+  std::vector<Job*> owners;
+  // Those in its directive.
+  JobSet listed_jobs;
+  // In the order in which they were listed.
+  std::map<int64_t, ChoreRef> chores;
+  // Those of which it holds snapshots.
+  JobSet snapshot_jobs;
+
+  // On the current stream.
+  std::optional<std::string> sent_directive;
+  int64_t acknowledged_row = 0;
+  bool directive_stale = false;
+
+  const std::string& name() const { return record.info().name(); }
+  bool lost() const { return !record.lost_reason().empty(); }
+  bool closed() const { return seen && stream == 0; }
+  bool reachable() const { return stream != 0 && !lost() && !held; }
+  bool departing() const { return leaving || record.drained(); }
+};
+
+struct RankState {
+  // The latest of the current generation. Its phase is unspecified until one comes.
+  v1::RankReport report;
+  // Where the current window of the slow-rank check began.
+  double window_busy_seconds = 0;
+  int slow_windows = 0;
+};
+
+struct PendingCheckpoint {
+  std::set<int> written;
+  std::map<int, std::string> errors;
+};
+
+struct ActiveChore {
+  v1::Chore chore;
+  Node* node = nullptr;
+  int64_t serial = 0;
+  std::string error;
+};
+
+// One round of ProbeLinks.
+struct Probe {
+  int64_t round = 0;
+  Uptime start = 0;
+  // Otherwise it checks whether broken links have healed.
+  bool seeks_culprit = false;
+  // The nodes that have yet to answer, and whom each is to try.
+  NodeMap<NodeSet> unanswered;
+  std::vector<Link> broken;
+};
+
+// What is known of the current generation from its reports.
+struct Attempt {
+  std::vector<RankState> ranks;
+  std::array<int, v1::Phase_ARRAYSIZE> in_phase{};
+  Uptime last_progress = 0;
+  std::optional<double> connected_time;
+  // The first report of a failed collective, while its culprit is sought.
+  std::optional<v1::RankReport> victim;
+  Uptime victim_time = 0;
+  // By step.
+  std::map<int64_t, PendingCheckpoint> pending;
+  double stepping_seconds = 0;
+  double protection_seconds = 0;
+  int64_t window_step = 0;
+  Uptime window_start = 0;
+  std::vector<std::string> slow_warnings;
+};
+
+// The fields of a job's directive that are the same on every node.
+struct CommonDirective {
+  int64_t generation = 0;
+  v1::Command command = v1::COMMAND_UNSPECIFIED;
+  int64_t oldest_usable_generation = 0;
+  int64_t settled_step = 0;
+  v1::SavePoint keep_snapshots_from;
+
+  bool operator==(const CommonDirective&) const = default;
+};
+
+struct Job {
+  JobRecord record;
+  std::map<v1::SavePoint, CheckpointRecord> checkpoints;
+  StepRuns rows;
+  Attempt attempt;
+
+  // The seats of the record, by node.
+  NodeMap<std::vector<int>> ranks_on;
+  NodeMap<Node*> buddies;
+  NodeMap<std::vector<v1::HeldSnapshot>> snapshots;
+  v1::SavePoint secured;
+  NodeSet listed_on;
+  CommonDirective announced;
+  // Its seats, its buddies or the holders of its snapshots may have changed.
+  bool members_stale = true;
+
+  // By a key that describes the work.
+  std::map<std::string, ActiveChore> chores;
+  Node* chore_node = nullptr;
+  bool surveyed = false;
+  bool prune_due = false;
+  std::optional<v1::SavePoint> sweep_before;
+  bool metrics_final = false;
+  // Since when a shard or a chore has been failing.
+  std::optional<Uptime> failing_since;
+  std::optional<Probe> probe;
+  Uptime next_probe = 0;
+
+  // No generation above the record's can exist: this process issued it, or all its ranks are still in it.
+  bool vouched = false;
+  // Until then a worker may yet report a higher generation.
+  Uptime doubt_until = 0;
+  Uptime backoff_until = 0;
+  // A collective has failed since the job was last RUNNING.
+  bool collective_failed = false;
+  // The longest of the recent steps.
+  double slowest_step_seconds = 0;
+  // Built on demand, and shared with readers.
+  mutable std::shared_ptr<const std::vector<v1::Rank>> rank_list;
+
+  const std::string& id() const { return record.status().id(); }
+  const v1::Job& status() const { return record.status(); }
+  v1::Job& status() { return *record.mutable_status(); }
+  const GenerationRecord& generation() const { return record.generation(); }
+  GenerationRecord& generation() { return *record.mutable_generation(); }
+  double timeout() const { return record.spec().recovery().timeout_seconds(); }
+  bool live() const { return status().end_time() == 0; }
+  bool has_goal() const { return record.goal() != v1::JOB_STATE_UNSPECIFIED; }
+  // Its ranks are at work, or have stopped as told.
+  bool generation_open() const { return generation().number() > 0 && generation().command() != v1::COMMAND_ABORT; }
+};
+
+struct State {
+  std::map<std::string, Job> jobs;
+  std::map<std::string, Node> nodes;
+  std::map<StreamId, Node*> streams;
+  // The live jobs, and ended ones that have chores left.
+  JobSet active;
+
+  // Seconds since 1970.
+  double time = 0;
+  Uptime now = 0;
+  Uptime grace_until = 0;
+  // Differs in each process, and starts every chore's id.
+  std::string epoch;
+  int64_t serial = 0;
+
+  // Since the last decision.
+  Decision decision;
+  JobSet to_advance;
+  JobSet unsaved_jobs;
+  NodeSet unsaved_nodes;
+  NodeSet to_update;
+
+  Job* FindJob(const std::string& id);
+  Node* FindNode(const std::string& name);
+  bool Quarantined(const Node& node) const { return node.record.quarantined_until() > time; }
+
+  void Save(Job& job);
+  void Save(Node& node) { unsaved_nodes.insert(&node); }
+  void Redirect(Node& node);
+  // Slots or nodes came or went, which may matter to any job.
+  void ClusterChanged();
+
+  void Tell(Job& job, v1::Severity severity, std::string_view message);
+  void SetState(Job& job, v1::JobState state, std::string_view reason);
+  // Gives the job exactly these slots.
+  void SetSeats(Job& job, const std::vector<Seat>& seats);
+  void Vacate(Job& job, Node& node);
+};
+
+// "1 rank", "3 ranks".
+std::string Count(int64_t count, std::string_view noun);
+// "data 2 x pipeline 2", or "one rank".
+std::string DescribeLayout(const v1::ParallelSpec& layout);
+bool SamePath(const std::string& a, const std::string& b);
+
+}  // namespace muster::coordinator

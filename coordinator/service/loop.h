@@ -1,0 +1,89 @@
+// The one thread that runs the core. It works in rounds: events, one commit for all of them, then messages and replies.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "coordinator/core/cluster.h"
+#include "coordinator/service/rendezvous.h"
+#include "coordinator/store/log_store.h"
+#include "coordinator/store/store.h"
+
+namespace muster::coordinator {
+
+// The sending side of a node's stream. Neither call blocks.
+class NodeLink {
+ public:
+  virtual ~NodeLink() = default;
+  virtual void Send(v1::NodeUpdate update) = 0;
+  virtual void End(const absl::Status& why) = 0;
+};
+
+// Safe to use from any thread. After a failed commit it answers UNAVAILABLE for a moment, and then starts afresh from
+// the store, exactly as a restarted coordinator would.
+class Loop {
+ public:
+  // The three must outlive it.
+  static absl::StatusOr<std::unique_ptr<Loop>> Start(Store& store, LogStore& logs, Rendezvous& rendezvous);
+  ~Loop();
+
+  // Ends every stream, and fails every later call.
+  void Stop();
+
+  // These do not block.
+  StreamId OpenStream(std::shared_ptr<NodeLink> link);
+  void Report(StreamId stream, v1::NodeReport report);
+  void CloseStream(StreamId stream);
+
+  // Runs `change`, commits it, and, if both succeed, runs `read`. Either may be empty. Both run on the loop's thread,
+  // so they must be quick. Blocks for one round.
+  absl::Status Call(const std::function<absl::Status(Cluster&)>& change,
+                    const std::function<absl::Status(const Cluster&)>& read);
+  absl::StatusOr<std::string> JobId(const std::string& job);
+
+ private:
+  struct Task {
+    // Runs only while there is a core.
+    std::function<void()> apply;
+    // Always runs, with the outcome of the round.
+    std::function<void(const absl::Status&)> finish;
+  };
+
+  Loop(Store& store, LogStore& logs, Rendezvous& rendezvous) : store_(store), logs_(logs), rendezvous_(rendezvous) {}
+  void Post(Task task);
+  void Run();
+  void RunRound(const std::vector<Task>& tasks);
+  absl::Status Reload();
+  absl::Status Settle();
+  void EndStreams(const absl::Status& why);
+
+  Store& store_;
+  LogStore& logs_;
+  Rendezvous& rendezvous_;
+
+  // Only for the loop's thread. With no core, `outage_` says why.
+  std::unique_ptr<Cluster> cluster_;
+  absl::Status outage_;
+  absl::Time outage_start_;
+  std::map<StreamId, std::shared_ptr<NodeLink>> links_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<Task> tasks_;
+  StreamId last_stream_ = 0;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+// Random, in lower-case hexadecimal.
+std::string RandomName(int digits);
+
+}  // namespace muster::coordinator

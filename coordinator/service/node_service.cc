@@ -1,0 +1,169 @@
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "coordinator/service/services.h"
+#include "muster/v1/node.grpc.pb.h"
+
+namespace muster::coordinator {
+namespace {
+
+using ConnectReactor = grpc::ServerBidiReactor<v1::NodeReport, v1::NodeUpdate>;
+
+// One Connect call. Updates that a slow reader has not taken are merged, so a frozen node costs no memory.
+class NodeStream final : public ConnectReactor, public NodeLink {
+ public:
+  explicit NodeStream(Loop& loop) : loop_(loop) {}
+
+  static NodeStream* Start(Loop& loop, const grpc::Status& admitted) {
+    const auto stream = std::make_shared<NodeStream>(loop);
+    stream->self_ = stream;
+    if (admitted.ok()) {
+      stream->id_ = loop.OpenStream(stream);
+      stream->ReadNext();
+    } else {
+      stream->End(FromGrpc(admitted));
+    }
+    return stream.get();
+  }
+
+  void Send(v1::NodeUpdate update) override {
+    const std::lock_guard lock(mutex_);
+    if (ending_) return;
+    if (waiting_ && waiting_->has_directive() && !update.has_directive()) {
+      waiting_->set_acknowledged_row(update.acknowledged_row());
+    } else {
+      waiting_ = std::move(update);
+    }
+    if (!writing_) WriteNext();
+  }
+
+  void End(const absl::Status& why) override {
+    const std::lock_guard lock(mutex_);
+    if (ending_) return;
+    ending_ = ToGrpc(why);
+    if (!writing_) WriteNext();
+  }
+
+  void OnReadDone(bool ok) override {
+    if (ok) {
+      loop_.Report(id_, std::move(report_));
+      ReadNext();
+    } else {
+      loop_.CloseStream(id_);
+      End(absl::OkStatus());
+    }
+  }
+
+  void OnWriteDone(bool ok) override {
+    const std::lock_guard lock(mutex_);
+    if (!ok && !ending_) ending_ = grpc::Status::CANCELLED;
+    writing_.reset();
+    WriteNext();
+  }
+
+  void OnDone() override {
+    const std::shared_ptr<NodeStream> last_use = std::move(self_);
+    if (id_ != 0) loop_.CloseStream(id_);
+  }
+
+ private:
+  void ReadNext() {
+    const std::lock_guard lock(mutex_);
+    if (!ending_) StartRead(&report_);
+  }
+
+  // With the lock held and no write under way.
+  void WriteNext() {
+    if (ending_) {
+      Finish(*ending_);
+    } else if (waiting_) {
+      writing_.swap(waiting_);
+      StartWrite(&*writing_);
+    }
+  }
+
+  Loop& loop_;
+  StreamId id_ = 0;
+  // gRPC's share in this object; the loop has the other.
+  std::shared_ptr<NodeStream> self_;
+  v1::NodeReport report_;
+
+  std::mutex mutex_;
+  std::optional<v1::NodeUpdate> writing_;
+  std::optional<v1::NodeUpdate> waiting_;
+  std::optional<grpc::Status> ending_;
+};
+
+class KeyWait final : public grpc::ServerUnaryReactor {
+ public:
+  KeyWait(Rendezvous& rendezvous, const v1::GetKeysRequest& request, v1::GetKeysResponse* response)
+      : rendezvous_(rendezvous),
+        wait_(rendezvous.Get(request, [this, response](absl::StatusOr<v1::GetKeysResponse> values) {
+          if (values.ok()) response->Swap(&*values);
+          Finish(ToGrpc(values.status()));
+        })) {}
+
+  void OnCancel() override { rendezvous_.Cancel(wait_); }
+  void OnDone() override { delete this; }
+
+ private:
+  Rendezvous& rendezvous_;
+  const int64_t wait_;
+};
+
+// The calls that last use the callback API, and so hold no thread.
+using NodeServiceBase =
+    v1::NodeService::WithCallbackMethod_Connect<v1::NodeService::WithCallbackMethod_GetKeys<v1::NodeService::Service>>;
+
+class NodeService final : public NodeServiceBase {
+ public:
+  explicit NodeService(Backend& backend) : backend_(backend) {}
+
+  ConnectReactor* Connect(grpc::CallbackServerContext* context) override {
+    return NodeStream::Start(*backend_.loop, CheckToken(*context, backend_.token));
+  }
+
+  grpc::ServerUnaryReactor* GetKeys(grpc::CallbackServerContext* context, const v1::GetKeysRequest* request,
+                                    v1::GetKeysResponse* response) override {
+    const grpc::Status admitted = CheckToken(*context, backend_.token);
+    if (admitted.ok()) return new KeyWait(backend_.rendezvous, *request, response);
+    grpc::ServerUnaryReactor* refusal = context->DefaultReactor();
+    refusal->Finish(admitted);
+    return refusal;
+  }
+
+  grpc::Status SetKey(grpc::ServerContext* context, const v1::SetKeyRequest* request, v1::SetKeyResponse*) override {
+    return backend_.Serve(context, [&] { return backend_.rendezvous.Set(*request); });
+  }
+
+  grpc::Status FindSources(grpc::ServerContext* context, const v1::GenerationId* request,
+                           v1::Sources* sources) override {
+    return backend_.Serve(context, [&] {
+      return backend_.loop->Call({}, [&](const Cluster& cluster) -> absl::Status {
+        ASSIGN_OR_RETURN(*sources, cluster.FindSources(*request));
+        return absl::OkStatus();
+      });
+    });
+  }
+
+  grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
+                          v1::AppendLogsResponse*) override {
+    return backend_.Serve(context, [&] { return backend_.logs->Append(*request); });
+  }
+
+  grpc::Status ReadMetrics(grpc::ServerContext* context, const v1::ListMetricsRequest* request,
+                           v1::ListMetricsResponse* response) override {
+    return backend_.Serve(context, [&] { return backend_.ListMetrics(*request, *response); });
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeNodeService(Backend& backend) { return std::make_unique<NodeService>(backend); }
+
+}  // namespace muster::coordinator

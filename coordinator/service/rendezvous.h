@@ -1,0 +1,53 @@
+// The keys through which the engines of a generation find each other. They live in memory only.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "muster/v1/node.pb.h"
+
+namespace muster::coordinator {
+
+// Safe to use from any thread. A wait holds no thread.
+class Rendezvous {
+ public:
+  using Reply = std::function<void(absl::StatusOr<v1::GetKeysResponse>)>;
+
+  // Drops the keys of the job's other generations, and aborts their waits. 0 opens none.
+  void Open(const std::string& job_id, int64_t generation);
+
+  absl::Status Set(const v1::SetKeyRequest& request);
+  // Calls `reply` once, perhaps before it returns. The result names the wait to Cancel.
+  int64_t Get(const v1::GetKeysRequest& request, Reply reply);
+  // Does nothing if the wait is over.
+  void Cancel(int64_t wait);
+
+ private:
+  struct Wait {
+    v1::GetKeysRequest request;
+    Reply reply;
+    // The values so far. It waits for the next key.
+    v1::GetKeysResponse response;
+  };
+  struct Room {
+    int64_t generation = 0;
+    std::map<std::string, std::string> values;
+    std::map<std::string, std::set<int64_t>> waits_by_key;
+  };
+
+  Room* FindRoom(const v1::GenerationId& generation);
+  // True if the wait has all its values. Otherwise files it under the next key that is missing.
+  static bool Gather(Room& room, int64_t id, Wait& wait);
+
+  std::mutex mutex_;
+  std::map<std::string, Room> rooms_;
+  std::map<int64_t, Wait> waits_;
+  int64_t last_wait_ = 0;
+};
+
+}  // namespace muster::coordinator
