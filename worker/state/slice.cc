@@ -1,7 +1,7 @@
 #include "worker/state/slice.h"
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 #include <functional>
 #include <numeric>
 #include <stdexcept>
@@ -80,6 +80,16 @@ uint64_t NameKey(std::string_view name, uint64_t seed) {
   return key;
 }
 
+// Both operands move with the index, so equal changes at two places do not cancel, at one product an element.
+// Inlined or unrolled, the loop runs out of registers.
+[[gnu::noinline]] uint64_t DigestOfRun(const float* values, int64_t size, uint64_t value_key, uint64_t factor_key) {
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < size; ++i, value_key += kValueKeyStep, factor_key += kFactorKeyStep) {
+    sum += FoldedProduct(value_key ^ std::bit_cast<uint32_t>(values[i]), factor_key);
+  }
+  return sum;
+}
+
 }  // namespace
 
 int64_t ElementCount(const Shape& shape) {
@@ -143,22 +153,12 @@ std::vector<Run> Overlap(const Slice& from, const Slice& to) {
 std::vector<Run> LogicalRuns(const Slice& slice) { return Overlap(WholeTensor(slice.name, slice.shape), slice); }
 
 uint64_t DigestOf(const Slice& slice, const float* data) {
-  const uint64_t first_value_key = NameKey(slice.name, kValueKeyStep);
-  const uint64_t first_factor_key = NameKey(slice.name, kFactorKeyStep);
+  const uint64_t value_key = NameKey(slice.name, kValueKeyStep);
+  const uint64_t factor_key = NameKey(slice.name, kFactorKeyStep);
   uint64_t sum = 0;
   for (const Run& run : LogicalRuns(slice)) {
-    // Both operands move with the index, so equal changes at two places do not cancel, with one product an element.
-    uint64_t value_key = first_value_key + static_cast<uint64_t>(run.from) * kValueKeyStep;
-    uint64_t factor_key = first_factor_key + static_cast<uint64_t>(run.from) * kFactorKeyStep;
-    const float* values = data + run.to;
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < run.size; ++i) {
-      uint32_t bits = 0;
-      std::memcpy(&bits, values + i, sizeof(bits));
-      sum += FoldedProduct(value_key ^ bits, factor_key);
-      value_key += kValueKeyStep;
-      factor_key += kFactorKeyStep;
-    }
+    const auto index = static_cast<uint64_t>(run.from);
+    sum += DigestOfRun(data + run.to, run.size, value_key + index * kValueKeyStep, factor_key + index * kFactorKeyStep);
   }
   return sum;
 }
