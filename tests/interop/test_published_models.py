@@ -1,0 +1,75 @@
+"""Published weights score and continue a text as they do in transformers. Skipped where they cannot be downloaded."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from harness import Muster
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+TEXT = """The lighthouse keeper counted 1,204 ships that winter, and didn't miss one.
+春天来了，河水慢慢变暖，孩子们在岸边放风筝。
+
+def mean(values):
+    return sum(values) / len(values)  # 🙂🚀 naïve, but it works
+"""
+FILES = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
+
+
+@dataclass
+class Published:
+    folder: Path
+    model: Any
+    tokenizer: Any
+
+
+@pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def published(request: pytest.FixtureRequest) -> Published:
+    try:
+        folder = Path(snapshot_download(request.param, allow_patterns=FILES, ignore_patterns="*/*"))
+    except Exception as error:  # The hub's client and its HTTP library share no narrower class.
+        pytest.skip(f"cannot download {request.param}: {error}")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return Published(folder, model, AutoTokenizer.from_pretrained(folder))
+
+
+def test_perplexity(muster: Muster, published: Published, tmp_path: Path) -> None:
+    seq_len = 48
+    ids = torch.tensor([*published.tokenizer(TEXT).input_ids, published.tokenizer.eos_token_id])
+    rows = [ids[start : start + seq_len + 1] for start in range(0, len(ids) - 1, seq_len)]
+    logits = torch.cat([published.model(row[None, :-1]).logits[0] for row in rows])
+    expected = math.exp(torch.nn.functional.cross_entropy(logits, ids[1:]))
+
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    result = muster("eval", published.folder, "--data", tmp_path / "text.txt", "--seq-len", seq_len)
+    assert (result["tokens"], result["rows"]) == (len(ids) - 1, len(rows))
+    assert result["perplexity"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_greedy_continuation(muster: Muster, published: Published) -> None:
+    prompt, count = "The three largest cities in the world are", 20
+    inputs = published.tokenizer(prompt, return_tensors="pt")
+    output = published.model.generate(**inputs, do_sample=False, max_new_tokens=count)[0, inputs.input_ids.shape[1] :]
+    expected = [token for token in output.tolist() if token != published.tokenizer.eos_token_id]
+
+    result = muster("generate", published.folder, "--prompt", prompt, "--temperature", 0, "--max-tokens", count)
+    (sample,) = result["samples"]
+    assert sample["prompt_tokens"] == inputs.input_ids[0].tolist()
+    assert sample["tokens"] == expected
+    assert sample["text"] == published.tokenizer.decode(expected, clean_up_tokenization_spaces=False)
+
+
+def test_an_export_keeps_the_weights_and_the_tokenizer(muster: Muster, published: Published, tmp_path: Path) -> None:
+    muster("export", published.folder, "--to", tmp_path, "--precision", "bf16", "--max-file-size", "100MB")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    for name, tensor in published.model.state_dict().items():
+        assert torch.equal(exported[name], tensor.bfloat16()), name
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer(TEXT).input_ids == published.tokenizer(TEXT).input_ids
+    assert tokenizer.special_tokens_map == published.tokenizer.special_tokens_map
+    assert tokenizer.chat_template == published.tokenizer.chat_template
+    assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == published.model.generation_config.eos_token_id
