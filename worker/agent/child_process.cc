@@ -43,8 +43,6 @@ std::vector<char*> AsCStrings(const std::vector<std::string>& strings) {
   dup2(input, STDIN_FILENO);
   dup2(output, STDOUT_FILENO);
   dup2(output, STDERR_FILENO);
-  // A scheduler may signal every process of an allocation. The worker then drains, and needs its engines for that.
-  signal(SIGTERM, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -28,8 +29,7 @@ double ReadCpuClock(clockid_t clock) {
 }
 
 // Brings the ledger up to date, lets `change` alter it, and returns the share.
-template <typename Change>
-double UpdateLedger(Change change) {
+double UpdateLedger(const std::function<void(CpuLedger&)>& change) {
   static auto& ledger = *new CpuLedger;
   const std::lock_guard lock(ledger.mutex);
   const auto advance = [](clockid_t clock, double& reading) {

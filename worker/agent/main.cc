@@ -161,6 +161,8 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  // gRPC would otherwise log each connection that ends, here and in the engines.
+  setenv("GRPC_VERBOSITY", "ERROR", 0);
   const std::stop_token leave = muster::agent::WatchSignals();
   // On a thread of its own, so that a blocked terminal or log file delays no heartbeat.
   spdlog::set_default_logger(spdlog::create_async_nb<spdlog::sinks::stderr_color_sink_mt>("muster-worker"));

@@ -28,7 +28,11 @@ absl::Status CheckReachable(FileSystem& files, const fs::path& output_dir) { ret
 
 absl::Status MakeOutputDir(FileSystem& files, const fs::path& folder) {
   ASSIGN_OR_RETURN(const bool exists, Exists(files, folder));
-  if (exists) return absl::OkStatus();
+  if (exists) {
+    // An earlier try may have made it and failed to sync. A parent that is closed to us was not written by us.
+    const absl::Status synced = files.SyncFolder(folder.parent_path());
+    return absl::IsPermissionDenied(synced) ? absl::OkStatus() : synced;
+  }
   if (folder.has_relative_path()) RETURN_IF_ERROR(MakeOutputDir(files, folder.parent_path()));
   return MakeLastingFolder(files, folder);
 }

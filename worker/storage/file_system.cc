@@ -57,8 +57,9 @@ class LocalFiles : public FileSystem {
 
   absl::Status SyncFolder(const fs::path& folder) override {
     ASSIGN_OR_RETURN(const Fd fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
-    // Some network file systems have no such call, and need none.
-    return fsync(fd.get()) == 0 || errno == EINVAL ? absl::OkStatus() : FileError("cannot sync", folder);
+    // Some file systems have no such call, and need none.
+    return fsync(fd.get()) == 0 || errno == EINVAL || errno == EROFS ? absl::OkStatus()
+                                                                     : FileError("cannot sync", folder);
   }
 
   absl::Status Remove(const fs::path& path) override {
