@@ -3,12 +3,29 @@ file(GLOB state_sources CONFIGURE_DEPENDS state/*.cc)
 add_library(muster_state STATIC ${state_sources})
 target_compile_options(muster_state PRIVATE -O2 ${MUSTER_WARNINGS})
 muster_library(muster_tensor FLAVOUR tensor FOLDERS kernels parallel model optim train LIBRARIES muster_state dep::torch)
+set_source_files_properties(kernels/loops.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                                                       COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT gloo_headers/gloo/${header}.h CONTENT "#include \"worker/parallel/gloo_declarations.h\"\n")
+endforeach()
+set_source_files_properties(parallel/gloo_transport.cc PROPERTIES
+                            COMPILE_OPTIONS "-idirafter;${CMAKE_CURRENT_BINARY_DIR}/gloo_headers")
 if(MUSTER_TENSOR_ONLY)
   return()
 endif()
 
 muster_library(muster_worker FLAVOUR service FOLDERS agent storage LIBRARIES muster_proto dep::hwloc)
+if(MUSTER_CUDA)
+  set_source_files_properties(agent/slots.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_CUDA)
+endif()
 muster_program(muster-worker FLAVOUR service SOURCES agent/main.cc LIBRARIES muster_worker CLI11::CLI11)
 
 muster_library(muster_data FLAVOUR service FOLDERS data LIBRARIES muster_proto dep::pcre2-8)
+set_source_files_properties(data/added_tokens.cc data/bpe.cc data/bpe_tokenizer.cc data/splitter.cc
+                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
 muster_library(muster_weights FLAVOUR service FOLDERS weights LIBRARIES muster_proto muster_state)
+
+muster_flavour(engine FLAGS -O1 LIBRARIES muster_contract dep::torch
+               HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <spdlog/spdlog.h> <muster/v1/worker.grpc.pb.h>)
+muster_library(muster_engine FLAVOUR engine FOLDERS engine tools LIBRARIES muster_tensor muster_data muster_weights)
+muster_program(muster-engine FLAVOUR engine SOURCES engine/main.cc LIBRARIES muster_engine)

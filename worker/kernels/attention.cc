@@ -1,0 +1,130 @@
+#include "worker/kernels/attention.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "worker/kernels/product.h"
+
+// LibTorch picks among several fused kernels, each with a backward of its own, so this is the one place that lets
+// autograd record: a graph from q, k and v to the output.
+
+namespace muster {
+namespace {
+
+using Qkv = std::array<at::Tensor, 3>;
+
+at::Tensor HeadsFirst(const at::Tensor& x_TAD, int64_t length) {
+  return x_TAD.unflatten(0, {-1, length}).transpose(1, 2);
+}
+
+at::Tensor TokensFirst(const at::Tensor& x_BASD) { return x_BASD.transpose(1, 2).flatten(0, 1); }
+
+at::Tensor ForEachQueryHead(const at::Tensor& x_TGD, int64_t heads) {
+  return x_TGD.unsqueeze(2).expand({-1, -1, heads / x_TGD.size(1), -1}).flatten(1, 2);
+}
+
+// Documents of one length.
+at::Tensor FusedAttention(const Qkv& in, int64_t length) {
+  const int64_t heads = in[0].size(1);
+  // CUDA's fp32 kernel lacks grouped heads, and LibTorch would fall back to an unfused one.
+  const bool repeat = !in[0].is_cpu() && in[0].scalar_type() == at::kFloat;
+  const at::Tensor k = repeat ? ForEachQueryHead(in[1], heads) : in[1];
+  const at::Tensor v = repeat ? ForEachQueryHead(in[2], heads) : in[2];
+  return TokensFirst(at::scaled_dot_product_attention(HeadsFirst(in[0], length), HeadsFirst(k, length),
+                                                      HeadsFirst(v, length), /*attn_mask=*/{}, /*dropout_p=*/0,
+                                                      /*is_causal=*/true, /*scale=*/{},
+                                                      /*enable_gqa=*/k.size(1) != heads));
+}
+
+bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
+  return q_TAD.is_cuda() && q_TAD.scalar_type() != at::kFloat && q_TAD.size(2) % 8 == 0 && q_TAD.size(2) <= 256;
+}
+
+at::Tensor VariableLengthAttention(const Qkv& in, const AttentionOptions& options) {
+  const at::Tensor starts = at::tensor(options.document_starts).to(in[0].device(), at::kInt);
+  return std::get<0>(at::_flash_attention_forward(in[0], in[1], in[2], starts, starts, options.seq_len, options.seq_len,
+                                                  /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false));
+}
+
+// One call for each document skips the masked blocks altogether.
+at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& starts) {
+  std::vector<int64_t> lengths;
+  for (size_t i = 1; i < starts.size(); ++i) lengths.push_back(starts[i] - starts[i - 1]);
+  const auto q = in[0].split_with_sizes(lengths);
+  const auto k = in[1].split_with_sizes(lengths);
+  const auto v = in[2].split_with_sizes(lengths);
+  std::vector<at::Tensor> outputs;
+  for (size_t i = 0; i < lengths.size(); ++i) outputs.push_back(FusedAttention({q[i], k[i], v[i]}, lengths[i]));
+  return at::cat(outputs);
+}
+
+at::Tensor ForbiddenPairs(const AttentionOptions& options, at::Device device) {
+  const std::vector<int64_t>& starts = options.document_starts;
+  const at::Tensor token = at::arange(starts.back(), at::kLong);
+  const at::Tensor document = at::bucketize(token, at::tensor(starts), /*out_int32=*/false, /*right=*/true);
+  const at::Tensor column_B1S1 = token.view({-1, 1, options.seq_len, 1}).to(device);
+  const at::Tensor document_B1S1 = document.view_as(column_B1S1).to(device);
+  return (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
+}
+
+at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
+  const int64_t length = options.seq_len;
+  const int64_t heads = in[0].size(1);
+  // Scaling both operands keeps their product inside fp16's range.
+  const double scale = std::pow(static_cast<double>(in[0].size(2)), -0.25);
+  const at::Tensor q = HeadsFirst(in[0] * scale, length);
+  const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
+  const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
+  at::Tensor weights_BASS =
+      scores.masked_fill(ForbiddenPairs(options, q.device()), -std::numeric_limits<float>::infinity()).softmax(-1);
+  if (options.dropout.rate > 0) {
+    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA, length).flatten();
+    weights_BASS = Dropout(options.dropout, weights_BASS.view({-1, length}), ids).view_as(scores);
+  }
+  const at::Tensor v = HeadsFirst(ForEachQueryHead(in[2], heads), length);
+  return TokensFirst(at::matmul(weights_BASS.to(v.scalar_type()), v));
+}
+
+at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
+  if (options.softmax_in_input_type || options.dropout.rate > 0) return UnfusedAttention(in, options, input_type);
+  const int64_t rows = in[0].size(0) / options.seq_len;
+  if (std::ssize(options.document_starts) == rows + 1) return FusedAttention(in, options.seq_len);
+  if (HasVariableLengthKernel(in[0])) return VariableLengthAttention(in, options);
+  return AttentionByDocument(in, options.document_starts);
+}
+
+}  // namespace
+
+Attended Attend(const at::Tensor& q_TAD, const at::Tensor& k_TGD, const at::Tensor& v_TGD,
+                const AttentionOptions& options, bool with_backward) {
+  const at::ScalarType type = q_TAD.scalar_type();
+  const c10::AutoGradMode recording(with_backward);
+  Qkv leaves = {q_TAD.detach(), k_TGD.detach(), v_TGD.detach()};
+  for (at::Tensor& leaf : leaves) leaf.set_requires_grad(with_backward);
+  const at::Tensor out = AnyAttention({Widen(leaves[0]), Widen(leaves[1]), Widen(leaves[2])}, options, type).to(type);
+  Attended attended{.out_TAD = out.detach()};
+  if (with_backward) {
+    attended.backward = [leaves, out](const at::Tensor& dy) {
+      const auto grads = torch::autograd::grad({out}, {leaves.begin(), leaves.end()}, {dy});
+      return Qkv{grads[0], grads[1], grads[2]};
+    };
+  }
+  return attended;
+}
+
+at::Tensor AttendToPast(const at::Tensor& q_TAD, const at::Tensor& k_PGD, const at::Tensor& v_PGD) {
+  const int64_t fresh = q_TAD.size(0);
+  const int64_t all = k_PGD.size(0);
+  const at::Tensor allowed = at::ones({fresh, all}, q_TAD.options().dtype(at::kBool)).tril_(all - fresh);
+  const at::Tensor out = at::scaled_dot_product_attention(
+      HeadsFirst(Widen(q_TAD), fresh), HeadsFirst(Widen(k_PGD), all), HeadsFirst(Widen(v_PGD), all), allowed,
+      /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{}, /*enable_gqa=*/true);
+  return TokensFirst(out).to(q_TAD.scalar_type());
+}
+
+}  // namespace muster

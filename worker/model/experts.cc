@@ -1,0 +1,192 @@
+#include "worker/model/experts.h"
+
+#include <ATen/ATen.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace muster {
+namespace {
+
+constexpr double kSumFloor = 1e-20;
+
+std::vector<int64_t> ToVector(const at::Tensor& host) {
+  const at::Tensor flat = host.contiguous();
+  return {flat.const_data_ptr<int64_t>(), flat.const_data_ptr<int64_t>() + flat.numel()};
+}
+
+// For each expert, the choices that it takes, as indexes into the flattened [T, K]. Within a row, places go to first
+// choices before second ones, and then by position. Rows of padding take none.
+std::vector<std::vector<int64_t>> Admit(const at::Tensor& choices_TK, const Rows& rows, const MoeConfig& config) {
+  const std::vector<int64_t> choices = ToVector(choices_TK.cpu());
+  const double even_share = static_cast<double>(config.top_k * rows.seq_len) / static_cast<double>(config.experts);
+  const double capacity = config.capacity_factor > 0 ? std::ceil(config.capacity_factor * even_share) : INFINITY;
+  std::vector<std::vector<int64_t>> taken(config.experts);
+  for (int64_t row = 0; row < rows.real_rows; ++row) {
+    std::vector<int> load(config.experts);
+    for (int64_t k = 0; k < config.top_k; ++k) {
+      for (int64_t token = row * rows.seq_len; token < (row + 1) * rows.seq_len; ++token) {
+        const int64_t choice = token * config.top_k + k;
+        if (load[choices[choice]]++ < capacity) taken[choices[choice]].push_back(choice);
+      }
+    }
+  }
+  return taken;
+}
+
+// Carries one row for each admitted choice to the rank of its expert, and back.
+class Dispatch {
+ public:
+  Dispatch(Group& group, const std::vector<std::vector<int64_t>>& taken, at::Device device) : group_(&group) {
+    std::vector<int64_t> counts;
+    std::vector<int64_t> choices;
+    for (const std::vector<int64_t>& list : taken) {
+      counts.push_back(std::ssize(list));
+      choices.insert(choices.end(), list.begin(), list.end());
+    }
+    counts_E = at::tensor(counts);
+    choices_N = at::tensor(choices, at::kLong).to(device);
+    const at::Tensor sent_RL = counts_E.view({group.size(), -1});
+    const at::Tensor received_RL = group.AllToAll(sent_RL).Wait();
+    sent_ = ToVector(sent_RL.sum(1));
+    received_ = ToVector(received_RL.sum(1));
+    rows_of_expert_ = ToVector(received_RL.sum(0));
+    if (group.size() == 1) return;
+    const at::Tensor expert_of_row =
+        at::arange(received_RL.size(1), at::kLong).repeat(group.size()).repeat_interleave(received_RL.flatten());
+    by_expert_ = expert_of_row.argsort(/*stable=*/true, /*dim=*/0).to(device);
+  }
+
+  // From a row for each of `choices_N` to the rows of each of this rank's experts.
+  std::vector<at::Tensor> Out(const at::Tensor& x_NH) const {
+    const at::Tensor arrived = group_->AllToAll(x_NH, sent_, received_).Wait();
+    return (by_expert_.defined() ? arrived.index_select(0, by_expert_) : arrived).split_with_sizes(rows_of_expert_);
+  }
+
+  at::Tensor Back(const std::vector<at::Tensor>& of_experts) const {
+    at::Tensor leaving = at::cat(of_experts);
+    if (by_expert_.defined()) leaving = at::empty_like(leaving).index_copy_(0, by_expert_, leaving);
+    return group_->AllToAll(leaving, received_, sent_).Wait();
+  }
+
+  at::Tensor counts_E;
+  at::Tensor choices_N;
+
+ private:
+  Group* group_;
+  std::vector<int64_t> sent_;
+  std::vector<int64_t> received_;
+  std::vector<int64_t> rows_of_expert_;
+  at::Tensor by_expert_;
+};
+
+at::Tensor Fp32Zeros(const at::Tensor& like) { return at::zeros_like(like, like.options().dtype(at::kFloat)); }
+
+// The gradient of x from that of x / sum(x).
+at::Tensor ShareBackward(const at::Tensor& d_share, const at::Tensor& x) {
+  const at::Tensor sum = x.sum(-1, /*keepdim=*/true) + kSumFloor;
+  return (d_share - (d_share * x).sum(-1, /*keepdim=*/true) / sum) / sum;
+}
+
+}  // namespace
+
+ExpertRouter::ExpertRouter(const Scope& scope)
+    : config_(scope.model.moe),
+      axis_(scope.axis()),
+      logits_(scope.bucket->Declare({scope.Matrix("router.weight", config_.experts, scope.model.hidden)})) {
+  // It gets no gradient and no decay, so no optimiser moves it.
+  if (config_.selection_bias)
+    selection_bias_ = scope.bucket->Declare({scope.Vector("selection_bias", config_.experts, 0)});
+}
+
+ExpertRouter::Routing ExpertRouter::forward(const at::Tensor& x_TH) const {
+  const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat));
+  Routing routing{.scores_TE = config_.sigmoid ? logits_TE.sigmoid() : logits_TE.softmax(1)};
+  const at::Tensor appeal_TE = selection_bias_ ? routing.scores_TE + selection_bias_.value() : routing.scores_TE;
+  routing.choices_TK = std::get<1>(appeal_TE.topk(config_.top_k));
+  at::Tensor chosen_TK = routing.scores_TE.gather(1, routing.choices_TK);
+  if (config_.normalize) chosen_TK = chosen_TK / (chosen_TK.sum(1, /*keepdim=*/true) + kSumFloor);
+  routing.weights_TK = chosen_TK * config_.scale;
+  return routing;
+}
+
+// For each row: experts * sum over e of (e's share of the choices) * (e's mean share of the scores).
+at::Tensor ExpertRouter::BalanceLossGradient(const Routing& routing, const Pass& pass) const {
+  const int64_t length = pass.rows.seq_len;
+  const at::Tensor scores_BSE = routing.scores_TE.unflatten(0, {-1, length});
+  const at::Tensor picks_BSE = at::zeros_like(routing.scores_TE).scatter_(1, routing.choices_TK, 1).view_as(scores_BSE);
+  const at::Tensor slope_B1E =
+      picks_BSE.sum(1, /*keepdim=*/true) *
+      (static_cast<double>(config_.experts) / static_cast<double>(config_.top_k * length * length));
+  slope_B1E.slice(0, pass.rows.real_rows).zero_();
+  const at::Tensor shares_BSE = scores_BSE / (scores_BSE.sum(2, /*keepdim=*/true) + kSumFloor);
+  pass.totals->balance_loss.add_((slope_B1E * shares_BSE).sum(at::kDouble));
+  return ShareBackward(slope_B1E * (config_.balance_loss * pass.balance_weight), scores_BSE).flatten(0, 1);
+}
+
+at::Tensor ExpertRouter::backward(const at::Tensor& d_weights_TK, const Routing& routing, const at::Tensor& x_TH,
+                                  const Pass& pass, WeightGradients& gradients) const {
+  const at::Tensor& scores_TE = routing.scores_TE;
+  at::Tensor d_chosen_TK = d_weights_TK * config_.scale;
+  if (config_.normalize) d_chosen_TK = ShareBackward(d_chosen_TK, scores_TE.gather(1, routing.choices_TK));
+  const at::Tensor d_scores_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, d_chosen_TK);
+  if (config_.balance_loss > 0 && axis_.leads()) d_scores_TE.add_(BalanceLossGradient(routing, pass));
+  const at::Tensor d_logits_TE = config_.sigmoid ? at::sigmoid_backward(d_scores_TE, scores_TE)
+                                                 : at::_softmax_backward_data(d_scores_TE, scores_TE, 1, at::kFloat);
+  return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients);
+}
+
+MixtureOfExperts::MixtureOfExperts(const Scope& scope, Bucket* router_bucket, Bucket* expert_bucket)
+    : config_(scope.model.moe), axis_(scope.axis()), group_(&scope.mesh.experts()), router_(scope.In(router_bucket)) {
+  const int64_t own = config_.experts / group_->size();
+  for (int64_t expert = own * group_->index(); expert < own * (group_->index() + 1); ++expert) {
+    experts_.emplace_back(scope.In(expert_bucket).Inside("experts." + std::to_string(expert)), config_.ffn,
+                          /*bias=*/false);
+  }
+  if (config_.shared_experts > 0) {
+    shared_ =
+        std::make_unique<FeedForward>(scope.Inside("shared"), config_.ffn * config_.shared_experts, /*bias=*/false);
+  }
+}
+
+Branch::Result MixtureOfExperts::forward(const at::Tensor& x_TH, const Pass& pass, Keep keep) {
+  const ExpertRouter::Routing routing = router_.forward(x_TH);
+  const Dispatch dispatch(*group_, Admit(routing.choices_TK, pass.rows, config_), x_TH.device());
+  const at::Tensor token_N = dispatch.choices_N.floor_divide(config_.top_k);
+  const at::Tensor weight_N1 = routing.weights_TK.flatten().index_select(0, dispatch.choices_N).unsqueeze(1);
+
+  // An idle expert computes nothing, and its empty input stands for its output.
+  const std::vector<at::Tensor> inputs = dispatch.Out(x_TH.index_select(0, token_N));
+  std::vector<at::Tensor> outputs = inputs;
+  std::vector<decltype(Result::backward)> backwards(experts_.size());
+  for (size_t i = 0; i < experts_.size(); ++i) {
+    if (inputs[i].numel() == 0) continue;
+    Result expert = experts_[i].forward(inputs[i], pass, keep);
+    outputs[i] = expert.output;
+    backwards[i] = std::move(expert.backward);
+  }
+  const at::Tensor y_NH = dispatch.Back(outputs);
+  const at::Tensor sum_TH = Fp32Zeros(x_TH).index_add_(0, token_N, y_NH * weight_N1);
+  const Result shared = shared_ ? shared_->forward(x_TH, pass, keep) : Result();
+  if (shared_) sum_TH.add_(shared.output);
+
+  Result result{.output = sum_TH.to(x_TH.scalar_type())};
+  result.backward = [=, this, &pass, shared_backward = shared.backward](const at::Tensor& dy, const at::Tensor& x,
+                                                                        WeightGradients& gradients) {
+    if (axis_.leads()) pass.totals->expert_tokens_E.add_(dispatch.counts_E);
+    const at::Tensor dy_NH = dy.index_select(0, token_N).to(at::kFloat);
+    std::vector<at::Tensor> d = dispatch.Out((dy_NH * weight_N1).to(dy.scalar_type()));
+    for (size_t i = 0; i < d.size(); ++i) {
+      if (backwards[i]) d[i] = backwards[i](d[i], inputs[i], gradients);
+    }
+    const at::Tensor d_weights_TK = at::zeros_like(routing.weights_TK);
+    d_weights_TK.view(-1).index_copy_(0, dispatch.choices_N, (dy_NH * y_NH).sum(1));
+    const at::Tensor dx_TH = router_.backward(d_weights_TK, routing, x, pass, gradients);
+    dx_TH.index_add_(0, token_N, dispatch.Back(d).to(at::kFloat));
+    if (shared_backward) dx_TH.add_(shared_backward(dy, x, gradients));
+    return dx_TH.to(x.scalar_type());
+  };
+  return result;
+}
+
+}  // namespace muster

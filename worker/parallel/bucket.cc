@@ -1,0 +1,173 @@
+#include "worker/parallel/bucket.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "worker/kernels/flat.h"
+
+namespace muster {
+namespace {
+
+// In elements. Matrix products are fastest on aligned operands.
+constexpr int64_t kAlignment = 64;
+
+int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+}  // namespace
+
+at::Tensor Weight::value() const { return bucket_->weights_.narrow(0, offset_, ElementCount(shape_)).view(shape_); }
+
+at::Tensor Weight::grad() const { return bucket_->grad_.narrow(0, offset_, ElementCount(shape_)).view(shape_); }
+
+Weight Weight::Rows(int64_t first, int64_t count) const {
+  Shape shape = shape_;
+  shape[0] = count;
+  return {bucket_, offset_ + first * (ElementCount(shape_) / shape_[0]), shape};
+}
+
+Bucket::Bucket(const BucketOptions& options) : options_(options) {
+  if (options_.holders.shard->size() == 1) options_.zero = 0;
+}
+
+Weight Bucket::Declare(const std::vector<Parameter>& stacked) {
+  const int64_t start = declared_size_ = RoundUp(declared_size_, kAlignment);
+  Shape shape = stacked.front().slice.box_size;
+  shape[0] = 0;
+  for (const Parameter& parameter : stacked) {
+    parameters_.push_back(parameter);
+    offsets_.push_back(declared_size_);
+    declared_size_ += parameter.slice.flat_size;
+    shape[0] += parameter.slice.box_size[0];
+  }
+  return {this, start, shape};
+}
+
+int64_t Bucket::shard_size() const {
+  const int shards = options_.holders.shard->size();
+  return RoundUp(declared_size_, shards * kAlignment) / shards;
+}
+
+std::vector<Segment> Bucket::SegmentsIn(int64_t start, int64_t end) const {
+  std::vector<Segment> segments;
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const int64_t offset = offsets_[i] - shard_start();
+    const int64_t from = std::max(start, offset);
+    const int64_t to = std::min(end, offset + parameters_[i].slice.flat_size);
+    if (from < to)
+      segments.push_back({&parameters_[i], SubSlice(parameters_[i].slice, from - offset, to - from), from});
+  }
+  return segments;
+}
+
+std::vector<Segment> Bucket::Held() const { return SegmentsIn(0, shard_size()); }
+
+std::vector<Segment> Bucket::Owned() const {
+  // Replicas share the work of norms, hashes and snapshots evenly.
+  const Group& replica = *options_.holders.replica;
+  std::vector<Segment> segments = SegmentsIn(shard_size() * replica.index() / replica.size(),
+                                             shard_size() * (replica.index() + 1) / replica.size());
+  std::erase_if(segments, [this](const Segment& segment) { return !IsFirstInReplica(segment); });
+  return segments;
+}
+
+int Bucket::CountCopies(const Segment& segment) const {
+  const Group* copies = segment.parameter->copies;
+  return options_.holders.replica->size() * options_.tied->size() * (copies == nullptr ? 1 : copies->size());
+}
+
+bool Bucket::HoldsFirstCopy(const Segment& segment) const {
+  return options_.holders.replica->index() == 0 && IsFirstInReplica(segment);
+}
+
+bool Bucket::IsFirstInReplica(const Segment& segment) const {
+  const Group* copies = segment.parameter->copies;
+  return options_.tied->index() == 0 && (copies == nullptr || copies->index() == 0);
+}
+
+void Bucket::AllocateWeights(at::Device device) {
+  const auto compute = at::TensorOptions(device).dtype(options_.type);
+  if (options_.zero < 3) weights_ = AllocateZeros(whole_size(), compute);
+  shard_weights_ = options_.zero < 3 ? OwnPart(weights_) : AllocateZeros(shard_size(), compute);
+  const auto master = compute.dtype(at::kFloat).device(options_.offload ? at::kCPU : device);
+  master_ = options_.type == at::kFloat && !options_.offload ? shard_weights_ : AllocateZeros(shard_size(), master);
+}
+
+void Bucket::AllocateForTraining() {
+  const auto fp32 = shard_weights_.options().dtype(at::kFloat);
+  if (options_.zero < 2) grad_ = AllocateZeros(whole_size(), fp32);
+  shard_grad_ = options_.zero < 2 ? OwnPart(grad_) : AllocateZeros(shard_size(), fp32);
+  first_moment_ = AllocateZeros(shard_size(), master_.options());
+  second_moment_ = AllocateZeros(shard_size(), master_.options());
+}
+
+void Bucket::PublishWeights() {
+  if (!master_.is_same(shard_weights_)) shard_weights_.copy_(master_);
+  DropPending();
+}
+
+void Bucket::PrefetchWeights() {
+  if (gathered_ || options_.zero == 0) return;
+  if (options_.zero == 3) weights_ = shard_weights_.new_empty({whole_size()});
+  gather_ = options_.holders.shard->AllGather(shard_weights_, weights_);
+  gathered_ = true;
+}
+
+void Bucket::AcquireWeights() {
+  PrefetchWeights();
+  std::exchange(gather_, {}).Wait();
+}
+
+void Bucket::ReleaseWeights() {
+  if (options_.zero < 3) return;
+  weights_.reset();
+  gathered_ = false;
+}
+
+void Bucket::BeginStep(int passes) {
+  passes_left_ = passes;
+  (options_.zero < 2 ? grad_ : shard_grad_).zero_();
+}
+
+void Bucket::OpenGradient() {
+  if (options_.zero >= 2) grad_ = shard_grad_.new_zeros({whole_size()});
+}
+
+bool Bucket::CloseGradient() {
+  Group& shard = *options_.holders.shard;
+  --passes_left_;
+  if (options_.zero >= 2) {
+    FinishReduction();
+    reduction_ = shard.ReduceScatter(std::exchange(grad_, {})).Then([this](const at::Tensor& part) {
+      return shard_grad_.add_(part);
+    });
+    return true;
+  }
+  if (passes_left_ > 0) return false;
+  if (options_.zero == 0) {
+    reduction_ = options_.holders.replica->AllReduce(grad_);
+    return false;
+  }
+  reduction_ = shard.ReduceScatter(grad_).Then([this](const at::Tensor& part) { return shard_grad_.copy_(part); });
+  return true;
+}
+
+void Bucket::FinishReduction() { std::exchange(reduction_, {}).Wait(); }
+
+Pending Bucket::SumOverReplicas() {
+  TORCH_CHECK(passes_left_ == 0, "the gradient of ", parameters_.front().slice.name, " lacks ", passes_left_,
+              " passes");
+  return options_.zero == 0 ? Pending() : options_.holders.replica->AllReduce(shard_grad_);
+}
+
+Pending Bucket::SumOverTiedStages() { return options_.tied->AllReduce(shard_grad_); }
+
+void Bucket::DropPending() {
+  gather_ = {};
+  reduction_ = {};
+  gathered_ = false;
+  ReleaseWeights();
+  if (options_.zero >= 2) grad_.reset();
+}
+
+}  // namespace muster

@@ -1,0 +1,127 @@
+// All that needs CUDA's own headers.
+
+#include <ATen/Context.h>
+
+#include <cstdlib>
+#include <stdexcept>
+
+#include "worker/parallel/transport.h"
+
+#ifdef MUSTER_CUDA
+
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <future>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "worker/parallel/c10d_store.h"
+#include "worker/parallel/monitor.h"
+
+namespace muster {
+namespace {
+
+class NcclTransport : public Transport {
+ public:
+  NcclTransport(std::shared_ptr<KeyStore> store, c10::Device device) : store_(std::move(store)), device_(device) {
+    // The coordinator decides when a generation is over. LibTorch's watchdog would end the survivors instead.
+    setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*overwrite=*/1);
+    setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*overwrite=*/1);
+    setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/1);
+    setenv("TORCH_NCCL_PROPAGATE_ERROR", "0", /*overwrite=*/1);
+    setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*overwrite=*/1);
+  }
+
+  std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) override {
+    auto options = c10d::ProcessGroupNCCL::Options::create();
+    options->timeout = kCollectiveTimeout;
+    options->group_name = name;
+    // Only a non-blocking communicator can be aborted while it connects.
+    options->config.blocking = 0;
+    const auto store = c10::make_intrusive<C10dStore>(store_, name);
+    std::shared_ptr<c10d::Backend> backend =
+        Share(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options));
+    {
+      const std::lock_guard lock(mutex_);
+      if (aborted_) throw Interrupted("connecting " + name + ": the generation was aborted");
+      backends_.push_back(backend);
+    }
+    try {
+      backend->setBoundDeviceId(device_);
+      backend->eagerConnectSingleDevice(device_);
+    } catch (const c10::Error& error) {
+      throw Interrupted("connecting " + name + ": " + error.what_without_backtrace());
+    }
+    return backend;
+  }
+
+  // All at once, since one communicator's abort waits for kernels that may be queued behind another's.
+  void Abort() override {
+    const std::lock_guard lock(mutex_);
+    aborted_ = true;
+    std::vector<std::future<void>> aborts;
+    for (const auto& backend : backends_) {
+      aborts.push_back(std::async(std::launch::async, [this, backend] {
+        const c10::cuda::CUDAGuard guard(device_);
+        backend->abort();
+      }));
+    }
+    aborts.clear();
+    backends_.clear();
+  }
+
+  c10::Device device() const override { return device_; }
+
+ private:
+  std::shared_ptr<KeyStore> store_;
+  c10::Device device_;
+  std::mutex mutex_;
+  bool aborted_ = false;
+  std::vector<std::shared_ptr<c10d::Backend>> backends_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> MakeNcclTransport(std::shared_ptr<KeyStore> store, c10::Device device) {
+  return std::make_unique<NcclTransport>(std::move(store), device);
+}
+
+void UseDevice(c10::Device device, bool deterministic) {
+  if (device.is_cpu()) return;
+  // cuBLAS repeats its results only with a fixed workspace.
+  if (deterministic) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+  c10::cuda::set_device(device.index());
+}
+
+int CountGpus() { return c10::cuda::device_count(); }
+
+}  // namespace muster
+
+#else
+
+namespace muster {
+namespace {
+
+[[noreturn]] void RefuseCuda() {
+  throw std::runtime_error("this engine was built without CUDA; build it with `./run build --cuda`");
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the CUDA build keeps the store.
+std::unique_ptr<Transport> MakeNcclTransport(std::shared_ptr<KeyStore> /*store*/, c10::Device /*device*/) {
+  RefuseCuda();
+}
+
+void UseDevice(c10::Device device, bool /*deterministic*/) {
+  if (!device.is_cpu()) RefuseCuda();
+}
+
+int CountGpus() { return 0; }
+
+}  // namespace muster
+
+#endif

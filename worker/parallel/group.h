@@ -1,0 +1,90 @@
+// The one interface to collectives. Every reduction is a sum: callers divide for themselves.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "worker/parallel/monitor.h"
+#include "worker/parallel/transport.h"
+
+namespace muster {
+
+// A tensor that an operation in flight will give.
+class Pending {
+ public:
+  Pending() = default;
+  // NOLINTNEXTLINE(google-explicit-constructor): a tensor is one that is there already.
+  Pending(at::Tensor ready) : value_(std::move(ready)) {}
+  explicit Pending(std::function<at::Tensor()> finish) : finish_(std::move(finish)) {}
+
+  // Throws Interrupted if the operation failed.
+  at::Tensor Wait() {
+    if (finish_) value_ = std::exchange(finish_, nullptr)();
+    return value_;
+  }
+
+  // Runs `next` on the result, when that is waited for.
+  Pending Then(std::function<at::Tensor(const at::Tensor&)> next) && {
+    return Pending([first = std::move(*this), next = std::move(next)]() mutable { return next(first.Wait()); });
+  }
+
+ private:
+  at::Tensor value_;
+  std::function<at::Tensor()> finish_;
+};
+
+// Some ranks, of which this one is number `index()`. All members must start the same operations in the same order.
+// Tensors must be contiguous, are split along dim 0, and may be on any device. A group of one communicates nothing.
+class Group {
+ public:
+  Group(std::vector<int> ranks, int own_rank);
+
+  int size() const { return static_cast<int>(ranks_.size()); }
+  int index() const { return index_; }
+  // The same on all members, and on no other rank.
+  const std::string& name() const { return name_; }
+
+  // `monitor` must outlive the connection.
+  void Connect(Transport& transport, Monitor& monitor);
+  // Returns the backend, whose destructor waits for its threads.
+  std::shared_ptr<c10d::Backend> Disconnect() { return std::move(backend_); }
+
+  // Of a few numbers in host memory, int64_t or double. It waits for the result.
+  template <typename T>
+  std::vector<T> Sum(const std::vector<T>& terms);
+
+  // In place.
+  Pending AllReduce(const at::Tensor& x);
+  Pending Broadcast(const at::Tensor& x, int root);
+  // This member's part of the sum.
+  Pending ReduceScatter(const at::Tensor& x);
+  // Into `whole`, of which `part` may be this member's own piece.
+  Pending AllGather(const at::Tensor& part, const at::Tensor& whole);
+  Pending AllGather(const at::Tensor& part);
+  // Sends `sent_rows[i]` rows to member i. With no counts, the parts are equal.
+  Pending AllToAll(const at::Tensor& x, std::vector<int64_t> sent_rows = {}, std::vector<int64_t> received_rows = {});
+  // Messages between two members arrive in the order in which they were sent.
+  Pending Send(const at::Tensor& x, int to);
+  Pending Receive(const at::Tensor& into, int from);
+
+ private:
+  struct Operation;
+  // Runs `start` on `in` and `out`, or on copies where the backend wants another device. The result is `out`.
+  Pending Run(const std::string& label, const at::Tensor& in, const at::Tensor& out,
+              const std::function<void(Operation&)>& start);
+  std::string LinkName(int from, int to) const;
+
+  std::vector<int> ranks_;
+  int index_ = 0;
+  std::string name_;
+  std::shared_ptr<c10d::Backend> backend_;
+  c10::Device device_ = c10::kCPU;
+  Monitor* monitor_ = nullptr;
+};
+
+}  // namespace muster

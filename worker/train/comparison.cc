@@ -1,0 +1,113 @@
+#include "worker/train/comparison.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "worker/train/live_state.h"
+
+namespace muster {
+namespace {
+
+void RecordGradients(Trainer& trainer, double loss_scale, const std::vector<LiveSlice>& whole) {
+  std::vector<LiveSlice> owned = trainer.Gradients(Trainer::Part::kOwned);
+  for (LiveSlice& live : owned) live.data = live.data / loss_scale;
+  LiveSource source(std::move(owned));
+  CopyPieces(FillPlan(SlicesOf(whole)).Take(source.slices()), source, whole, trainer.mesh());
+}
+
+// Two runs that both overflow agree.
+double RelativeDifference(double value, double reference) {
+  if (value == reference || (!std::isfinite(value) && !std::isfinite(reference))) return 0;
+  const double difference = std::abs(value - reference) / std::abs(reference);
+  return std::isnan(difference) ? std::numeric_limits<double>::infinity() : difference;
+}
+
+// Plain loops, because ATen's threads would not survive the next fork.
+Comparison::Gradient Measure(const std::string& name, const at::Tensor& gradient, const at::Tensor& reference) {
+  Comparison::Gradient result{.name = name};
+  const float* values = gradient.const_data_ptr<float>();
+  const float* expected = reference.const_data_ptr<float>();
+  for (int64_t i = 0; i < reference.numel(); ++i) {
+    const double difference = static_cast<double>(values[i]) - expected[i];
+    result.norm += static_cast<double>(expected[i]) * expected[i];
+    result.difference += difference * difference;
+    result.largest_element_difference = std::max(result.largest_element_difference, std::abs(difference));
+  }
+  result.norm = std::sqrt(result.norm);
+  result.difference = std::sqrt(result.difference);
+  return result;
+}
+
+}  // namespace
+
+Trace RunExperiment(const Experiment& experiment, const Layout& layout) {
+  Trace trace;
+  std::vector<LiveSlice> whole;
+  const std::vector<Parameter> parameters = LogicalParameters(experiment.config.model);
+  int64_t elements = 0;
+  for (const Parameter& parameter : parameters) elements += parameter.slice.flat_size;
+  const at::Tensor memory = SharedZeros({elements}, at::kFloat);
+  for (const Parameter& parameter : parameters) {
+    elements -= parameter.slice.flat_size;
+    whole.push_back({parameter.slice, memory.narrow(0, elements, parameter.slice.flat_size)});
+    trace.gradients[parameter.slice.name] = whole.back().data;
+  }
+  const at::Tensor step_memory = SharedZeros({experiment.steps, sizeof(Trace::Step)}, at::kByte);
+  const std::span steps(static_cast<Trace::Step*>(step_memory.data_ptr()), experiment.steps);
+
+  RunLocalRanks(layout.world_size(), experiment.ranks, [&](const LocalRank& local) {
+    Trainer trainer(experiment.config, layout, local.rank);
+    trainer.Allocate(local.device);
+    local.connect(trainer.mesh());
+    experiment.start ? experiment.start(trainer) : FillInitialState(trainer, nullptr);
+    bool recorded = false;
+    for (Trace::Step& step : steps) {
+      trainer.ComputeGradients(experiment.rows);
+      const StepResult result = trainer.Apply(trainer.CastVote({}));
+      if (local.rank == 0) step = {result.loss, result.grad_norm};
+      if (result.overflow || result.targets == 0 || std::exchange(recorded, true)) continue;
+      RecordGradients(trainer, result.loss_scale, whole);
+    }
+    if (const std::optional<Drift> drift = FindDrift(trainer)) throw std::runtime_error(drift->message);
+    if (!recorded) {
+      throw std::runtime_error("no step gave a finite gradient; lower train.loss_scale.initial or run more steps");
+    }
+  });
+  trace.steps.assign(steps.begin(), steps.end());
+  return trace;
+}
+
+Tolerance ToleranceFor(at::ScalarType type) {
+  if (type == at::kFloat) return {.gradient = 1e-5, .floor = 1e-7, .step = 1e-4};
+  // A layout rounds partial sums to 16 bits in other places. Each rounding errs by at most the unit below, and a
+  // gradient passes through some dozens of them, whose errors add like a random walk.
+  const double unit = type == at::kBFloat16 ? 0x1p-8 : 0x1p-11;
+  return {.gradient = 8 * unit, .floor = unit / 8, .step = 4 * unit};
+}
+
+Comparison Compare(const Trace& trace, const Trace& reference, const Tolerance& tolerance) {
+  Comparison result;
+  double global_squares = 0;
+  for (const auto& [name, expected] : reference.gradients) {
+    result.gradients.push_back(Measure(name, trace.gradients.at(name), expected));
+    global_squares += result.gradients.back().norm * result.gradients.back().norm;
+  }
+  for (size_t i = 0; i < reference.steps.size(); ++i) {
+    const auto& [loss, norm] = reference.steps[i];
+    result.largest_loss_difference =
+        std::max(result.largest_loss_difference, RelativeDifference(trace.steps[i].loss, loss));
+    result.largest_norm_difference =
+        std::max(result.largest_norm_difference, RelativeDifference(trace.steps[i].grad_norm, norm));
+  }
+  result.matches = std::max(result.largest_loss_difference, result.largest_norm_difference) <= tolerance.step;
+  for (Comparison::Gradient& gradient : result.gradients) {
+    gradient.allowed = tolerance.gradient * gradient.norm + tolerance.floor * std::sqrt(global_squares);
+    result.matches = result.matches && gradient.difference <= gradient.allowed;
+  }
+  return result;
+}
+
+}  // namespace muster

@@ -1,0 +1,142 @@
+#include "worker/train/live_state.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "worker/kernels/flat.h"
+#include "worker/kernels/random.h"
+
+namespace muster {
+namespace {
+
+// The seeded initialiser, which holds every tensor whole without storing any.
+class Initializer : public Source {
+ public:
+  Initializer(const std::vector<Parameter>& parameters, uint64_t seed, bool with_weights) : seed_(seed) {
+    for (const Parameter& parameter : parameters) {
+      if (with_weights) Add(parameter);
+      for (const std::string_view prefix : {kFirstMomentPrefix, kSecondMomentPrefix}) {
+        Add({.slice = WholeTensor(std::string(prefix) + parameter.slice.name, parameter.slice.shape)});
+      }
+    }
+  }
+
+  const std::vector<Slice>& slices() const override { return slices_; }
+
+  void Read(size_t index, int64_t start, std::span<float> out) override {
+    const auto [mean, deviation] = values_[index];
+    if (deviation > 0) return FillNormal(RandomKey(seed_, slices_[index].name), start, deviation, out);
+    std::ranges::fill(out, mean);
+  }
+
+ private:
+  void Add(const Parameter& parameter) {
+    slices_.push_back(parameter.slice);
+    values_.emplace_back(parameter.init_mean, parameter.init_deviation);
+  }
+
+  uint64_t seed_;
+  std::vector<Slice> slices_;
+  std::vector<std::pair<float, float>> values_;
+};
+
+std::vector<LiveSlice> Weights(const Trainer& trainer, Trainer::Part part) {
+  std::vector<LiveSlice> weights = trainer.State(part);
+  std::erase_if(weights, [](const LiveSlice& live) { return !IsWeight(live.slice); });
+  return weights;
+}
+
+int64_t PlaceKey(const Slice& slice) {
+  uint64_t key = slice.flat_start;
+  for (const int64_t start : slice.box_start) key = RandomBits(key, start + 1);
+  return static_cast<int64_t>(key | 1);
+}
+
+// Each rank shows which part of the parameter it holds and that part's hash.
+Drift Blame(Group& world, const std::string& name, const std::vector<LiveSlice>& weights) {
+  const auto own = std::ranges::find_if(weights, [&](const LiveSlice& live) { return live.slice.name == name; });
+  const std::vector<int64_t> shown = own == weights.end()
+                                         ? std::vector<int64_t>{0, 0}
+                                         : std::vector{PlaceKey(own->slice), SumOfBits(own->data).item<int64_t>()};
+  const at::Tensor all = world.AllGather(at::tensor(shown)).Wait();
+  const int64_t* values = all.const_data_ptr<int64_t>();
+  std::map<int64_t, std::map<int64_t, std::vector<int>>> ranks_by_place_and_hash;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    ranks_by_place_and_hash[values[2 * rank]][values[2 * rank + 1]].push_back(rank);
+  }
+  for (const auto& [place, camps] : ranks_by_place_and_hash) {
+    if (camps.size() < 2) continue;
+    std::vector<std::vector<int>> by_size;
+    for (const auto& [hash, ranks] : camps) by_size.push_back(ranks);
+    std::ranges::stable_sort(by_size, {}, &std::vector<int>::size);
+    Drift drift{.message =
+                    c10::str(name, " differs between rank ", by_size.front()[0], " and rank ", by_size.back()[0])};
+    if (by_size.front().size() < by_size.back().size()) drift.culprit = by_size.front()[0];
+    return drift;
+  }
+  return {.message = name + " differs between its copies"};
+}
+
+}  // namespace
+
+std::vector<Slice> SlicesOf(const std::vector<LiveSlice>& live) {
+  std::vector<Slice> slices;
+  for (const LiveSlice& one : live) slices.push_back(one.slice);
+  return slices;
+}
+
+void LiveSource::Read(size_t index, int64_t start, std::span<float> out) {
+  at::from_blob(out.data(), {std::ssize(out)}, at::kFloat).copy_(live_[index].data.narrow(0, start, std::ssize(out)));
+}
+
+void CopyPieces(const std::vector<Piece>& pieces, Source& source, const std::vector<LiveSlice>& needs,
+                const Mesh& mesh) {
+  for (const Piece& piece : pieces) {
+    mesh.Tick();
+    const at::Tensor& data = needs[piece.need].data;
+    const at::Tensor host = data.cpu();
+    CopyPiece(piece, source, host.mutable_data_ptr<float>());
+    if (!host.is_same(data)) data.copy_(host);
+  }
+}
+
+void FillInitialState(Trainer& trainer, Source* imported) {
+  const std::vector<LiveSlice> needs = trainer.State(Trainer::Part::kHeld);
+  FillPlan plan(SlicesOf(needs));
+  Initializer initializer(trainer.logical_parameters(), trainer.config().compute.seed, imported == nullptr);
+  CopyPieces(plan.Take(initializer.slices()), initializer, needs, trainer.mesh());
+  if (imported != nullptr) CopyPieces(plan.Take(imported->slices()), *imported, needs, trainer.mesh());
+  if (!plan.complete()) throw std::runtime_error("the weights to start from lack " + plan.FirstMissing());
+  trainer.counters() = {.loss_scale = {trainer.config().optimizer.scaling.initial}};
+  trainer.StateChanged();
+}
+
+uint64_t WeightsDigest(Trainer& trainer) {
+  uint64_t digest = 0;
+  for (const LiveSlice& live : Weights(trainer, Trainer::Part::kOwned)) {
+    trainer.mesh().Tick();
+    digest += DigestOf(live.slice, live.data.cpu().const_data_ptr<float>());
+  }
+  return trainer.mesh().world().Sum<int64_t>({static_cast<int64_t>(digest)}).front();
+}
+
+// The first of n copies adds its hash n - 1 times and each other takes its own away, so equal copies sum to zero.
+std::optional<Drift> FindDrift(Trainer& trainer) {
+  const std::vector<Parameter>& parameters = trainer.logical_parameters();
+  std::unordered_map<std::string, int64_t> numbers;
+  for (const Parameter& parameter : parameters) numbers.emplace(parameter.slice.name, std::ssize(numbers));
+  const std::vector<LiveSlice> weights = Weights(trainer, Trainer::Part::kHeld);
+  const at::Tensor terms = at::zeros({std::ssize(parameters)}, at::kLong);
+  for (const LiveSlice& live : weights) {
+    if (live.copies == 1) continue;
+    terms[numbers.at(live.slice.name)].add_(SumOfBits(live.data).cpu(), live.first_copy ? live.copies - 1 : -1);
+  }
+  const at::Tensor differing = trainer.mesh().world().AllReduce(terms).Wait().nonzero();
+  if (differing.numel() == 0) return std::nullopt;
+  return Blame(trainer.mesh().world(), parameters[differing[0].item<int64_t>()].slice.name, weights);
+}
+
+}  // namespace muster

@@ -1,0 +1,52 @@
+// Filling, reading and checking the slices that a trainer holds.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "worker/state/source.h"
+#include "worker/train/trainer.h"
+
+namespace muster {
+
+std::vector<Slice> SlicesOf(const std::vector<LiveSlice>& live);
+
+// Tensors on any device, as a source.
+class LiveSource : public Source {
+ public:
+  explicit LiveSource(std::vector<LiveSlice> live) : live_(std::move(live)), slices_(SlicesOf(live_)) {}
+
+  const std::vector<Slice>& slices() const override { return slices_; }
+  void Read(size_t index, int64_t start, std::span<float> out) override;
+
+ private:
+  std::vector<LiveSlice> live_;
+  std::vector<Slice> slices_;
+};
+
+// Copies `pieces` of `source` into `needs`, and counts each as progress.
+void CopyPieces(const std::vector<Piece>& pieces, Source& source, const std::vector<LiveSlice>& needs,
+                const Mesh& mesh);
+
+// The state before the first step: zero moments, and the weights of `imported`, or with none the seeded ones. Throws
+// if `imported` lacks a weight.
+void FillInitialState(Trainer& trainer, Source* imported);
+
+// All ranks call these two.
+
+// A hash of the logical weights that no layout changes.
+uint64_t WeightsDigest(Trainer& trainer);
+
+struct Drift {
+  std::string message;
+  // Known where most of the copies agree.
+  std::optional<int> culprit;
+};
+
+// Compares every copy of the weights: across data replicas, tensor ranks and tied stages.
+std::optional<Drift> FindDrift(Trainer& trainer);
+
+}  // namespace muster

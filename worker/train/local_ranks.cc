@@ -1,0 +1,124 @@
+#include "worker/train/local_ranks.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/tempfile.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <thread>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+
+namespace muster {
+namespace {
+
+constexpr int64_t kMessageBytes = 4096;
+// The exit status of a rank that only saw a peer fail.
+constexpr int kInterrupted = 3;
+
+class FileKeys : public KeyStore {
+ public:
+  // With a negative count of users, the store leaves its file for the parent to remove.
+  FileKeys(const std::string& file, int mesh) : store_(file, -1), prefix_(std::to_string(mesh) + "/") {}
+
+  void Set(const std::string& key, const std::string& value) override { store_.Store::set(prefix_ + key, value); }
+
+  std::vector<std::string> Get(const std::vector<std::string>& keys) override {
+    std::vector<std::string> values;
+    for (const std::string& key : keys) values.push_back(store_.get_to_str(prefix_ + key));
+    return values;
+  }
+
+ private:
+  c10d::FileStore store_;
+  std::string prefix_;
+};
+
+[[noreturn]] void RunRank(int rank, int world_size, const LocalRanksOptions& options, const std::string& store_file,
+                          const std::function<void(const LocalRank&)>& body, char* message) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  signal(SIGPIPE, SIG_IGN);
+  int status = 0;
+  // They outlive every mesh, and end with the process.
+  std::deque<Monitor> monitors;
+  std::vector<std::unique_ptr<Transport>> transports;
+  try {
+    at::set_num_threads(1);
+    const int gpus = options.use_gpus ? CountGpus() : 0;
+    LocalRank local{.rank = rank};
+    if (gpus > 0) local.device = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(rank % gpus));
+    UseDevice(local.device, /*deterministic=*/true);
+    local.connect = [&](Mesh& mesh) {
+      const auto keys = std::make_shared<FileKeys>(store_file, static_cast<int>(transports.size()));
+      transports.push_back(gpus >= world_size ? MakeNcclTransport(keys, local.device)
+                                              : MakeGlooTransport(keys, "127.0.0.1"));
+      mesh.Connect(*transports.back(), monitors.emplace_back());
+    };
+    body(local);
+  } catch (const std::exception& error) {
+    std::snprintf(message, kMessageBytes, "%s", error.what());
+    status = dynamic_cast<const Interrupted*>(&error) != nullptr ? kInterrupted : 1;
+  }
+  std::fflush(nullptr);
+  _exit(status);
+}
+
+}  // namespace
+
+at::Tensor SharedZeros(at::IntArrayRef shape, at::ScalarType type) {
+  const size_t bytes = std::max<size_t>(1, c10::multiply_integers(shape) * at::elementSize(type));
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  return at::from_blob(start, shape, [bytes](void* data) { munmap(data, bytes); }, type);
+}
+
+void RunLocalRanks(int world_size, const LocalRanksOptions& options,
+                   const std::function<void(const LocalRank&)>& body) {
+  const c10::TempFile store = c10::make_tempfile("muster-ranks-");
+  const at::Tensor messages = SharedZeros({world_size, kMessageBytes}, at::kByte);
+  const auto message_of = [&](int rank) { return static_cast<char*>(messages.data_ptr()) + rank * kMessageBytes; };
+  std::map<pid_t, int> running;
+  const auto end_the_rest = c10::make_scope_exit([&] {
+    for (const auto& [pid, rank] : running) kill(pid, SIGKILL);
+    for (const auto& [pid, rank] : running) waitpid(pid, nullptr, 0);
+  });
+  std::fflush(nullptr);
+  for (int rank = 0; rank < world_size; ++rank) {
+    const pid_t pid = fork();
+    if (pid < 0) throw std::system_error(errno, std::generic_category(), "cannot start a rank");
+    if (pid == 0) RunRank(rank, world_size, options, store.name, body, message_of(rank));
+    running[pid] = rank;
+  }
+
+  const auto deadline = std::chrono::steady_clock::now() + options.timeout;
+  // A rank that was interrupted is reported only if no other turns out to be the cause.
+  std::string victim;
+  while (!running.empty()) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw std::runtime_error(
+          c10::str("rank ", running.begin()->second, " did not finish in ", options.timeout.count(), " s"));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    for (const auto& [pid, rank] : std::map(running)) {
+      int status = 0;
+      if (waitpid(pid, &status, WNOHANG) != pid) continue;
+      running.erase(pid);
+      if (status == 0) continue;
+      const std::string failure =
+          c10::str("rank ", rank, ": ", WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : message_of(rank));
+      if (!WIFEXITED(status) || WEXITSTATUS(status) != kInterrupted) throw std::runtime_error(failure);
+      victim = failure;
+    }
+  }
+  if (!victim.empty()) throw std::runtime_error(victim);
+}
+
+}  // namespace muster
