@@ -1,0 +1,47 @@
+#include <malloc.h>
+
+#include <csignal>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "proto/version.h"
+#include "spdlog/sinks/stdout_sinks.h"
+#include "spdlog/spdlog.h"
+#include "worker/engine/rank.h"
+#include "worker/tools/tool.h"
+
+namespace {
+
+constexpr const char* kUsage = R"(muster-engine holds one rank of a model. It is started by other programs:
+  muster-engine rank --socket PATH --id ID    by muster-worker
+  muster-engine tool                          by muster
+  muster-engine --version
+)";
+
+// A step frees and allocates the same activations again and again. Giving them back to the system each time would
+// fault every page in anew.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("engine"));
+  spdlog::set_pattern("%H:%M:%S.%e %l: %v");
+  // Gloo writes to sockets that an abort has shut down.
+  std::signal(SIGPIPE, SIG_IGN);
+  KeepFreedMemory();
+
+  if (arguments.size() == 5 && arguments[0] == "rank" && arguments[1] == "--socket" && arguments[3] == "--id") {
+    muster::ServeAsRank(arguments[2], arguments[4]);
+  }
+  if (arguments == std::vector<std::string>{"tool"}) return muster::ServeAsTool();
+  if (arguments == std::vector<std::string>{"--version"}) return std::printf("%s\n", muster::Version()) < 0 ? 1 : 0;
+  const bool asked = arguments == std::vector<std::string>{"--help"};
+  std::fputs(kUsage, asked ? stdout : stderr);
+  return asked ? 0 : 2;
+}

@@ -1,0 +1,169 @@
+#include "worker/engine/step_loop.h"
+
+#include <ATen/ATen.h>
+
+#include <chrono>
+#include <limits>
+
+#include "absl/strings/str_format.h"
+#include "proto/fault_point.h"
+#include "spdlog/spdlog.h"
+#include "worker/engine/job_config.h"
+#include "worker/engine/snapshotter.h"
+
+namespace muster {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// After the snapshotter's.
+constexpr size_t kStopBallot = Snapshotter::kBallots;
+constexpr std::chrono::seconds kLogPeriod{10};
+
+double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+bool IsStop(v1::Command command) {
+  return command == v1::COMMAND_STOP_TO_MEMORY || command == v1::COMMAND_STOP_TO_CHECKPOINT;
+}
+
+class StepLoop {
+ public:
+  StepLoop(WorkerLink& link, Generation& generation, RankState& state, const JobRows& rows, int64_t checkpoint_step)
+      : link_(link),
+        generation_(generation),
+        spec_(generation.spec()),
+        state_(state),
+        trainer_(*state.trainer),
+        rows_(rows),
+        snapshotter_(link, generation, checkpoint_step) {}
+
+  void Run() {
+    // This also keeps any rank from showing as STEPPING before all hold their state.
+    std::vector<double> sums = trainer_.mesh().world().Sum(Ballots());
+    started_ = Clock::now();
+    waited_before_ = generation_.monitor().waited_seconds();
+    if (!finished() && sums[kStopBallot] == 0) link_.SendPhase(v1::PHASE_STEPPING);
+    while (true) {
+      ReportStep();
+      if (finished() || sums[kStopBallot] > 0) return Stop();
+      Protect(snapshotter_.Decide(step(), sums));
+      sums = TakeStep();
+    }
+  }
+
+ private:
+  int64_t step() const { return state_.scalars.step(); }
+  bool finished() const { return step() >= rows_.total_steps; }
+  bool IsMultipleOf(int64_t period) const { return period > 0 && step() % period == 0; }
+
+  std::vector<double> Ballots() {
+    const v1::EngineDirective directive = link_.directive();
+    const auto own = snapshotter_.Ballots(directive, SecondsSince(started_));
+    std::vector<double> ballots(own.begin(), own.end());
+    ballots.push_back(IsStop(directive.command()) ? 1 : 0);
+    return ballots;
+  }
+
+  // Returns the sums of the ballots.
+  std::vector<double> TakeStep() {
+    if (FaultPoint("step")) throw std::runtime_error("a planted error");
+    trainer_.ComputeGradients(rows_.train);
+    if (FaultPoint("gradient"))
+      trainer_.Gradients(Trainer::Part::kOwned).at(0).data[0] = std::numeric_limits<float>::infinity();
+    const Clock::time_point stall = Clock::now();
+    snapshotter_.Finish();
+    stalled_seconds_ += SecondsSince(stall);
+    FaultPoint("vote");
+    const Vote vote = trainer_.CastVote(Ballots());
+    if (FaultPoint("update")) throw Interrupted("a planted loss of the vote's result");
+    state_.Apply(vote);
+    if (FaultPoint("weight")) trainer_.State(Trainer::Part::kHeld).at(0).data[0] += 1;
+
+    const int64_t in_a_row = state_.scalars.skipped_in_a_row();
+    if (state_.scalars.last_metrics().overflow() && in_a_row >= spec_.train().max_skipped_steps()) {
+      link_.SendRow(state_.scalars.last_metrics());
+      throw FatalError(absl::StrFormat("gradients were not finite in %d steps in a row, up to step %d: %s", in_a_row,
+                                       step(), trainer_.FindNonFinite()));
+    }
+    return vote.ballots;
+  }
+
+  // Also for the restored step, whose evaluation or row the failure may have cut off.
+  void ReportStep() {
+    v1::StepMetrics& metrics = *state_.scalars.mutable_last_metrics();
+    link_.Update([&](v1::RankReport& report) {
+      const double seconds = SecondsSince(started_);
+      report.set_step(step());
+      report.set_stepping_seconds(seconds);
+      report.set_busy_seconds(seconds - (generation_.monitor().waited_seconds() - waited_before_));
+      report.set_protection_seconds(snapshotter_.cost_seconds() + stalled_seconds_);
+      report.set_skipped_steps(state_.scalars.skipped_steps());
+      report.set_empty_steps(state_.scalars.empty_steps());
+    });
+    if (step() == 0) return;
+    if (rows_.eval && !metrics.has_eval_loss() && (finished() || IsMultipleOf(spec_.eval().every()))) {
+      metrics.set_eval_loss(trainer_.Evaluate(*rows_.eval).loss);
+      metrics.set_eval_perplexity(Perplexity(metrics.eval_loss()));
+      spdlog::info("step {}: evaluation loss {:.4f}", step(), metrics.eval_loss());
+    }
+    link_.SendRow(metrics);
+    if (metrics.overflow())
+      spdlog::info("step {}: skipped, since a gradient was not finite at scale {}", step(), metrics.loss_scale());
+    if (finished() || Clock::now() >= next_log_) {
+      spdlog::info("step {} of {}: loss {:.4f}, norm {:.3f}", step(), rows_.total_steps, metrics.loss(),
+                   metrics.grad_norm());
+      next_log_ = Clock::now() + kLogPeriod;
+    }
+  }
+
+  void CheckDrift() {
+    const Clock::time_point stall = Clock::now();
+    if (const std::optional<Drift> drift = FindDrift(trainer_)) throw DriftError(*drift);
+    stalled_seconds_ += SecondsSince(stall);
+  }
+
+  void Protect(const Snapshotter::Decision& decision) {
+    if (decision.checkpoint || (step() > 0 && IsMultipleOf(spec_.recovery().drift_check_every()))) CheckDrift();
+    if (decision.snapshot) snapshotter_.Begin(state_, decision.checkpoint, SecondsSince(started_));
+  }
+
+  void Save(bool checkpoint) {
+    snapshotter_.Begin(state_, checkpoint, SecondsSince(started_));
+    snapshotter_.Finish();
+  }
+
+  void Stop() {
+    CheckDrift();
+    if (finished()) {
+      const std::string digest = absl::StrFormat("%016x", WeightsDigest(trainer_));
+      link_.Update([&](v1::RankReport& report) { report.set_weights_digest(digest); });
+    }
+    const bool lacks_checkpoint = step() > snapshotter_.checkpoint_step();
+    const bool checkpoint = finished() || link_.directive().command() == v1::COMMAND_STOP_TO_CHECKPOINT;
+    Save(lacks_checkpoint && checkpoint);
+    spdlog::info("{} after step {}", finished() ? "finished" : "stopped", step());
+    link_.SendPhase(finished() ? v1::PHASE_FINISHED : v1::PHASE_STOPPED);
+    if (lacks_checkpoint && !checkpoint && link_.WaitForCommand(v1::COMMAND_STOP_TO_CHECKPOINT)) Save(true);
+  }
+
+  WorkerLink& link_;
+  Generation& generation_;
+  const v1::JobSpec& spec_;
+  RankState& state_;
+  Trainer& trainer_;
+  const JobRows& rows_;
+  Snapshotter snapshotter_;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point next_log_;
+  double waited_before_ = 0;
+  double stalled_seconds_ = 0;
+};
+
+}  // namespace
+
+void RunSteps(WorkerLink& link, Generation& generation, RankState& state, const JobRows& rows,
+              int64_t checkpoint_step) {
+  StepLoop(link, generation, state, rows, checkpoint_step).Run();
+}
+
+}  // namespace muster
