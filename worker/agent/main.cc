@@ -1,4 +1,5 @@
 // muster-worker: one on each node. docs/workers.md is its manual.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -161,6 +162,9 @@ int main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  // Keeps the pages of gRPC's receive buffers. Faulting them in again is a third of what a snapshot's transfer costs.
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  mallopt(M_TOP_PAD, 4 << 20);
   // gRPC would otherwise log each connection that ends, here and in the engines.
   setenv("GRPC_VERBOSITY", "ERROR", 0);
   const std::stop_token leave = muster::agent::WatchSignals();
