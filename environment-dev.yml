@@ -15,3 +15,8 @@ dependencies:
   - transformers=5.17
   - safetensors
   - sentencepiece
+  - seaweedfs=4
+  - prometheus
+  - grpcurl
+  - tensorboard
+  - grpcio

@@ -16,6 +16,12 @@ dependencies:
   - libhwloc=2.15
   - libhwy=1.4
   - libsentencepiece=0.2
+  - cpp-httplib=0.43
+  - prometheus-cpp=1.3
+  - aws-sdk-cpp=1.11
+  - libcrc32c=1.1
+  - openssl=3
+  - zlib
   - pcre2=10.47
   - libutf8proc=2.11
   - cxx-compiler

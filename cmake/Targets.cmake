@@ -7,6 +7,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Keeps the symbols of dependencies' headers consistent with their shared libraries, which are release builds.
 add_compile_definitions(NDEBUG)
+# Files are compiled in batches, since most of each one's time goes to the same headers and templates. So names that
+# are local to a file must still be unique within its library.
+option(CMAKE_UNITY_BUILD "Compile files in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 8)
 include_directories(${PROJECT_SOURCE_DIR})
 
 set(MUSTER_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -Werror)

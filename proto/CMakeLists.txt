@@ -20,6 +20,7 @@ endforeach()
 
 add_library(muster_contract STATIC ${generated})
 target_include_directories(muster_contract SYSTEM PUBLIC ${generated_dir})
+set_target_properties(muster_contract PROPERTIES UNITY_BUILD OFF)
 target_compile_options(muster_contract PRIVATE -O1 -w)
 target_link_libraries(muster_contract PUBLIC gRPC::grpc++ protobuf::libprotobuf absl::status absl::statusor
                       absl::strings absl::str_format absl::time absl::synchronization absl::flat_hash_map
