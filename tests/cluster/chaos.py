@@ -1,0 +1,205 @@
+"""Strikes real jobs with seeded faults, and checks each incident and each job's result.
+
+    python -m tests.cluster.chaos --faults 500 --seed 1
+
+The seed decides the layouts, the faults and their victims. The moments at which they land are up to the machine.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import math
+import random
+import re
+import shutil
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .chaos_faults import KINDS, Blow, Kind, Scene, replica_survives
+from .cli import Job, nodes, pids
+from .cluster import Cluster
+from .network import Network, why_no_namespaces
+from .specs import EXPERTS, Json, merged, tiny_job, world_size
+from .undisturbed import Undisturbed, finish
+
+LAYOUTS: dict[str, Json] = {
+    "data": {"parallel": {"data": 2}},
+    "pipeline": {"parallel": {"pipeline": 2}},
+    "tensor": {"parallel": {"tensor": 2, "sequence": True}},
+    "zero1": {"parallel": {"data": 2, "zero": 1}, "optimizer": {"type": "lamb"}},
+    "zero2": {"parallel": {"data": 2, "zero": 2}, "train": {"precision": "fp16", "loss_scale": {"window": 20}}},
+    "zero3": {"parallel": {"data": 2, "zero": 3}},
+    "experts": {"parallel": {"data": 2, "expert": 2}, "model": EXPERTS},
+    "data-pipeline": {"parallel": {"data": 2, "pipeline": 2, "schedule": "zero_bubble"}},
+    "data-tensor": {"parallel": {"data": 2, "tensor": 2}},
+    "zero3-groups": {"parallel": {"data": 4, "zero": 3, "zero_group": 2}},
+}
+WORKERS = ("a", "b", "c")
+STEPS = 600
+# No fault is begun this near the end of a job, which might finish under it.
+LAST_STEPS = 150
+
+
+@dataclass
+class Result:
+    kind: str
+    incident: Json | None
+
+
+def check_incident(job: Job, before: Json, after: Json, blow: Blow) -> Json:
+    incident: Json = after["incidents"][-1]
+    assert (incident["cause"], incident["rank"]) == (blow.cause, blow.culprit), f"{blow} gave {incident}"
+    lost = blow.lost
+    if lost is None:
+        lost = [rank for rank, node in enumerate(nodes(before)) if node not in nodes(after)]
+    replaced = [rank for rank, pid in enumerate(pids(before)) if pids(after)[rank] != pid]
+    assert replaced == lost, f"ranks {replaced} got new engines, but {lost} were lost"
+    if replica_survives(before, lost):
+        assert (incident["restored_from"], incident["steps_lost"]) == ("replica", 0), f"a replica survived: {incident}"
+        return incident
+
+    recovery = next(event for event in reversed(job.events()) if event.startswith("Recovered"))
+    found = re.search(r"from the (memory snapshots|checkpoint) of step (\d+)", recovery)
+    assert found, f"no replica survived: {recovery}"
+    step = int(found[2])
+    # A checkpoint may be committed before the snapshot that it was written from has reached its buddy.
+    newer_checkpoint = (
+        found[1] == "checkpoint" and step > before["last_snapshot_step"] and blow.cause != "engine_killed"
+    )
+    assert incident["restored_from"] == ("checkpoint" if newer_checkpoint else "snapshot"), incident
+    assert step >= before["last_snapshot_step"], f"{recovery}, but step {before['last_snapshot_step']} was secured"
+    assert incident["steps_lost"] == incident["step"] - step, f"{recovery}: {incident}"
+    return incident
+
+
+class Chaos:
+    def __init__(self, folder: Path, seed: int, kinds: Sequence[Kind] = KINDS, timeout_seconds: float = 1) -> None:
+        self.results: list[Result] = []
+        self.jobs = 0
+        self._folder = folder
+        self._generator = random.Random(seed)
+        self._timeout_seconds = timeout_seconds
+        self._undisturbed = Undisturbed(folder / "undisturbed")
+        self._kinds = list(kinds)
+        if reason := why_no_namespaces():
+            print(f"No partitions: {reason}")
+            self._kinds = [kind for kind in kinds if not kind.needs_network]
+
+    def run(self, faults: int, layouts: Sequence[str] = tuple(LAYOUTS), steps: int = STEPS) -> None:
+        """Takes the layouts in turn, with a fair share of the faults for each."""
+        for layout in itertools.cycle(self._generator.sample(layouts, len(layouts))):
+            if len(self.results) == faults:
+                return
+            self.jobs += 1
+            recovery = {"timeout_seconds": self._timeout_seconds, "max_program_errors": faults}
+            spec = tiny_job(train={"steps": steps}, checkpoint={"every": 25}, recovery=recovery)
+            spec["recovery"]["snapshot_every"] = self._generator.choice([1, 3, 5])
+            share = min(math.ceil(faults / len(layouts)), faults - len(self.results))
+            self._run_job(layout, merged(spec, LAYOUTS[layout]), share)
+
+    def _run_job(self, layout: str, spec: Json, faults: int) -> None:
+        folder = self._folder / f"job-{self.jobs}-{layout}"
+        with contextlib.ExitStack() as stack:
+            network = None if why_no_namespaces() else stack.enter_context(Network())
+            cluster = stack.enter_context(Cluster(folder, network))
+            # Any two of them are enough.
+            cluster.start_workers(*WORKERS, slots=math.ceil(world_size(spec) / 2))
+            job = cluster.submit(spec)
+            try:
+                incidents = self._strike_job(layout, cluster, job, faults)
+                outcome = finish(cluster, job)
+                assert len(job.status()["incidents"]) == incidents, "an incident came with no fault"
+            except BaseException:
+                with contextlib.suppress(AssertionError):
+                    record = {"status": job.status(), "events": job.events()}
+                    (folder / "status.json").write_text(json.dumps(record, indent=1))
+                raise
+        outcome.assert_same(self._undisturbed(spec))
+        print(f"{layout}: ended with its undisturbed digest {outcome.digest}", flush=True)
+        shutil.rmtree(folder)
+
+    def _strike_job(self, layout: str, cluster: Cluster, job: Job, faults: int) -> int:
+        """Returns how many incidents the job should have."""
+        incidents = 0
+        status = self._until_protected(cluster, job)
+        for _ in range(faults):
+            if status["step"] > status["total_steps"] - LAST_STEPS:
+                break
+            scene = Scene(cluster, status, random.Random(self._generator.random()))
+            kinds = [kind for kind in self._kinds if kind.least_nodes <= len(scene.nodes())]
+            (kind,) = scene.generator.choices(kinds, [kind.weight for kind in kinds])
+            print(f"{len(self.results) + 1:4}  {layout}, step {status['step']}: {kind.name}", flush=True)
+            blow = kind.strike(scene)
+            incident = None
+            if blow.cause:
+                incidents += 1
+                after = job.until_recovered(incidents)
+                cluster.faults.pace(cluster.engines)
+                assert len(after["incidents"]) == incidents, f"one fault gave {after['incidents'][incidents - 1 :]}"
+                incident = check_incident(job, status, after, blow)
+            blow.mend()
+            before, status = status, self._until_protected(cluster, job)
+            assert len(status["incidents"]) == incidents, f"no fault explains {status['incidents'][incidents:]}"
+            if not blow.cause:
+                assert (pids(status), status["generation"]) == (pids(before), before["generation"]), status
+            self.results.append(Result(kind.name, incident))
+        return incidents
+
+    @staticmethod
+    def _until_protected(cluster: Cluster, job: Job) -> Json:
+        """Until the next fault would be a single one: nothing is left of the last, and a new snapshot is held."""
+        cluster.until_standbys()
+        job.until("the links to heal", lambda status: not any("cannot reach" in text for text in status["warnings"]))
+        return job.until_snapshot(after=job.status()["step"])
+
+    def summary(self) -> str:
+        table = [("fault", "count", "replica", "snapshot", "checkpoint", "most steps lost", "median recovery_ms")]
+        for kind in self._kinds:
+            results = [result for result in self.results if result.kind == kind.name]
+            incidents = [result.incident for result in results if result.incident]
+            sources = [incident["restored_from"] for incident in incidents]
+            row = [kind.name, len(results), *map(sources.count, ("replica", "snapshot", "checkpoint")), "-", "-"]
+            if incidents:
+                row[-2] = max(incident["steps_lost"] for incident in incidents)
+                row[-1] = round(statistics.median(incident["recovery_ms"] for incident in incidents))
+            table.append(tuple(map(str, row)))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=500, help="how many faults in all (default: 500)")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--layout", action="append", choices=LAYOUTS, help="only this layout; may be repeated")
+    parser.add_argument("--kind", action="append", choices=[kind.name for kind in KINDS], help="only this fault")
+    parser.add_argument("--timeout", type=float, default=1, help="recovery.timeout_seconds (default: 1)")
+    flags = parser.parse_args()
+    if flags.faults < 1:
+        parser.error("--faults must be at least 1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    folder = Path(tempfile.mkdtemp(prefix="muster-chaos-"))
+    kinds = [kind for kind in KINDS if not flags.kind or kind.name in flags.kind]
+    chaos = Chaos(folder, flags.seed, kinds, flags.timeout)
+    start = time.monotonic()
+    try:
+        chaos.run(flags.faults, flags.layout or tuple(LAYOUTS))
+    except BaseException:
+        print(f"\nFAILED with seed {flags.seed}. The logs and status.json are in {folder}", file=sys.stderr)
+        raise
+    finally:
+        print(f"\n{chaos.summary()}")
+    print(f"\nPassed: {len(chaos.results)} faults in {chaos.jobs} jobs, in {time.monotonic() - start:.0f} s")
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

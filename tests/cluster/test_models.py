@@ -1,0 +1,63 @@
+"""verify, eval, generate and the example recipes."""
+
+from pathlib import Path
+
+import pytest
+
+from .cli import ROOT, Muster, metrics_file
+from .specs import STEPS, Json, tiny_job, world_size, write_job
+from .undisturbed import Undisturbed
+
+EVALUATED: Json = {"data": {"eval": ["eval.txt"]}, "eval": {"every": 40}}
+
+
+@pytest.mark.parametrize("layout", [{"data": 2}, {"pipeline": 2}, {"pipeline": 3}, {"data": 2, "pipeline": 2}], ids=str)
+def test_a_layout_matches_one_process(muster: Muster, tmp_path: Path, layout: Json) -> None:
+    spec = tiny_job(parallel=layout, model={"layers": 4, "tie_embeddings": True}, train={"global_batch": 7})
+    result = muster("verify", write_job(tmp_path, "job", spec))
+    assert (result["matches"], result["ranks"], len(result["steps"])) == (True, world_size(spec), 3)
+    for step in result["steps"]:
+        assert step["loss"] == pytest.approx(step["reference_loss"], rel=1e-4)
+        assert step["grad_norm"] == pytest.approx(step["reference_grad_norm"], rel=1e-4)
+    assert len(result["gradients"]) > 4 * 4
+    for gradient in result["gradients"]:
+        assert gradient["norm"] > 0
+        assert gradient["difference"] <= 1e-5 * gradient["norm"] + 1e-7 * result["steps"][0]["reference_grad_norm"]
+
+
+def test_evaluation_leaves_training_alone_and_agrees_everywhere(muster: Muster, undisturbed: Undisturbed) -> None:
+    plain = undisturbed(tiny_job(parallel={"data": 2}))
+    data = undisturbed(tiny_job(parallel={"data": 2}, **EVALUATED))
+    pipeline = undisturbed(tiny_job(parallel={"pipeline": 2}, **EVALUATED))
+    assert data.digest == plain.digest
+    losses = {row["step"]: row["eval_loss"] for row in data.rows if "eval_loss" in row}
+    assert list(losses) == [40, 80, 120, STEPS]
+    assert {step: pipeline.rows[step - 1]["eval_loss"] for step in losses} == pytest.approx(losses, rel=1e-4)
+
+    text = data.output_dir.parents[1] / "eval.txt"
+    offline = muster("eval", data.output_dir, "--data", text)
+    assert offline["loss"] == pytest.approx(losses[STEPS], rel=1e-5)
+    assert offline["perplexity"] == pytest.approx(data.rows[-1]["eval_perplexity"], rel=1e-4)
+    assert text.stat().st_size - offline["rows"] <= offline["tokens"] <= text.stat().st_size
+
+
+def test_generation_repeats_by_seed(muster: Muster, undisturbed: Undisturbed) -> None:
+    trained = undisturbed(tiny_job(parallel={"data": 2})).output_dir
+
+    def sample(seed: int) -> Json:
+        result: Json = muster("generate", trained, "--prompt", "the ", "--max-tokens", 24, "--seed", seed)
+        return result
+
+    first = sample(1)
+    assert first == sample(1)
+    assert first != sample(2)
+    assert first["samples"][0]["prompt_tokens"] == list(b"the ")
+    assert len(first["samples"][0]["tokens"]) == 24
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*-small.yaml")), ids=lambda path: path.stem)
+def test_a_small_recipe_trains(muster: Muster, tmp_path: Path, recipe: Path) -> None:
+    done = muster("run", recipe, "--set", f"output_dir={tmp_path / 'run'}")
+    assert (done["state"], done["incidents"]) == ("COMPLETED", [])
+    rows = metrics_file(tmp_path / "run")
+    assert rows[-1]["loss"] < rows[0]["loss"] - 1
