@@ -1,5 +1,21 @@
-find_package(GTest CONFIG REQUIRED)
+find_package(GTest CONFIG)
+if(NOT GTest_FOUND)
+  # Without a network, point -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST at a copy of its source.
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.17.0)
+  FetchContent_MakeAvailable(googletest)
+endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+muster_flavour(tensor_test FLAGS -O0 LIBRARIES dep::torch GTest::gmock
+               HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <gmock/gmock.h>)
+# Two programs, because the second forks its ranks and so must never start CUDA or ATen's threads itself.
+muster_program(kernel_tests FLAVOUR tensor_test FOLDERS worker/kernels LIBRARIES muster_tensor GTest::gmock_main)
+muster_program(training_tests FLAVOUR tensor_test FOLDERS worker/parallel worker/model worker/optim worker/train
+               LIBRARIES muster_tensor GTest::gmock_main)
+if(MUSTER_TENSOR_ONLY)
+  return()
+endif()
 
 muster_flavour(service_test FLAGS -O0 LIBRARIES muster_contract GTest::gmock
                HEADERS ${MUSTER_STANDARD_HEADERS} ${MUSTER_SERVICE_HEADERS} <gmock/gmock.h>)
@@ -9,9 +25,11 @@ muster_program(proto_tests FLAVOUR service_test FOLDERS proto LIBRARIES muster_t
 muster_program(coordinator_tests FLAVOUR service_test FOLDERS coordinator LIBRARIES muster_coordinator muster_test_support)
 muster_program(worker_tests FLAVOUR service_test FOLDERS worker/agent worker/storage
                LIBRARIES muster_worker muster_test_support)
+add_dependencies(worker_tests muster-worker)
 muster_program(data_tests FLAVOUR service_test FOLDERS worker/data LIBRARIES muster_data muster_test_support)
 muster_program(data_probe FLAVOUR service_test SOURCES interop/data_probe.cc LIBRARIES muster_data)
 muster_program(weights_tests FLAVOUR service_test FOLDERS worker/state worker/weights
                LIBRARIES muster_weights muster_test_support)
 muster_program(client_tests FLAVOUR service_test FOLDERS client LIBRARIES muster_client muster_test_support)
 add_dependencies(client_tests muster)
+muster_program(logits_probe FLAVOUR engine SOURCES interop/logits_probe.cc LIBRARIES muster_engine)

@@ -1,0 +1,32 @@
+// logits_probe WEIGHTS ID...: prints a model's fp32 logits for the ids, as a JSON array [position][vocab].
+
+#include <ATen/ATen.h>
+
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "proto/model/resolve_model.h"
+#include "worker/tools/tool.h"
+#include "worker/train/trainer.h"
+
+int main(int argc, char** argv) {
+  std::vector<int32_t> tokens;
+  for (int i = 2; i < argc; ++i) tokens.push_back(std::stoi(argv[i]));
+  muster::v1::JobSpec spec;
+  spec.mutable_model()->set_from(argv[1]);
+  muster::Faults faults;
+  muster::ApplyModelSource(&spec, &faults);
+  muster::CompleteModel(/*tokenizer_size=*/0, static_cast<int>(tokens.size()), spec.mutable_model(), &faults);
+  for (const auto& [key, message] : faults.list()) std::fprintf(stderr, "%s: %s\n", key.c_str(), message.c_str());
+  if (!faults.empty()) return 2;
+
+  muster::KeyValueCache cache;
+  const at::Tensor logits = muster::LoadForInference(spec)->Logits(tokens, 0, cache).cpu();
+  const auto values = logits.accessor<float, 2>();
+  for (int64_t position = 0; position < values.size(0); ++position) {
+    std::fputs(position == 0 ? "[[" : "],[", stdout);
+    for (int64_t id = 0; id < values.size(1); ++id) std::printf(id == 0 ? "%.9g" : ",%.9g", values[position][id]);
+  }
+  std::puts("]]");
+}
