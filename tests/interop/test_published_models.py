@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 import torch
-from harness import Muster
+from harness import Muster, Trainer
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -73,3 +73,14 @@ def test_an_export_keeps_the_weights_and_the_tokenizer(muster: Muster, published
     assert tokenizer.special_tokens_map == published.tokenizer.special_tokens_map
     assert tokenizer.chat_template == published.tokenizer.chat_template
     assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == published.model.generation_config.eos_token_id
+
+
+def test_a_new_model_exports_a_borrowed_tokenizer(
+    muster: Muster, trainer: Trainer, published: Published, tmp_path: Path
+) -> None:
+    run = trainer.run("job", model={"layers": 1, "hidden": 8, "heads": 2}, data={"tokenizer": published.folder})
+    muster("export", run.folder, "--to", tmp_path / "out")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer(TEXT).input_ids == published.tokenizer(TEXT).input_ids
+    end_tokens = {tokenizer.eos_token_id, GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id}
+    assert end_tokens == {published.tokenizer.eos_token_id}
