@@ -55,10 +55,13 @@ void WantTidying(const Job& job, std::vector<WantedChore>& wanted) {
 
 void WantMetrics(const Job& job, std::vector<WantedChore>& wanted) {
   const bool follow = !job.record.closing();
-  if (job.record.restores().empty() || job.metrics_final || (follow && job.ranks_on.empty())) return;
-  // The file alone has the rows that the database lacks: an earlier job's, or those since a backup was made.
+  if (job.record.restores().empty() || job.metrics_final) return;
   const v1::SavePoint& restore = *job.record.restores().rbegin();
-  const int64_t keep = job.rows.last_step() < restore.step() ? restore.step() : job.rows.LastMissingStep();
+  // Until it is known where the ranks stand, it is not known which rows are to stay.
+  if (follow && (!job.vouched || job.ranks_on.empty() || restore.generation() != job.generation().number())) return;
+  // The file alone has the rows that the database lacks: an earlier job's, or those since a backup was made.
+  const int64_t known = std::max(restore.step(), job.attempt.first_seen_step);
+  const int64_t keep = job.rows.last_step() < known ? known : job.rows.LastMissingStep();
   wanted.push_back({absl::StrCat(follow ? "follow " : "metrics ", restore.generation(), " ", keep),
                     [follow, keep](v1::Chore& chore) {
                       chore.mutable_copy_metrics()->set_keep_through_step(keep);

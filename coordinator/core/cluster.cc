@@ -190,6 +190,7 @@ absl::StatusOr<std::string> Cluster::Resume(const std::string& job) {
     Enqueue(*found);
   }
   record.clear_budgets();
+  record.mutable_budgets()->set_best_step(found->status().step());
   record.clear_closing();
   record.clear_rescue_tried();
   found->metrics_final = false;

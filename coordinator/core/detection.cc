@@ -91,8 +91,10 @@ double HangLimit(const Job& job, const Suspect& suspect) {
           ? attempt.ranks[suspect.rank].report.runnable()
           : std::ranges::any_of(attempt.ranks, [](const RankState& rank) { return rank.report.runnable(); });
   double limit = suspect.silent ? job.timeout() : std::max(job.timeout(), kHangSteps * job.slowest_step_seconds);
-  if (!has_stepped && !suspect.silent) limit = std::max(kLeastStartSeconds, limit * kPatience);
-  if (preparing) limit *= kPatience;
+  // An engine that is still loading is silent too.
+  const bool frozen = suspect.silent && attempt.ranks[suspect.rank].report.phase() != v1::PHASE_PREPARING;
+  if (!has_stepped && !frozen) limit = std::max(kLeastStartSeconds, limit * kPatience);
+  if (preparing && !suspect.silent) limit *= kPatience;
   return runnable ? limit * kPatience : limit;
 }
 

@@ -81,6 +81,9 @@ void NoteRestore(State& state, Job& job, v1::RestoredFrom from, int64_t step) {
   job.rows.RollBack(restore);
   job.record.set_state_in_memory(true);
   job.status().set_step(step);
+  // Steps that came with the state are not this attempt's progress.
+  Budgets& budgets = *job.record.mutable_budgets();
+  if (budgets.failures_in_a_row() == 0) budgets.set_best_step(step);
   state.decision.changes.push_back({job.id(), RollBackRows{restore}});
 }
 

@@ -123,6 +123,7 @@ void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
     attempt.last_progress = state.now;
   }
   if (report.phase() != known.phase()) {
+    if (!job.vouched && report.phase() == v1::PHASE_STEPPING) attempt.first_seen_step = report.step();
     --attempt.in_phase[known.phase()];
     ++attempt.in_phase[report.phase()];
     state.to_advance.insert(&job);

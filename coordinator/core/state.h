@@ -115,6 +115,8 @@ struct Attempt {
   std::array<int, v1::Phase_ARRAYSIZE> in_phase{};
   Uptime last_progress = 0;
   std::optional<double> connected_time;
+  // Where ranks that were already stepping stood when this process first heard of them.
+  int64_t first_seen_step = 0;
   // The first report of a failed collective, while its culprit is sought.
   std::optional<v1::RankReport> victim;
   Uptime victim_time = 0;
