@@ -1,0 +1,118 @@
+// Models of all that surrounds the coordinator: workers that follow node.proto, their engines, and a shared disk.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "muster/v1/node.pb.h"
+#include "proto/save_point.h"
+
+namespace muster::coordinator::model {
+
+struct CheckpointFolder {
+  int shards = 0;
+  bool manifest = false;
+  bool marked = false;
+  bool damaged = false;
+};
+
+struct OutputFolder {
+  std::map<v1::SavePoint, CheckpointFolder> checkpoints;
+  // The steps in metrics.jsonl.
+  std::vector<int64_t> metrics;
+};
+
+struct Disk {
+  std::map<std::string, OutputFolder> folders;
+  // While one is set, that kind of work fails with it.
+  std::string shard_error;
+  std::string manifest_error;
+  std::string survey_error;
+};
+
+struct Engine {
+  struct LiveState {
+    int64_t generation = 0;
+    int64_t step = 0;
+    // It has all that this pipeline stage needs. -1 under a layout whose state the model does not piece together.
+    int stage = -1;
+  };
+
+  std::string job;
+  v1::RankReport report;
+  std::optional<LiveState> state;
+  // The step of the last checkpoint that it knows of.
+  int64_t saved_step = 0;
+  bool dead = false;
+  bool hung = false;
+  double slowness = 1;
+};
+
+struct Worker {
+  v1::NodeInfo info;
+  bool alive = true;
+  bool frozen = false;
+  bool leaving = false;
+  v1::NodeDirective directive;
+  // By slot.
+  std::map<int, Engine> engines;
+  std::vector<v1::HeldSnapshot> snapshots;
+  std::vector<v1::ShardReport> shards;
+  std::vector<v1::StepRow> rows;
+  std::map<std::string, v1::ChoreResult> results;
+  int64_t last_report = 0;
+  int64_t last_row = 0;
+  // On the current stream.
+  int64_t last_row_sent = 0;
+  int32_t last_pid = 0;
+
+  bool working() const { return alive && !frozen; }
+  const v1::JobDirective* FindJob(const std::string& id) const;
+  void Apply(const v1::NodeUpdate& update);
+  v1::NodeReport Report();
+};
+
+class Machines {
+ public:
+  Disk disk;
+  std::map<std::string, Worker> workers;
+  std::set<std::pair<std::string, std::string>> broken_links;
+  // The calls that workers make besides Connect. They fail while the coordinator is down.
+  std::function<absl::StatusOr<v1::Sources>(const v1::GenerationId&)> find_sources;
+  std::function<absl::StatusOr<std::vector<int64_t>>(const std::string& job)> read_metrics;
+
+  // Each generation whose ranks are all there restores, takes one step or stops.
+  void Train(double seconds);
+  // Writes the worker's shards and does its chores.
+  void Work(Worker& worker);
+
+ private:
+  struct Member {
+    Worker* worker;
+    Engine* engine;
+    const v1::JobDirective* directive;
+  };
+  using Group = std::vector<Member>;
+
+  bool Linked(const Worker& a, const Worker& b) const;
+  Worker* FindByAddress(const std::string& address);
+  void TrainGroup(const Group& group, double seconds);
+  void Restore(const Group& group);
+  void Step(const Group& group, double seconds);
+  void Snapshot(const Group& group, bool checkpoint);
+  void DoChore(const Worker& worker, const v1::Chore& chore, v1::ChoreResult& result);
+
+  // By chore: a follower only appends.
+  std::map<std::string, int64_t> copied_through_;
+};
+
+std::string CheckpointPathOf(const std::string& output_dir, const v1::SavePoint& point);
+
+}  // namespace muster::coordinator::model

@@ -1,0 +1,68 @@
+// What the store keeps, without a disk, so that thousands of histories run in seconds.
+#pragma once
+
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "coordinator/core/decision.h"
+#include "proto/save_point.h"
+
+namespace muster::coordinator::model {
+
+struct MemoryStore {
+  struct Job {
+    JobRecord record;
+    std::map<v1::SavePoint, CheckpointRecord> checkpoints;
+    // The generation of each step's row.
+    std::map<int64_t, int64_t> rows;
+    std::map<int, v1::Incident> incidents;
+    std::vector<std::string> events;
+
+    void operator()(const IssueGeneration&) {}
+    void operator()(const CommitCheckpoint& commit) { (*this)(PutCheckpoint{commit.record}); }
+    void operator()(const PutCheckpoint& put) {
+      checkpoints[v1::MakeSavePoint(put.record.checkpoint().generation(), put.record.checkpoint().step())] = put.record;
+    }
+    void operator()(const ForgetCheckpoint& forget) { checkpoints.erase(forget.point); }
+    void operator()(const PutRow& row) { rows[row.metrics.step()] = row.generation; }
+    void operator()(const RollBackRows& rollback) {
+      std::erase_if(rows, [&](const auto& row) {
+        return row.first > rollback.restore.step() && row.second < rollback.restore.generation();
+      });
+    }
+    void operator()(const IncidentRecord& incident) { incidents[incident.index()] = incident.incident(); }
+    void operator()(const v1::Event& event) { events.push_back(event.message()); }
+
+    std::vector<int64_t> Steps() const {
+      std::vector<int64_t> steps;
+      for (const auto& [step, generation] : rows) steps.push_back(step);
+      return steps;
+    }
+  };
+
+  std::map<std::string, Job> jobs;
+  std::map<std::string, NodeRecord> nodes;
+
+  void Commit(const Decision& decision) {
+    for (const JobRecord& record : decision.jobs) jobs[record.status().id()].record = record;
+    for (const NodeRecord& record : decision.nodes) nodes[record.info().name()] = record;
+    for (const Change& change : decision.changes) std::visit(jobs[change.job_id], change.what);
+  }
+
+  StoredState Load() const {
+    StoredState state;
+    for (const auto& [name, record] : nodes) state.nodes.push_back(record);
+    for (const auto& [id, job] : jobs) {
+      StoredJob& stored = state.jobs.emplace_back();
+      stored.record = job.record;
+      for (const auto& [point, record] : job.checkpoints) stored.checkpoints.push_back(record);
+      for (const auto& [step, generation] : job.rows) stored.rows.Add(v1::MakeSavePoint(generation, step));
+      stored.last_row.set_step(stored.rows.last_step());
+    }
+    return state;
+  }
+};
+
+}  // namespace muster::coordinator::model

@@ -1,0 +1,166 @@
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "tests/coordinator/model/machines.h"
+
+namespace muster::coordinator::model {
+namespace {
+
+void Assign(Worker& worker, const v1::JobDirective& job, const v1::RankAssignment& seat, Engine& engine) {
+  if (std::ranges::count(job.kill_pids(), engine.report.pid()) > 0) engine.dead = true;
+  const int64_t generation = job.generation().generation();
+  const bool aborted = job.command() == v1::COMMAND_ABORT;
+  if (generation > engine.report.generation().generation() && !aborted) {
+    if (engine.dead || engine.hung) engine = {};
+    const int pid = engine.report.pid() != 0 ? engine.report.pid() : ++worker.last_pid;
+    engine.report.Clear();
+    *engine.report.mutable_generation() = job.generation();
+    engine.report.set_rank(seat.rank());
+    engine.report.set_slot(seat.slot());
+    engine.report.set_pid(pid);
+    engine.report.set_phase(v1::PHASE_CONNECTING);
+  }
+  engine.job = job.generation().job_id();
+  if (aborted && engine.report.phase() != v1::PHASE_FAILED) engine.report.set_phase(v1::PHASE_ABORTED);
+}
+
+v1::Checkpoint Describe(const std::string& output_dir, const v1::SavePoint& point) {
+  v1::Checkpoint checkpoint;
+  checkpoint.set_generation(point.generation());
+  checkpoint.set_step(point.step());
+  checkpoint.set_path(CheckpointPathOf(output_dir, point));
+  return checkpoint;
+}
+
+}  // namespace
+
+std::string CheckpointPathOf(const std::string& output_dir, const v1::SavePoint& point) {
+  return absl::StrCat(output_dir, "/checkpoints/step-", point.step(), "-gen-", point.generation());
+}
+
+const v1::JobDirective* Worker::FindJob(const std::string& id) const {
+  for (const v1::JobDirective& job : directive.jobs()) {
+    if (job.generation().job_id() == id) return &job;
+  }
+  return nullptr;
+}
+
+void Worker::Apply(const v1::NodeUpdate& update) {
+  std::erase_if(rows, [&](const v1::StepRow& row) { return row.sequence() <= update.acknowledged_row(); });
+  if (!update.has_directive()) return;
+  directive = update.directive();
+  std::map<int, Engine> before = std::exchange(engines, {});
+  for (const v1::JobDirective& job : directive.jobs()) {
+    for (const v1::RankAssignment& seat : job.ranks()) {
+      Engine& engine = engines[seat.slot()];
+      if (before[seat.slot()].job == job.generation().job_id()) engine = std::move(before[seat.slot()]);
+      Assign(*this, job, seat, engine);
+    }
+  }
+  std::erase_if(snapshots, [&](const v1::HeldSnapshot& snapshot) {
+    const v1::JobDirective* job = FindJob(snapshot.job_id());
+    return job == nullptr || snapshot.point() < job->keep_snapshots_from();
+  });
+  std::erase_if(shards, [&](const v1::ShardReport& shard) {
+    const v1::JobDirective* job = FindJob(shard.job_id());
+    return job == nullptr || shard.point().generation() != job->generation().generation() ||
+           shard.point().step() <= job->settled_step();
+  });
+  std::erase_if(results, [&](const auto& entry) {
+    return std::ranges::none_of(directive.chores(), [&](const v1::Chore& chore) { return chore.id() == entry.first; });
+  });
+  if (leaving && engines.empty() && directive.chores().empty()) alive = false;
+}
+
+v1::NodeReport Worker::Report() {
+  v1::NodeReport report;
+  *report.mutable_info() = info;
+  report.set_sequence(++last_report);
+  report.set_leaving(leaving);
+  for (const auto& [slot, engine] : engines) {
+    if (engine.report.has_generation()) *report.add_ranks() = engine.report;
+  }
+  for (const v1::HeldSnapshot& snapshot : snapshots) *report.add_snapshots() = snapshot;
+  for (const v1::ShardReport& shard : shards) *report.add_shards() = shard;
+  for (const auto& [id, result] : results) *report.add_chores() = result;
+  for (const v1::JobDirective& job : directive.jobs()) *report.add_generations() = job.generation();
+  for (const v1::StepRow& row : rows) {
+    if (row.sequence() > last_row_sent) *report.add_rows() = row;
+  }
+  last_row_sent = last_row;
+  return report;
+}
+
+void Machines::Work(Worker& worker) {
+  for (v1::ShardReport& shard : worker.shards) {
+    if (shard.written()) continue;
+    shard.set_error(disk.shard_error);
+    shard.set_written(disk.shard_error.empty());
+    const std::string& output_dir = worker.FindJob(shard.job_id())->spec().output_dir();
+    if (shard.written()) ++disk.folders[output_dir].checkpoints[shard.point()].shards;
+  }
+  for (const v1::Chore& chore : worker.directive.chores()) {
+    v1::ChoreResult& result = worker.results[chore.id()];
+    if (result.done()) continue;
+    result.set_id(chore.id());
+    result.set_done(true);
+    DoChore(worker, chore, result);
+  }
+}
+
+void Machines::DoChore(const Worker& worker, const v1::Chore& chore, v1::ChoreResult& result) {
+  OutputFolder& folder = disk.folders[chore.output_dir()];
+  if (chore.has_survey()) {
+    result.set_error(disk.survey_error);
+    for (const auto& [point, checkpoint] : folder.checkpoints) {
+      result.set_highest_generation(point.generation());
+      if (checkpoint.marked) *result.add_checkpoints() = Describe(chore.output_dir(), point);
+    }
+  } else if (chore.has_write_manifest()) {
+    const v1::SavePoint& point = chore.write_manifest().point();
+    CheckpointFolder& checkpoint = folder.checkpoints[point];
+    result.set_error(checkpoint.shards < chore.write_manifest().world_size() ? "a shard is missing"
+                                                                             : disk.manifest_error);
+    checkpoint.manifest = result.error().empty();
+    *result.add_checkpoints() = Describe(chore.output_dir(), point);
+  } else if (chore.has_mark()) {
+    const auto found = folder.checkpoints.find(chore.mark());
+    if (found == folder.checkpoints.end() || !found->second.manifest)
+      return result.set_error("the manifest is missing");
+    found->second.marked = true;
+  } else if (chore.has_remove()) {
+    folder.checkpoints.erase(chore.remove());
+  } else if (chore.has_sweep()) {
+    std::erase_if(folder.checkpoints, [&](const auto& entry) {
+      return !entry.second.marked && entry.first < chore.sweep().before() &&
+             std::ranges::count(chore.sweep().keep(), entry.first) == 0;
+    });
+  } else if (chore.has_copy_metrics()) {
+    const absl::StatusOr<std::vector<int64_t>> steps = read_metrics(chore.job_id());
+    result.set_done(steps.ok() && !chore.copy_metrics().follow());
+    if (!steps.ok()) return;
+    int64_t& kept = copied_through_.try_emplace(chore.id(), chore.copy_metrics().keep_through_step()).first->second;
+    const auto copied = [&](int64_t step) { return step > kept; };
+    std::erase_if(folder.metrics, copied);
+    std::ranges::copy_if(*steps, std::back_inserter(folder.metrics), copied);
+    if (!steps->empty()) kept = std::max(kept, steps->back());
+  } else {
+    for (const std::string& address : chore.probe_links().addresses()) {
+      const Worker* target = FindByAddress(address);
+      if (target == nullptr || !Linked(worker, *target)) result.add_unreachable(address);
+    }
+  }
+}
+
+bool Machines::Linked(const Worker& a, const Worker& b) const {
+  return broken_links.empty() || !broken_links.contains(std::minmax(a.info.name(), b.info.name()));
+}
+
+Worker* Machines::FindByAddress(const std::string& address) {
+  for (auto& [name, worker] : workers) {
+    if (worker.working() && worker.info.address() == address) return &worker;
+  }
+  return nullptr;
+}
+
+}  // namespace muster::coordinator::model

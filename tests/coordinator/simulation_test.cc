@@ -1,0 +1,364 @@
+// Seeded histories of the real core among model workers, with every kind of fault. MUSTER_SIMULATIONS sets how many.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <set>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "gmock/gmock.h"
+#include "tests/coordinator/model/world.h"
+
+namespace muster::coordinator::model {
+namespace {
+
+// Mistakes in the wiring around the core, each of which an invariant must expose.
+enum class Planted { kNone, kAnnouncesBeforeCommit, kForgetsCommittedCheckpoints, kForgetsThatJobsEnded };
+
+struct Plan {
+  int seed = 0;
+  Planted planted = Planted::kNone;
+  // Instead of crashing at random, the coordinator crashes at this half of a commit: before the first, after the
+  // first, before the second, and so on.
+  int crash_point = -1;
+};
+
+class Simulation : public World {
+ public:
+  explicit Simulation(const Plan& plan) : plan_(plan), random_(plan.seed) {}
+
+  // The invariant that broke, with the jobs' events, or nothing.
+  std::string Run() {
+    try {
+      Play();
+      return "";
+    } catch (const std::exception& broken) {
+      std::string story = absl::StrCat(broken.what(), " (seed ", plan_.seed, ", crash point ", plan_.crash_point, ")");
+      for (const auto& [id, job] : store.jobs) {
+        absl::StrAppend(&story, "\n", id, ": ", job.record.status().reason(), "\n  ",
+                        absl::StrJoin(job.events, "\n  "));
+      }
+      return story;
+    }
+  }
+
+  int crash_points() const { return crash_points_; }
+
+ private:
+  static constexpr int kFaultyTicks = 32;
+  static constexpr int kMostCalmTicks = 2000;
+  static constexpr int kSteps = 12;
+
+  // Checks `holds`, and builds no message unless it fails.
+  template <typename... Words>
+  static void Require(bool holds, const Words&... words) {
+    if (!holds) throw std::runtime_error(absl::StrCat(words...));
+  }
+
+  int Pick(size_t count) { return static_cast<int>(random_() % count); }
+  bool OneIn(int count) { return Pick(count) == 0; }
+
+  void Play() {
+    for (const char* name : {"a", "b", "c"}) StartWorker(name, 2);
+    for (int count = 1 + Pick(2); count > 0; --count) PlanJob();
+    for (int tick = 0; tick < kFaultyTicks; ++tick) {
+      if (OneIn(4)) Disturb();
+      if (OneIn(3)) Mend(std::next(workers.begin(), Pick(workers.size()))->first);
+      Live(/*restart=*/OneIn(2));
+    }
+    faulty_ = false;
+    disk.shard_error.clear();
+    broken_links.clear();
+    for (int tick = 0; !AllEnded(); ++tick) {
+      Require(tick < kMostCalmTicks, "every job finishes once faults stop");
+      for (const auto& [name, worker] : workers) Mend(name);
+      for (const auto& [id, request] : requests_) {
+        if (cluster && store.jobs.contains(id) && State(id) == v1::JOB_STATE_PAUSED) cluster->Resume(id).IgnoreError();
+      }
+      Live(/*restart=*/true);
+    }
+    for (const auto& [id, job] : store.jobs) CheckOutcome(id, job);
+  }
+
+  void PlanJob() {
+    static const std::vector<v1::JobSpec> kSpecs = {
+        SpecWith("parallel { data: 2 }"), SpecWith("parallel { data: 2 pipeline: 2 }"),
+        SpecWith("parallel { data: 3 min_data: 1 }"), SpecWith("parallel { data: 2 zero: 1 }"),
+        SpecWith("parallel { tensor: 2 }")};
+    const std::string id = absl::StrCat("job-", requests_.size());
+    v1::SubmitJobRequest& request = requests_[id];
+    request.set_request_id(id);
+    v1::JobSpec& spec = *request.mutable_spec() = kSpecs[Pick(kSpecs.size())];
+    spec.set_output_dir("/runs/" + id);
+    spec.mutable_train()->set_steps(kSteps);
+    spec.mutable_checkpoint()->set_every(2 + Pick(4));
+    spec.mutable_checkpoint()->set_keep(1 + Pick(2));
+    spec.mutable_recovery()->set_snapshot_every(Pick(4));
+  }
+
+  void Live(bool restart) {
+    if (!cluster && restart) StartCoordinator();
+    for (const auto& [id, request] : requests_) {
+      if (!cluster || acknowledged_.contains(id)) continue;
+      const absl::StatusOr<std::string> reply = cluster->Submit(request, id);
+      Require(reply.ok(), "a submit can be retried: ", reply.status().message());
+      if (FinishRound()) acknowledged_.insert(id);
+    }
+    Tick();
+    CheckCheckpoints();
+    CheckEndings();
+  }
+
+  void Disturb() {
+    auto& [name, worker] = *std::next(workers.begin(), Pick(workers.size()));
+    const std::string& job = std::next(requests_.begin(), Pick(requests_.size()))->first;
+    Engine* engine = FindEngine(job, Pick(2));
+    const bool at_work = engine != nullptr && engine->report.has_generation();
+    const int fault = Pick(14);
+    if (fault <= 1 && at_work) FailEngine(*engine, v1::FAILURE_KIND_KILLED);
+    if (fault == 2 && at_work) FailEngine(*engine, OneIn(2) ? v1::FAILURE_KIND_ERROR : v1::FAILURE_KIND_DRIFT);
+    if (fault == 3 && at_work && engine->report.phase() == v1::PHASE_STEPPING) engine->hung = true;
+    if (fault == 4 || fault == 5) worker.alive = false;
+    if (fault == 6) worker.frozen = true;
+    if (fault == 7) worker.leaving = true;
+    if (fault == 8) disk.shard_error = disk.shard_error.empty() ? "No space left on device" : "";
+    if (fault == 9) broken_links.insert({"a", "b"});
+    if (!cluster) return;
+    if (fault == 10) (OneIn(3) ? cluster->Cancel(job) : cluster->Pause(job)).IgnoreError();
+    if (fault == 11 && store.jobs.contains(job) && store.jobs[job].record.goal() == v1::JOB_STATE_PAUSED) {
+      cluster->Resume(job).IgnoreError();
+    }
+    if (fault == 12) Drain(name, /*undo=*/false);
+    if (fault == 13) {
+      v1::ResizeJobRequest request;
+      request.set_job(job);
+      *request.mutable_parallel() = requests_[job].spec().parallel();
+      request.mutable_parallel()->set_data(1 + Pick(3));
+      cluster->Resize(request).IgnoreError();
+    }
+    FinishRound();
+  }
+
+  void Drain(const std::string& name, bool undo) {
+    v1::DrainNodeRequest request;
+    request.set_node(name);
+    request.set_undo(undo);
+    cluster->Drain(request).IgnoreError();
+  }
+
+  void Mend(const std::string& name) {
+    workers[name].frozen = false;
+    if (!workers[name].alive) StartWorker(name, 2);
+    if (cluster && store.nodes.contains(name) && store.nodes[name].drained()) Drain(name, /*undo=*/true);
+  }
+
+  Fate ChooseFate() override {
+    const int fate = faulty_ ? Pick(50) : 49;
+    return fate < 1 ? Fate::kLost : fate < 7 ? Fate::kLate : fate < 10 ? Fate::kRepeated : Fate::kArrives;
+  }
+
+  bool CrashesHere() {
+    const bool chosen = crash_points_++ == plan_.crash_point;
+    return plan_.crash_point >= 0 ? chosen : faulty_ && OneIn(40);
+  }
+
+  void CarryOut(Decision& decision) override {
+    const bool commits = decision.HasWrites();
+    const bool early = plan_.planted == Planted::kAnnouncesBeforeCommit;
+    if (early) CheckAndAnnounce(decision);
+    if (commits && CrashesHere()) return KillCoordinator();
+    CheckFencing(decision);
+    if (plan_.planted == Planted::kForgetsCommittedCheckpoints) {
+      std::erase_if(decision.changes,
+                    [](const Change& change) { return std::holds_alternative<CommitCheckpoint>(change.what); });
+    }
+    if (plan_.planted == Planted::kForgetsThatJobsEnded) {
+      std::erase_if(decision.jobs, [](const JobRecord& job) { return job.status().end_time() > 0; });
+    }
+    store.Commit(decision);
+    if (!decision.jobs.empty()) CheckStoredSlots();
+    if (commits && CrashesHere()) return KillCoordinator();
+    if (!early) CheckAndAnnounce(decision);
+  }
+
+  // What the real store would refuse.
+  void CheckFencing(const Decision& decision) {
+    for (const Change& change : decision.changes) {
+      int64_t& latest = issued_[change.job_id];
+      if (const auto* issue = std::get_if<IssueGeneration>(&change.what)) {
+        Require(issue->number > std::exchange(latest, issue->number), "one live generation a job: it went back");
+      } else if (const auto* commit = std::get_if<CommitCheckpoint>(&change.what)) {
+        Require(commit->record.checkpoint().generation() == latest, "one live generation a job: an old one committed");
+        int64_t& saved = saved_step_[change.job_id];
+        saved = std::max(saved, commit->record.checkpoint().step());
+      }
+    }
+  }
+
+  void CheckAndAnnounce(const Decision& decision) {
+    for (const auto& [stream, update] : decision.updates) {
+      const auto wire = std::ranges::find_if(wires_, [&](const auto& entry) { return entry.second.stream == stream; });
+      if (update.has_directive() && wire != wires_.end()) CheckDirective(wire->first, update.directive());
+    }
+    Announce(decision);
+  }
+
+  void CheckDirective(const std::string& node, const v1::NodeDirective& directive) {
+    std::set<int> slots;
+    for (const v1::JobDirective& job : directive.jobs()) {
+      const int64_t generation = job.generation().generation();
+      Announced& announced = announced_[job.generation().job_id()];
+      Require(generation >= announced.generation, "one live generation a job: an older one was announced");
+      if (generation > announced.generation) announced = {.generation = generation};
+      Require(!announced.over || job.command() == v1::COMMAND_ABORT,
+              "one live generation a job: an aborted one is back");
+      announced.over = job.command() == v1::COMMAND_ABORT;
+      for (const v1::RankAssignment& seat : job.ranks()) {
+        Require(slots.insert(seat.slot()).second, "one owner a slot: node ", node, " was given two");
+        const std::pair place(node, seat.slot());
+        Require(announced.seats.try_emplace(seat.rank(), place).first->second == place,
+                "one live generation a job: rank ", seat.rank(), " was placed twice");
+      }
+    }
+  }
+
+  void CheckStoredSlots() const {
+    std::set<std::pair<std::string, int>> taken;
+    for (const auto& [id, job] : store.jobs) {
+      for (const Seat& seat : job.record.generation().seats()) {
+        Require(seat.node().empty() || taken.emplace(seat.node(), seat.slot()).second,
+                "one owner a slot: ", seat.node());
+      }
+    }
+  }
+
+  void CheckCheckpoints() {
+    for (const auto& [id, job] : store.jobs) {
+      const auto& on_disk = disk.folders[job.record.spec().output_dir()].checkpoints;
+      int64_t newest = 0;
+      for (const auto& [point, record] : job.checkpoints) {
+        if (record.withdrawn()) continue;
+        Require(on_disk.contains(point) && on_disk.at(point).manifest, "committed checkpoints stay: step ",
+                point.step(), " is gone from the disk");
+        newest = std::max(newest, point.step());
+      }
+      Require(newest >= saved_step_[id], "committed checkpoints stay: none has reached step ", saved_step_[id]);
+    }
+  }
+
+  // Judged by what a client would see.
+  void CheckEndings() {
+    if (!cluster) return;
+    for (const std::string& id : acknowledged_) {
+      Require(cluster->JobId(id).ok(), "an acknowledged job stays");
+      const v1::JobState state = cluster->ViewJob(id).job.state();
+      if (state >= v1::JOB_STATE_COMPLETED) ended_.try_emplace(id, state);
+      Require(!ended_.contains(id) || ended_[id] == state, "finished jobs stay finished");
+    }
+  }
+
+  void CheckOutcome(const std::string& id, const MemoryStore::Job& job) {
+    const std::string& reason = job.record.status().reason();
+    Require(State(id) != v1::JOB_STATE_FAILED || reason.starts_with("3 attempts"), "no job fails without cause");
+    if (State(id) != v1::JOB_STATE_COMPLETED) return;
+    std::vector<int64_t> steps(kSteps);
+    std::iota(steps.begin(), steps.end(), 1);
+    const OutputFolder& folder = disk.folders[job.record.spec().output_dir()];
+    Require(job.Steps() == steps, "a completed job has one row a step: ", absl::StrJoin(job.Steps(), " "));
+    Require(folder.metrics == steps, "metrics.jsonl has one row a step: ", absl::StrJoin(folder.metrics, " "));
+    const auto marked = [](const auto& entry) { return entry.second.marked; };
+    Require(std::ranges::count_if(folder.checkpoints, marked) <= job.record.spec().checkpoint().keep(),
+            "retention holds");
+    Require(saved_step_[id] == kSteps && marked(*folder.checkpoints.rbegin()),
+            "a completed job has its last checkpoint");
+  }
+
+  v1::JobState State(const std::string& id) const { return store.jobs.at(id).record.status().state(); }
+  bool AllEnded() const { return ended_.size() == requests_.size(); }
+
+  struct Announced {
+    int64_t generation = 0;
+    bool over = false;
+    std::map<int, std::pair<std::string, int>> seats;
+  };
+
+  const Plan plan_;
+  std::mt19937 random_;
+  bool faulty_ = true;
+  int crash_points_ = 0;
+  std::map<std::string, v1::SubmitJobRequest> requests_;
+  std::set<std::string> acknowledged_;
+  std::map<std::string, int64_t> issued_;
+  std::map<std::string, int64_t> saved_step_;
+  std::map<std::string, Announced> announced_;
+  std::map<std::string, v1::JobState> ended_;
+};
+
+TEST(SimulationTest, InvariantsHoldInEveryHistory) {
+  int histories = 150;
+  if (const char* asked = std::getenv("MUSTER_SIMULATIONS")) {
+    ASSERT_TRUE(absl::SimpleAtoi(asked, &histories) && histories > 0) << "MUSTER_SIMULATIONS must be a positive number";
+  }
+  std::atomic<int> next_seed = 0;
+  std::mutex mutex;
+  std::map<int, std::string> broken;
+  std::vector<std::jthread> threads(std::max(1U, std::thread::hardware_concurrency()));
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (int seed = next_seed++; seed < histories; seed = next_seed++) {
+        std::string story = Simulation({.seed = seed}).Run();
+        const std::lock_guard lock(mutex);
+        if (!story.empty()) broken[seed] = std::move(story);
+      }
+    });
+  }
+  threads.clear();
+  for (const auto& [seed, story] : broken) std::cout << story.substr(0, story.find('\n')) << '\n';
+  EXPECT_TRUE(broken.empty()) << broken.size() << " of " << histories
+                              << " broke; the first: " << broken.begin()->second;
+}
+
+TEST(SimulationTest, InvariantsHoldWithACrashAtEachCommit) {
+  for (const int seed : {1, 2}) {
+    for (int point = 0;; ++point) {
+      Simulation simulation({.seed = seed, .crash_point = point});
+      ASSERT_EQ(simulation.Run(), "");
+      if (point >= simulation.crash_points()) break;
+    }
+  }
+}
+
+void ExpectToCatch(Planted planted, std::string_view invariant) {
+  for (int seed = 0; seed < 1000; ++seed) {
+    if (Simulation({.seed = seed, .planted = planted}).Run().starts_with(invariant)) {
+      EXPECT_EQ(Simulation({.seed = seed}).Run(), "") << "the history breaks without the planted fault too";
+      return;
+    }
+  }
+  ADD_FAILURE() << "no history broke \"" << invariant << "\"";
+}
+
+TEST(SimulationTest, CatchesAnAnnouncementBeforeItsCommit) {
+  ExpectToCatch(Planted::kAnnouncesBeforeCommit, "one live generation a job");
+}
+
+TEST(SimulationTest, CatchesAStoreThatForgetsCheckpoints) {
+  ExpectToCatch(Planted::kForgetsCommittedCheckpoints, "committed checkpoints stay");
+}
+
+TEST(SimulationTest, CatchesAStoreThatForgetsThatAJobEnded) {
+  ExpectToCatch(Planted::kForgetsThatJobsEnded, "finished jobs stay finished");
+}
+
+}  // namespace
+}  // namespace muster::coordinator::model

@@ -1,0 +1,165 @@
+#include "coordinator/store/store.h"
+
+#include <string>
+#include <vector>
+
+#include "SQLiteCpp/Database.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/store/log_store.h"
+#include "gmock/gmock.h"
+#include "proto/save_point.h"
+#include "tests/support/scratch.h"
+
+namespace muster::coordinator {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+// A name that would end the statement if it were not bound.
+constexpr const char* kJob = "job'); DROP TABLE jobs; --";
+
+Change Row(int64_t generation, int64_t step) {
+  PutRow row{.generation = generation};
+  row.metrics.set_step(step);
+  row.metrics.set_loss(static_cast<double>(generation));
+  return {kJob, row};
+}
+
+Change CheckpointAt(int64_t generation, int64_t step) {
+  CommitCheckpoint commit;
+  commit.record.mutable_checkpoint()->set_generation(generation);
+  commit.record.mutable_checkpoint()->set_step(step);
+  return {kJob, commit};
+}
+
+class StoreTest : public testing::Test {
+ protected:
+  StoreTest() {
+    Decision decision{.changes = {{kJob, IssueGeneration{1}}, Row(1, 1), Row(1, 2), Row(1, 3), CheckpointAt(1, 2)}};
+    decision.jobs.emplace_back().mutable_status()->set_id(kJob);
+    decision.nodes.emplace_back().mutable_info()->set_name("a");
+    Must(store_->Commit(decision));
+  }
+
+  std::vector<double> Losses(int64_t after_step = 0, int limit = 0) {
+    const v1::ListMetricsResponse response = Must(store_->ListMetrics(kJob, after_step, limit));
+    std::vector<double> losses;
+    for (const v1::StepMetrics& row : response.metrics()) losses.push_back(row.loss());
+    return losses;
+  }
+
+  ScratchDir dir_;
+  std::unique_ptr<Store> store_ = Must(Store::Open(dir_ / "state"));
+};
+
+TEST_F(StoreTest, HasEverythingAfterAReopen) {
+  store_.reset();
+  store_ = Must(Store::Open(dir_ / "state"));
+  const StoredState state = Must(store_->Load());
+  ASSERT_EQ(state.jobs.size(), 1);
+  EXPECT_EQ(state.jobs[0].record.status().id(), kJob);
+  EXPECT_EQ(state.jobs[0].checkpoints.at(0).checkpoint().step(), 2);
+  EXPECT_EQ(state.jobs[0].last_row.step(), 3);
+  EXPECT_EQ(state.nodes.at(0).info().name(), "a");
+}
+
+TEST_F(StoreTest, RefusesASecondOpen) {
+  EXPECT_THAT(Store::Open(dir_ / "state"), FailsWith(absl::StatusCode::kFailedPrecondition, "another coordinator"));
+}
+
+TEST_F(StoreTest, RefusesANewerVersionAndAFileThatIsNoDatabase) {
+  store_.reset();
+  SQLite::Database(dir_ / "state/coordinator.db", SQLite::OPEN_READWRITE).exec("PRAGMA user_version = 99");
+  EXPECT_THAT(Store::Open(dir_ / "state"), FailsWith(absl::StatusCode::kFailedPrecondition, "schema version 99"));
+  dir_.Write("other/coordinator.db", std::string(4096, 'x'));
+  EXPECT_THAT(Store::Open(dir_ / "other"), FailsWith(absl::StatusCode::kUnavailable, "other/coordinator.db"));
+}
+
+TEST_F(StoreTest, AStaleGenerationUndoesItsWholeTransaction) {
+  EXPECT_THAT(store_->Commit({.changes = {Row(1, 4), {kJob, IssueGeneration{1}}}}),
+              FailsWith(absl::StatusCode::kAborted, "cannot issue generation 1"));
+  EXPECT_THAT(store_->Commit({.changes = {Row(1, 4), {kJob, IssueGeneration{2}}, CheckpointAt(1, 4)}}),
+              FailsWith(absl::StatusCode::kAborted, "its latest is 2"));
+  EXPECT_THAT(Losses(), ElementsAre(1, 1, 1));
+  EXPECT_TRUE(store_->Commit({.changes = {CheckpointAt(1, 4)}}).ok());
+}
+
+TEST_F(StoreTest, ARollbackReplacesTheRowsAfterIt) {
+  Must(store_->Commit({.changes = {{kJob, RollBackRows{v1::MakeSavePoint(2, 1)}}, Row(2, 2)}}));
+  EXPECT_THAT(Losses(), ElementsAre(1, 2));
+  EXPECT_THAT(Losses(1), ElementsAre(2));
+  EXPECT_THAT(Losses(0, 1), ElementsAre(1));
+  EXPECT_THAT(store_->ListMetrics(kJob, 0, -1), FailsWith(absl::StatusCode::kInvalidArgument, "limit"));
+}
+
+TEST_F(StoreTest, EventsComeInPages) {
+  Must(store_->Commit({.changes = std::vector<Change>(Store::kMostEvents + 1, {kJob, v1::Event()})}));
+  const v1::ListEventsResponse first = Must(store_->ListEvents(kJob, 0));
+  ASSERT_EQ(first.events_size(), Store::kMostEvents);
+  EXPECT_EQ(Must(store_->ListEvents(kJob, first.events().rbegin()->id())).events_size(), 1);
+}
+
+TEST_F(StoreTest, ABackupOpensAsAStateFolderAndMissesLaterChanges) {
+  const Fd copy = Must(store_->Backup());
+  Must(store_->Commit({.changes = {Row(1, 4)}}));
+  dir_.Write("restored/coordinator.db", Must(ReadFile(absl::StrCat("/proc/self/fd/", copy.get()))));
+  store_ = Must(Store::Open(dir_ / "restored"));
+  EXPECT_THAT(Losses(), ElementsAre(1, 1, 1));
+}
+
+class LogStoreTest : public testing::Test {
+ protected:
+  void Append(const std::string& job, int64_t sequence, int rank, const std::string& text) {
+    v1::AppendLogsRequest batch;
+    batch.set_node("a");
+    batch.set_job_id(job);
+    batch.set_sequence(sequence);
+    v1::LogLine& line = *batch.add_lines();
+    line.set_rank(rank);
+    line.set_time(static_cast<double>(sequence));
+    line.set_text(text);
+    Must(logs_->Append(batch));
+  }
+
+  std::vector<std::string> Lines(const std::string& job, std::optional<int> rank = {}, int64_t cursor = 0) {
+    const v1::ReadLogsResponse response = Must(logs_->Read(job, rank, cursor));
+    std::vector<std::string> lines;
+    for (const v1::LogLine& line : response.lines()) lines.push_back(line.text().substr(0, 5));
+    return lines;
+  }
+
+  ScratchDir dir_;
+  std::unique_ptr<LogStore> logs_ = Must(LogStore::Open(dir_.path(), {.job_bytes = 2500, .total_bytes = 3500}));
+};
+
+TEST_F(LogStoreTest, DropsARepeatedBatchAndReadsByRankAndCursor) {
+  Append("j", 1, 0, "one");
+  Append("j", 1, 0, "one");
+  const int64_t cursor = Must(logs_->Read("j", {}, 0)).cursor();
+  Append("j", 2, 1, "two");
+  EXPECT_THAT(Lines("j"), ElementsAre("one", "two"));
+  EXPECT_THAT(Lines("j", 0), ElementsAre("one"));
+  EXPECT_THAT(Lines("j", {}, cursor), ElementsAre("two"));
+  EXPECT_THAT(Lines("other"), IsEmpty());
+}
+
+TEST_F(LogStoreTest, DropsTheOldestLinesPastEitherLimit) {
+  for (const char letter : {'a', 'b', 'c'}) Append("j", letter, 0, std::string(1000, letter));
+  EXPECT_THAT(Lines("j"), ElementsAre("bbbbb", "ccccc"));
+  for (const char letter : {'d', 'e'}) Append("k", letter, 0, std::string(1000, letter));
+  EXPECT_THAT(Lines("j"), ElementsAre("ccccc"));
+  EXPECT_THAT(Lines("k"), ElementsAre("ddddd", "eeeee"));
+}
+
+TEST_F(LogStoreTest, AnIncidentGetsItsCulpritsLinesFromBeforeIt) {
+  for (const int time : {1, 2, 3, 4}) Append("j", time, time == 2 ? 0 : 1, absl::StrCat("at ", time));
+  v1::Incident incident;
+  incident.set_rank(1);
+  incident.set_time(3);
+  Must(logs_->FillTail("j", incident));
+  EXPECT_THAT(incident.log_tail(), ElementsAre("at 1", "at 3"));
+}
+
+}  // namespace
+}  // namespace muster::coordinator
