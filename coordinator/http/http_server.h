@@ -1,0 +1,39 @@
+// The coordinator's HTTP side: the dashboard, the JSON routes and Prometheus' /metrics. It only reads.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/channel.h"
+
+namespace muster::coordinator {
+
+class Authenticator;
+class LogStore;
+class Loop;
+class Store;
+
+// What the routes read. All of it must outlive the server.
+struct HttpSources {
+  std::filesystem::path state_dir;
+  Loop& loop;
+  Store& store;
+  LogStore& logs;
+  Authenticator& authenticator;
+};
+
+// It serves until it is destroyed. routes.h lists what it serves.
+class HttpServer {
+ public:
+  // Listens on HOST:PORT, with TLS if that is enabled. It fails if another process has the port.
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const std::string& listen, const Tls& tls,
+                                                           const HttpSources& sources);
+  virtual ~HttpServer() = default;
+
+  // HOST:PORT, with port 0 replaced by the one that was bound.
+  virtual const std::string& address() const = 0;
+};
+
+}  // namespace muster::coordinator
