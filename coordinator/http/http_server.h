@@ -13,6 +13,7 @@ namespace muster::coordinator {
 class Authenticator;
 class LogStore;
 class Loop;
+class StatusCache;
 class Store;
 
 // What the routes read. All of it must outlive the server.
@@ -22,6 +23,7 @@ struct HttpSources {
   Store& store;
   LogStore& logs;
   Authenticator& authenticator;
+  StatusCache& status;
 };
 
 // It serves until it is destroyed. routes.h lists what it serves.
