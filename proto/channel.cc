@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "grpcpp/create_channel.h"
@@ -23,6 +24,7 @@
 #include "proto/files.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
+#include "proto/tls.h"
 
 namespace muster {
 namespace {
@@ -50,6 +52,34 @@ fs::path XdgFolder(const char* variable, std::string_view below_home) {
 
 bool IsUnixAddress(std::string_view address) {
   return address.starts_with("unix:") || address.starts_with("unix-abstract:");
+}
+
+// It looks nothing up, so a name other than localhost never counts.
+bool IsLoopbackAddress(std::string_view address) {
+  const std::string host(address.substr(0, address.rfind(':')));
+  return host == "localhost" || host == "[::1]" || (host.starts_with("127.") && IsIpAddress(host));
+}
+
+absl::Status CheckAddressForm(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  int port = 0;
+  if (IsUnixAddress(address) || (colon != std::string::npos && colon > 0 &&
+                                 absl::SimpleAtoi(address.substr(colon + 1), &port) && port >= 0 && port <= 65535)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("cannot listen on '", address, "': give HOST:PORT, such as ", kDefaultCoordinatorAddress));
+}
+
+std::shared_ptr<grpc::ChannelCredentials> ChannelCredentialsFor(const Tls& tls) {
+  return tls.enabled() ? grpc::SslCredentials({.pem_root_certs = tls.authority}) : grpc::InsecureChannelCredentials();
+}
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Tls& tls) {
+  if (!tls.enabled()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back({.private_key = tls.key, .cert_chain = tls.certificate});
+  return grpc::SslServerCredentials(options);
 }
 
 // gRPC sends call credentials only over TLS, so an interceptor adds the token.
@@ -131,18 +161,59 @@ absl::StatusOr<std::string> ReadToken(const fs::path& file) {
   return token;
 }
 
+absl::StatusOr<std::string> DrawToken() {
+  std::string random(32, '\0');
+  if (getentropy(random.data(), random.size()) != 0) return FileError("cannot draw", "a random token");
+  return absl::BytesToHexString(random);
+}
+
 absl::StatusOr<std::string> ReadOrCreateToken(const fs::path& file) {
   absl::StatusOr<std::string> existing = ReadToken(file);
   if (!absl::IsNotFound(existing.status())) return existing;
-  std::string random(32, '\0');
-  if (getentropy(random.data(), random.size()) != 0) return FileError("cannot draw a token for", file);
-  const std::string token = absl::BytesToHexString(random);
+  ASSIGN_OR_RETURN(const std::string token, DrawToken());
   RETURN_IF_ERROR(MakeFolders(file.parent_path(), 0700));
   RETURN_IF_ERROR(ReplaceFile(file, token + "\n", 0600));
   return token;
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std::string& token) {
+absl::StatusOr<Tls> LoadTls(std::string_view flag, bool serves) {
+  const std::string folder = flag.empty() ? EnvironmentValue("MUSTER_TLS_DIR") : std::string(flag);
+  if (folder.empty()) return Tls{};
+  return ReadTlsFolder(folder, serves);
+}
+
+absl::Status CheckListenAddress(const std::string& address, const Tls& tls, bool insecure) {
+  RETURN_IF_ERROR(CheckAddressForm(address));
+  if (tls.enabled() || insecure || IsUnixAddress(address) || IsLoopbackAddress(address)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("listening on ", address,
+                   " without TLS would send tokens over the network in the clear. Give --tls-dir, for which `muster "
+                   "tls init` makes a folder, or --insecure if you trust that network"));
+}
+
+std::string TlsAdvice(std::string_view error, const Tls& tls) {
+  // gRPC tells these apart only in words.
+  const auto mentions = [&](auto... words) { return (absl::StrContainsIgnoreCase(error, words) || ...); };
+  if (!tls.enabled()) {
+    if (!mentions("failed to connect") || !mentions("socket closed", "connection reset", "end of TCP stream"))
+      return "";
+    return "it hung up at once, as a server with TLS does to a caller without. Give --tls-dir or set MUSTER_TLS_DIR";
+  }
+  if (mentions("not in peer certificate", "hostname verification")) {
+    return "its certificate is not for that name or address. Use one that it lists, or add this one with `muster tls "
+           "issue`";
+  }
+  if (mentions("certificate verify failed", "certificate_verify_failed")) {
+    return "its certificate has expired or is from another authority. The ca.crt in --tls-dir must be the one that "
+           "the server has";
+  }
+  if (mentions("handshake")) {
+    return "it does not seem to speak TLS. Start it with --tls-dir, or leave out --tls-dir and MUSTER_TLS_DIR here";
+  }
+  return "";
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std::string& token, const Tls& tls) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -159,31 +230,31 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std
 
   std::vector<std::unique_ptr<rpc::ClientInterceptorFactoryInterface>> interceptors;
   if (!token.empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(token));
-  return rpc::CreateCustomChannelWithInterceptors(address, grpc::InsecureChannelCredentials(), arguments,
+  return rpc::CreateCustomChannelWithInterceptors(address, ChannelCredentialsFor(tls), arguments,
                                                   std::move(interceptors));
 }
 
-grpc::Status CheckToken(const grpc::ServerContextBase& context, std::string_view token) {
+absl::StatusOr<std::string_view> BearerToken(const grpc::ServerContextBase& context) {
   const auto& metadata = context.client_metadata();
-  const auto header = metadata.find(kTokenKey);
-  if (header == metadata.end()) {
-    return {grpc::StatusCode::UNAUTHENTICATED, "the call has no token; send `authorization: Bearer TOKEN`"};
+  if (const auto header = metadata.find(kTokenKey); header != metadata.end()) {
+    const std::string_view value(header->second.data(), header->second.size());
+    if (absl::StartsWithIgnoreCase(value, kTokenScheme)) return value.substr(kTokenScheme.size());
   }
-  if (token.empty() ||
-      !EqualInConstantTime({header->second.data(), header->second.size()}, absl::StrCat(kTokenScheme, token))) {
+  return absl::UnauthenticatedError("the call has no token; send `authorization: Bearer TOKEN`");
+}
+
+grpc::Status CheckToken(const grpc::ServerContextBase& context, std::string_view token) {
+  const absl::StatusOr<std::string_view> given = BearerToken(context);
+  if (!given.ok()) return ToGrpc(given.status());
+  if (token.empty() || !EqualInConstantTime(*given, token)) {
     return {grpc::StatusCode::UNAUTHENTICATED, "the token is wrong"};
   }
   return grpc::Status::OK;
 }
 
-absl::StatusOr<RunningServer> StartServer(const std::string& address, const std::vector<grpc::Service*>& services) {
-  const size_t colon = address.rfind(':');
-  int port = 0;
-  if (!IsUnixAddress(address) && (colon == std::string::npos || colon == 0 ||
-                                  !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > 65535)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("cannot listen on '", address, "': give HOST:PORT, such as ", kDefaultCoordinatorAddress));
-  }
+absl::StatusOr<RunningServer> StartServer(const std::string& address, const std::vector<grpc::Service*>& services,
+                                          const Tls& tls) {
+  RETURN_IF_ERROR(CheckAddressForm(address));
   static std::once_flag plugins;
   std::call_once(plugins, [] {
     grpc::EnableDefaultHealthCheckService(true);
@@ -195,7 +266,8 @@ absl::StatusOr<RunningServer> StartServer(const std::string& address, const std:
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  int port = 0;
+  builder.AddListeningPort(address, ServerCredentialsFor(tls), &port);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) {
@@ -203,8 +275,9 @@ absl::StatusOr<RunningServer> StartServer(const std::string& address, const std:
                                              : "another process has the port, or the host is not this machine";
     return absl::UnavailableError(absl::StrCat("cannot listen on ", address, ": ", why));
   }
-  return RunningServer{std::move(server),
-                       IsUnixAddress(address) ? address : absl::StrCat(address.substr(0, colon + 1), port)};
+  return RunningServer{std::move(server), IsUnixAddress(address)
+                                              ? address
+                                              : absl::StrCat(address.substr(0, address.rfind(':') + 1), port)};
 }
 
 }  // namespace muster
