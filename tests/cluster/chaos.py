@@ -160,7 +160,7 @@ class Chaos:
         return job.until_snapshot(after=job.status()["step"])
 
     def summary(self) -> str:
-        table = [("fault", "count", "replica", "snapshot", "checkpoint", "most steps lost", "median recovery_ms")]
+        table = [["fault", "count", "replica", "snapshot", "checkpoint", "most steps lost", "median recovery_ms"]]
         for kind in self._kinds:
             results = [result for result in self.results if result.kind == kind.name]
             incidents = [result.incident for result in results if result.incident]
@@ -169,7 +169,7 @@ class Chaos:
             if incidents:
                 row[-2] = max(incident["steps_lost"] for incident in incidents)
                 row[-1] = round(statistics.median(incident["recovery_ms"] for incident in incidents))
-            table.append(tuple(map(str, row)))
+            table.append(list(map(str, row)))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)
 

@@ -56,7 +56,7 @@ class Faults:
         """Lets these engines take one step a period, until `release`.
 
         Each freezes itself in every step and is woken from here. The period grows from `first` to `slowest` with each
-        step, so that a job of 150 steps starts briskly and still lasts half a minute.
+        step, so that a job of 100 steps starts briskly and still lasts a quarter of a minute.
         """
         self.release()
         released = threading.Event()
@@ -64,7 +64,7 @@ class Faults:
         def run(period: float) -> None:
             while not released.wait(period):
                 if self._allow_step(engines()):
-                    period = min(slowest, period * 1.04)
+                    period = min(slowest, period * 1.06)
 
         self._allow_step(engines())
         self._pacer = threading.Thread(target=run, args=(first,), daemon=True), released

@@ -7,7 +7,7 @@ from typing import Any
 
 type Json = dict[str, Any]
 
-STEPS = 150
+STEPS = 100
 EXPERTS: Json = {"family": "qwen3_moe", "moe": {"experts": 4, "top_k": 2, "ffn": 16, "balance_loss": 0.01}}
 
 

@@ -100,13 +100,13 @@ def test_a_failing_write_is_shown_and_retried_and_prunes_nothing(cluster: Cluste
 
 def test_retention_keeps_the_last_few_and_every_nth(cluster: Cluster, undisturbed: Undisturbed) -> None:
     cluster.start_workers("a")
-    job = cluster.submit(tiny_job(checkpoint={"every": 10, "keep": 2, "keep_every": 60}), paced=False)
+    job = cluster.submit(tiny_job(checkpoint={"every": 10, "keep": 2, "keep_every": 30}), paced=False)
     outcome = finish(cluster, job)
     outcome.assert_same(undisturbed(tiny_job()))
 
     # A busy writer puts a checkpoint off, so the steps are those that were in fact committed.
     committed = [int(event.split()[-1]) for event in job.events() if event.startswith("Committed the checkpoint")]
-    milestones = {min(step for step in committed if step >= multiple) for multiple in (60, 120)}
+    milestones = {min(step for step in committed if step >= multiple) for multiple in (30, 60, 90)}
     expected = sorted(milestones | set(committed[-2:]))
     assert len(expected) < len(committed)
     assert [saved["step"] for saved in job("checkpoints")] == expected

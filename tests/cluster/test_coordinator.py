@@ -63,6 +63,7 @@ def test_an_old_backup_cannot_reissue_a_generation(cluster: Cluster, undisturbed
     newest = job.until_checkpoint(after=job.status()["step"])
 
     cluster.kill(COORDINATOR)
+    copied = (Path(newest["output_dir"]) / "metrics.jsonl").read_text().count("\n")
     for file in cluster.state_dir.glob("coordinator.db*"):
         file.unlink()
     shutil.copy(copy, cluster.state_dir / "coordinator.db")
@@ -73,7 +74,13 @@ def test_an_old_backup_cannot_reissue_a_generation(cluster: Cluster, undisturbed
     )
     assert adopted["step"] >= newest["step"]
     assert pids(adopted) == pids(newest)
-    Outcome.of(cluster.finish(job)).assert_same(undisturbed(DATA))
+    outcome, expected = Outcome.of(cluster.finish(job)), undisturbed(DATA)
+    assert outcome.digest == expected.digest
+    # Rows that only the discarded database had are gone with it.
+    steps = [row["step"] for row in outcome.rows]
+    assert steps == sorted(set(steps))
+    assert set(steps) >= {*range(1, copied + 1), *range(adopted["step"], STEPS + 1)}
+    assert all(row["loss"] == expected.rows[row["step"] - 1]["loss"] for row in outcome.rows)
 
 
 def run_daemon(cluster: Cluster, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:

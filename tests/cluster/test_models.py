@@ -31,7 +31,7 @@ def test_evaluation_leaves_training_alone_and_agrees_everywhere(muster: Muster, 
     pipeline = undisturbed(tiny_job(parallel={"pipeline": 2}, **EVALUATED))
     assert data.digest == plain.digest
     losses = {row["step"]: row["eval_loss"] for row in data.rows if "eval_loss" in row}
-    assert list(losses) == [40, 80, 120, STEPS]
+    assert list(losses) == [40, 80, STEPS]
     assert {step: pipeline.rows[step - 1]["eval_loss"] for step in losses} == pytest.approx(losses, rel=1e-4)
 
     text = data.output_dir.parents[1] / "eval.txt"
