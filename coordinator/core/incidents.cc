@@ -128,6 +128,9 @@ void OpenIncident(State& state, Job& job, v1::Incident incident, bool fatal) {
   }
   if (Node* node = state.FindNode(incident.node()); node != nullptr && !fatal) ChargeNode(state, job, *node);
   if (ends_attempt) {
+    // A save that only lost a machine may still succeed on those that are left.
+    const bool machine_loss = !IsProgramError(incident.cause()) && incident.cause() != v1::CAUSE_COLLECTIVE_FAILED;
+    if (machine_loss && spent.empty()) job.record.clear_rescue_tried();
     EndGeneration(state, job);
     state.SetState(job, v1::JOB_STATE_RECOVERING, incident.detail());
   }

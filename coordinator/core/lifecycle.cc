@@ -125,7 +125,9 @@ void ConsiderResize(State& state, Job& job) {
 
 void ChooseCommand(State& state, Job& job) {
   const GenerationRecord& generation = job.generation();
-  if (generation.command() == v1::COMMAND_STOP_TO_CHECKPOINT || generation.finished()) return;
+  // A stop to memory is never turned into a save, which would need engines that have stopped to stay alive. A rescue
+  // follows it instead.
+  if (generation.command() != v1::COMMAND_RUN || generation.finished()) return;
   const Node* departing = DepartingNode(job);
   if (job.has_goal() || departing != nullptr) {
     // Ranks that are still starting, and hold nothing new, need not finish starting.
@@ -136,7 +138,7 @@ void ChooseCommand(State& state, Job& job) {
                      job.has_goal() ? "to save a checkpoint"
                                     : absl::StrCat("to save a checkpoint and leave node ", departing->name()));
   }
-  if (generation.command() == v1::COMMAND_RUN && generation.reached_running()) ConsiderResize(state, job);
+  if (generation.reached_running()) ConsiderResize(state, job);
 }
 
 void BeginClosing(State& state, Job& job) {

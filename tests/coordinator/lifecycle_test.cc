@@ -9,7 +9,7 @@ using PlacementTest = Story;
 TEST_F(PlacementTest, WaitsForAllItsSlotsAndSaysWhy) {
   StartWorkers({"a"}, 2);
   Must(TrySubmit("parallel { data: 2 pipeline: 2 }"));
-  Run(2);
+  RunFor(2);
   EXPECT_EQ(Job().state(), v1::JOB_STATE_PENDING);
   EXPECT_THAT(Job().reason(), HasSubstr("needs 4 CPU slots and can have 2"));
   EXPECT_EQ(cluster->ViewNode("a").free_slots(), 2);
@@ -37,7 +37,7 @@ TEST_F(PlacementTest, AWaitingJobStartsWhenAnotherEnds) {
   StartWorkers({"a"});
   StartJob("train { steps: 20 }", 1);
   Must(TrySubmit("output_dir: '/runs/other'"));
-  Run(1);
+  RunFor(1);
   EXPECT_THAT(Job().reason(), HasSubstr("node a runs job-1"));
   RunToStep(1);
   EXPECT_EQ(cluster->ViewJob("job-1").job.state(), v1::JOB_STATE_COMPLETED);
@@ -46,7 +46,7 @@ TEST_F(PlacementTest, AWaitingJobStartsWhenAnotherEnds) {
 TEST_F(PlacementTest, AGpuJobDoesNotTakeCpuSlots) {
   StartWorkers({"a"});
   Must(TrySubmit("resources { device: DEVICE_CUDA }"));
-  Run(1);
+  RunFor(1);
   EXPECT_THAT(Job().reason(), HasSubstr("needs 1 GPU slot and can have 0"));
 }
 
@@ -123,7 +123,7 @@ TEST_F(StopTest, CancellingAWaitingJobSavesWhatItsSurvivorHolds) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }");
   workers["b"].alive = false;
-  Run(2);
+  RunFor(2);
   Must(cluster->Cancel(id));
   RunToState(v1::JOB_STATE_CANCELLED);
   EXPECT_EQ(Job().last_checkpoint_step(), 15);
@@ -134,7 +134,7 @@ TEST_F(StopTest, WithNoNodeLeftItEndsAnywayAndSaysSo) {
   StartWorkers({"a"});
   StartJob("");
   workers["a"].alive = false;
-  Run(4);
+  RunFor(4);
   Must(cluster->Cancel(id));
   RunToState(v1::JOB_STATE_CANCELLED);
   EXPECT_THAT(Job().reason(), HasSubstr("steps 11 to 15 could not be saved"));
@@ -145,7 +145,7 @@ TEST_F(StopTest, ASecondCancelEndsAJobWhoseSaveKeepsFailing) {
   StartJob("");
   disk.shard_error = "No space left on device";
   Must(cluster->Cancel(id));
-  Run(10);
+  RunFor(10);
   EXPECT_EQ(Job().state(), v1::JOB_STATE_RUNNING);
   Must(cluster->Cancel(id));
   FinishRound();
@@ -169,7 +169,7 @@ TEST_F(StopTest, TheLastWorkerLeavesOnlyOnceItsCheckpointIsMarked) {
   StartJob("");
   workers["a"].leaving = true;
   RunUntil([&] { return !workers["a"].alive; });
-  Run(5);
+  RunFor(5);
   EXPECT_EQ(Job().last_checkpoint_step(), Job().step());
   EXPECT_TRUE(Folder().checkpoints.rbegin()->second.marked);
   EXPECT_THAT(Job().reason(), HasSubstr("waiting for slots"));
@@ -181,7 +181,7 @@ TEST_F(StopTest, ResizesFromMemoryOnceTheSlotsExist) {
   StartJob("checkpoint { every: 0 }");
   EXPECT_THAT(Resize("parallel { tensor: 3 }"), FailsWith(absl::StatusCode::kInvalidArgument, "tensor"));
   Must(Resize("parallel { pipeline: 2 }"));
-  Run(2);
+  RunFor(2);
   EXPECT_EQ(Job().generation(), 1);
   EXPECT_THAT(Job().reason(), HasSubstr("until there are slots for pipeline 2"));
 
@@ -189,6 +189,19 @@ TEST_F(StopTest, ResizesFromMemoryOnceTheSlotsExist) {
   RunToGeneration(2);
   EXPECT_EQ(Rank(0).report.restored_from(), v1::RESTORED_FROM_SNAPSHOT);
   EXPECT_THAT(StepsOnDisk(), IsEmpty());
+}
+
+TEST_F(StopTest, APauseDuringAResizeIsSavedThoughAStoppedEngineDies) {
+  StartWorkers({"a", "b"});
+  StartJob("parallel { data: 2 }");
+  Must(Resize("parallel { data: 1 }"));
+  Exchange();
+  Train(kTickSeconds);
+  Must(cluster->Pause(id));
+  Exchange();
+  Fail(1, v1::FAILURE_KIND_KILLED);
+  RunToState(v1::JOB_STATE_PAUSED);
+  EXPECT_EQ(Job().last_checkpoint_step(), 15);
 }
 
 TEST_F(StopTest, ShrinksAroundItsSurvivorsAndGrowsBack) {

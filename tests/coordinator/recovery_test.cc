@@ -25,7 +25,7 @@ TEST_F(RecoveryTest, AClosedStreamAloneIsNoDeath) {
   StartJob("parallel { data: 2 }");
   BreakStream("b");
   FinishRound();
-  Run(3);
+  RunFor(3);
   EXPECT_EQ(Job().generation(), 1);
 }
 
@@ -62,7 +62,7 @@ TEST_F(RecoveryTest, ASilentNodeIsReplacedAndCommitsNothingWhenItThaws) {
   EXPECT_EQ(Incidents()[0].cause(), v1::CAUSE_NODE_SILENT);
 
   workers["a"].frozen = false;
-  Run(1);
+  RunFor(1);
   EXPECT_THAT(ListedSteps(), ElementsAre(10));
   EXPECT_THAT(workers["a"].engines, IsEmpty());
   EXPECT_EQ(cluster->ViewNode("a").state(), v1::NODE_STATE_READY);
@@ -74,7 +74,7 @@ TEST_F(RecoveryTest, AStalledCoordinatorBlamesNobody) {
   now += absl::Minutes(5);
   cluster->SetTime(now);
   FinishRound();
-  Run(2);
+  RunFor(2);
   EXPECT_THAT(Incidents(), IsEmpty());
 }
 
@@ -82,7 +82,7 @@ TEST_F(RecoveryTest, SurvivorsKeepTheirSlotsWhileItWaits) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }");
   workers["b"].alive = false;
-  Run(30);
+  RunFor(30);
   EXPECT_EQ(Job().state(), v1::JOB_STATE_RECOVERING);
   EXPECT_THAT(Job().reason(), HasSubstr("node b is gone"));
   EXPECT_EQ(workers["a"].directive.jobs(0).command(), v1::COMMAND_ABORT);
@@ -158,7 +158,7 @@ TEST_F(RecoveryTest, WithNoSpareItWaitsForTheLinkToHeal) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }");
   broken_links.insert({"a", "b"});
-  Run(20);
+  RunFor(20);
   EXPECT_THAT(Job().reason(), HasSubstr("node a cannot reach node b"));
   broken_links.clear();
   Recover();
@@ -243,7 +243,7 @@ TEST_F(RestartTest, AdoptsRunningRanksAndWhatTheyDidMeanwhile) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }");
   KillCoordinator();
-  Run(5);
+  RunFor(5);
   StartCoordinator();
   RunToStep(45);
   EXPECT_EQ(Job().generation(), 1);
@@ -306,9 +306,9 @@ TEST_F(RestartTest, RanksOfAnUnknownJobLiveUntilTheGracePeriodEnds) {
   KillCoordinator();
   store = {};
   StartCoordinator();
-  Run(2);
+  RunFor(2);
   EXPECT_NE(FindEngine(id, 0), nullptr);
-  Run(2);
+  RunFor(2);
   EXPECT_EQ(FindEngine(id, 0), nullptr);
 }
 

@@ -46,7 +46,7 @@ class Story : public testing::Test, protected World {
     RunToStep(step);
   }
 
-  void Run(double seconds) {
+  void RunFor(double seconds) {
     for (int tick = 0; tick < seconds / kTickSeconds; ++tick) Tick();
   }
 

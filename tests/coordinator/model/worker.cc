@@ -69,7 +69,6 @@ void Worker::Apply(const v1::NodeUpdate& update) {
   std::erase_if(results, [&](const auto& entry) {
     return std::ranges::none_of(directive.chores(), [&](const v1::Chore& chore) { return chore.id() == entry.first; });
   });
-  if (leaving && engines.empty() && directive.chores().empty()) alive = false;
 }
 
 v1::NodeReport Worker::Report() {

@@ -89,6 +89,8 @@ void World::Tick() {
 
 void World::Exchange() {
   for (auto& [name, worker] : workers) {
+    if (worker.leaving && !worker.frozen && worker.engines.empty() && worker.directive.chores().empty())
+      worker.alive = false;
     if (!worker.alive) BreakStream(name);
     if (!worker.working()) continue;
     Work(worker);
