@@ -70,13 +70,13 @@ v1::ToolResponse Answer(const v1::ToolRequest& request) {
   }
 }
 
-v1::VerifyResult Summarize(const Trace& trace, const Trace& reference, const Tolerance& tolerance) {
-  const Comparison comparison = Compare(trace, reference, tolerance);
+v1::VerifyResult Summarize(const Trace& trace, const Trace& reference, const Experiment& experiment) {
+  const Comparison comparison = Compare(trace, reference, experiment);
   v1::VerifyResult result;
   result.set_matches(comparison.matches);
   result.set_largest_loss_difference(comparison.largest_loss_difference);
   result.set_largest_norm_difference(comparison.largest_norm_difference);
-  result.set_allowed_step_difference(tolerance.step);
+  result.set_allowed_step_difference(StepTolerance(experiment.config.compute.type));
   for (size_t i = 0; i < trace.steps.size(); ++i) {
     v1::VerifyResult::Step* step = result.add_steps();
     step->set_step(static_cast<int64_t>(i) + 1);
@@ -123,8 +123,7 @@ v1::VerifyResult Verify(const v1::VerifyRequest& request) {
   std::fprintf(stderr, "Training %d steps on %d ranks, then in one process\n", experiment.steps, layout.world_size());
   const Trace trace = RunExperiment(experiment, layout);
   experiment.config.compute.keep = Keep::kEverything;
-  v1::VerifyResult result =
-      Summarize(trace, RunExperiment(experiment, Layout()), ToleranceFor(experiment.config.compute.type));
+  v1::VerifyResult result = Summarize(trace, RunExperiment(experiment, Layout()), experiment);
   result.set_ranks(layout.world_size());
   return result;
 }

@@ -11,6 +11,10 @@
 namespace muster {
 namespace {
 
+void Start(const Experiment& experiment, Trainer& trainer) {
+  experiment.start ? experiment.start(trainer) : FillInitialState(trainer, nullptr);
+}
+
 void RecordGradients(Trainer& trainer, double loss_scale, const std::vector<LiveSlice>& whole) {
   std::vector<LiveSlice> owned = trainer.Gradients(Trainer::Part::kOwned);
   for (LiveSlice& live : owned) live.data = live.data / loss_scale;
@@ -41,6 +45,30 @@ Comparison::Gradient Measure(const std::string& name, const at::Tensor& gradient
   return result;
 }
 
+// For each gradient, or empty in fp32. A small tensor's own noise may be low by chance, so it counts as at least the
+// whole model's, in proportion.
+std::map<std::string, double> RoundingNoise(const Trace& reference, const Experiment& experiment) {
+  if (experiment.config.compute.type == at::kFloat) return {};
+  Experiment exact = experiment;
+  exact.config.compute.type = at::kFloat;
+  exact.steps = 1;
+  exact.start = [&](Trainer& trainer) {
+    Start(experiment, trainer);
+    trainer.counters().sample_cursor = reference.gradients_cursor;
+  };
+  std::vector<Comparison::Gradient> errors;
+  double norm = 0;
+  double difference = 0;
+  for (const auto& [name, gradient] : RunExperiment(exact, Layout()).gradients) {
+    errors.push_back(Measure(name, reference.gradients.at(name), gradient));
+    norm = std::hypot(norm, errors.back().norm);
+    difference = std::hypot(difference, errors.back().difference);
+  }
+  std::map<std::string, double> noise;
+  for (const auto& error : errors) noise[error.name] = std::max(error.difference, error.norm * difference / norm);
+  return noise;
+}
+
 }  // namespace
 
 Trace RunExperiment(const Experiment& experiment, const Layout& layout) {
@@ -58,13 +86,15 @@ Trace RunExperiment(const Experiment& experiment, const Layout& layout) {
   const at::Tensor step_memory = SharedZeros({experiment.steps, sizeof(Trace::Step)}, at::kByte);
   const std::span steps(static_cast<Trace::Step*>(step_memory.data_ptr()), experiment.steps);
 
+  const at::Tensor cursor = SharedZeros({}, at::kLong);
   RunLocalRanks(layout.world_size(), experiment.ranks, [&](const LocalRank& local) {
     Trainer trainer(experiment.config, layout, local.rank);
     trainer.Allocate(local.device);
     local.connect(trainer.mesh());
-    experiment.start ? experiment.start(trainer) : FillInitialState(trainer, nullptr);
+    Start(experiment, trainer);
     bool recorded = false;
     for (Trace::Step& step : steps) {
+      if (local.rank == 0 && !recorded) cursor.fill_(trainer.counters().sample_cursor);
       trainer.ComputeGradients(experiment.rows);
       const StepResult result = trainer.Apply(trainer.CastVote({}));
       if (local.rank == 0) step = {result.loss, result.grad_norm};
@@ -77,18 +107,16 @@ Trace RunExperiment(const Experiment& experiment, const Layout& layout) {
     }
   });
   trace.steps.assign(steps.begin(), steps.end());
+  trace.gradients_cursor = cursor.item<int64_t>();
   return trace;
 }
 
-Tolerance ToleranceFor(at::ScalarType type) {
-  if (type == at::kFloat) return {.gradient = 1e-5, .floor = 1e-7, .step = 1e-4};
-  // A layout rounds partial sums to 16 bits in other places. Each rounding errs by at most the unit below, and a
-  // gradient passes through some dozens of them, whose errors add like a random walk.
-  const double unit = type == at::kBFloat16 ? 0x1p-8 : 0x1p-11;
-  return {.gradient = 8 * unit, .floor = unit / 8, .step = 4 * unit};
+double StepTolerance(at::ScalarType type) {
+  if (type == at::kFloat) return 1e-4;
+  return 4 * (type == at::kBFloat16 ? 0x1p-8 : 0x1p-11);
 }
 
-Comparison Compare(const Trace& trace, const Trace& reference, const Tolerance& tolerance) {
+Comparison Compare(const Trace& trace, const Trace& reference, const Experiment& experiment) {
   Comparison result;
   double global_squares = 0;
   for (const auto& [name, expected] : reference.gradients) {
@@ -102,9 +130,12 @@ Comparison Compare(const Trace& trace, const Trace& reference, const Tolerance& 
     result.largest_norm_difference =
         std::max(result.largest_norm_difference, RelativeDifference(trace.steps[i].grad_norm, norm));
   }
-  result.matches = std::max(result.largest_loss_difference, result.largest_norm_difference) <= tolerance.step;
+  result.matches = std::max(result.largest_loss_difference, result.largest_norm_difference) <=
+                   StepTolerance(experiment.config.compute.type);
+  const std::map<std::string, double> noise = RoundingNoise(reference, experiment);
   for (Comparison::Gradient& gradient : result.gradients) {
-    gradient.allowed = tolerance.gradient * gradient.norm + tolerance.floor * std::sqrt(global_squares);
+    gradient.allowed = 1e-5 * gradient.norm + 1e-7 * std::sqrt(global_squares);
+    if (!noise.empty()) gradient.allowed += 2 * noise.at(gradient.name);
     result.matches = result.matches && gradient.difference <= gradient.allowed;
   }
   return result;

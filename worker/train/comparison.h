@@ -30,20 +30,15 @@ struct Trace {
   // Whole and unscaled, of the first step that did not overflow, which is the last with weights that no update has
   // moved.
   std::map<std::string, at::Tensor> gradients;
+  // The first row of that step.
+  int64_t gradients_cursor = 0;
 };
 
 // Throws if the copies of any weight differ afterwards.
 Trace RunExperiment(const Experiment& experiment, const Layout& layout);
 
-// What counts as a match. A gradient may differ by `gradient` times its own norm plus `floor` times the global norm.
-struct Tolerance {
-  double gradient = 0;
-  double floor = 0;
-  // Relative, on each step's loss and norm.
-  double step = 0;
-};
-
-Tolerance ToleranceFor(at::ScalarType type);
+// Relative, on each step's loss and norm: 1e-4 in fp32, and four roundings of a 16-bit type.
+double StepTolerance(at::ScalarType type);
 
 struct Comparison {
   struct Gradient {
@@ -60,6 +55,11 @@ struct Comparison {
   bool matches = false;
 };
 
-Comparison Compare(const Trace& trace, const Trace& reference, const Tolerance& tolerance);
+// `reference` is `experiment` in one process. A gradient matches within 1e-5 of its norm plus 1e-7 of the global norm.
+//
+// In 16 bits a layout rounds in other places, and how much that matters depends on the model. So it is measured, as
+// the reference's distance from the same step in fp32. Two runs with that much independent noise lie 1.4 times as far
+// apart, and twice as far is allowed.
+Comparison Compare(const Trace& trace, const Trace& reference, const Experiment& experiment);
 
 }  // namespace muster

@@ -130,8 +130,9 @@ inline void SetState(Trainer& trainer, const std::map<std::string, at::Tensor>& 
   trainer.StateChanged();
 }
 
-inline testing::AssertionResult Matches(const Trace& trace, const Trace& reference, at::ScalarType type = at::kFloat) {
-  const Comparison comparison = Compare(trace, reference, ToleranceFor(type));
+// Against `experiment` in one process.
+inline testing::AssertionResult Matches(const Trace& trace, const Experiment& experiment) {
+  const Comparison comparison = Compare(trace, RunExperiment(experiment, Layout()), experiment);
   const auto worst =
       std::ranges::max(comparison.gradients, {}, [](const auto& one) { return one.difference / one.allowed; });
   return testing::AssertionResult(comparison.matches)

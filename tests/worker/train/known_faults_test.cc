@@ -134,9 +134,8 @@ TEST(AccumulationTest, EveryMicroBatchReachesTheOptimizerAtEveryZeroStage) {
 TEST(AccumulationTest, APipelineScalesNoGradient) {
   Experiment experiment{.config = SmallJob(), .rows = RandomRows(SmallJob())};
   experiment.config.model.tie_embeddings = true;
-  const Trace reference = RunExperiment(experiment, {});
   for (const Layout& layout : {Layout{.data = 2}, {.pipeline = 2}, {.pipeline = 3}, {.data = 2, .pipeline = 2}}) {
-    EXPECT_TRUE(Matches(RunExperiment(experiment, layout), reference));
+    EXPECT_TRUE(Matches(RunExperiment(experiment, layout), experiment));
   }
 }
 
@@ -185,7 +184,7 @@ TEST(ReplicaTest, ASharedKeyValueHeadAndItsNormStayIdenticalAndRight) {
   Experiment experiment{.config = SmallJob(), .rows = RandomRows(SmallJob())};
   experiment.config.model.kv_heads = 1;
   experiment.config.model.qk_norm = true;
-  EXPECT_TRUE(Matches(RunExperiment(experiment, {.tensor = 2}), RunExperiment(experiment, {})));
+  EXPECT_TRUE(Matches(RunExperiment(experiment, {.tensor = 2}), experiment));
 }
 
 TEST(ReplicaTest, DriftIsFoundAndTheOddOneOutIsNamed) {
@@ -298,7 +297,7 @@ TEST(ExpertTest, ExpertParallelismScalesNoGradient) {
   experiment.config.model.moe.balance_loss = 0.5;
   const Trace trace = RunExperiment(experiment, {.data = 2, .expert = 2});
   experiment.config.batch.micro_batch = 1;
-  EXPECT_TRUE(Matches(trace, RunExperiment(experiment, {})));
+  EXPECT_TRUE(Matches(trace, experiment));
 }
 
 TEST(ExpertTest, AnEvenRouterHasABalanceLossOfOneWithOrWithoutRecompute) {

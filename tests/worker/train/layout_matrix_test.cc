@@ -210,17 +210,19 @@ TEST(LayoutMatrixTest, EveryLayoutMatchesOneProcess) {
     // The reference also takes the whole batch at once, and recomputes nothing.
     experiment.config.compute.keep = Keep::kEverything;
     experiment.config.batch.micro_batch = experiment.config.batch.global_batch;
-    const Trace reference = RunExperiment(experiment, Layout());
-    ASSERT_GT(reference.steps.back().grad_norm, experiment.config.optimizer.clip_norm);
-    EXPECT_TRUE(Matches(trace, reference, experiment.config.compute.type));
+    ASSERT_GT(trace.steps.back().grad_norm, experiment.config.optimizer.clip_norm);
+    EXPECT_TRUE(Matches(trace, experiment));
   }
 }
 
 TEST(LayoutMatrixTest, TheComparisonNoticesASmallFault) {
-  Experiment experiment{.config = SmallJob(), .rows = RandomRows(SmallJob())};
-  const Trace reference = RunExperiment(experiment, Layout());
-  experiment.config.model.norm_eps *= 1.5;
-  EXPECT_FALSE(Matches(RunExperiment(experiment, Layout()), reference));
+  for (const auto& [type, eps] : {std::pair{at::kFloat, 1.5e-5}, {at::kHalf, 5e-4}, {at::kBFloat16, 4e-3}}) {
+    Experiment right{.config = SmallJob(), .rows = RandomRows(SmallJob())};
+    right.config.compute.type = type;
+    Experiment wrong = right;
+    wrong.config.model.norm_eps = eps;
+    EXPECT_FALSE(Matches(RunExperiment(wrong, Layout()), right)) << type;
+  }
 }
 
 // State passes through whole tensors here. The cluster tests do the same through checkpoints on disk.
@@ -254,7 +256,7 @@ TEST(LayoutMatrixTest, StateFromOneLayoutContinuesUnderAnother) {
       SetState(trainer, saved);
       trainer.counters() = notes.counters;
       EXPECT_EQ(WeightsDigest(trainer), notes.digest);
-      const double tolerance = ToleranceFor(experiment.config.compute.type).step;
+      const double tolerance = StepTolerance(experiment.config.compute.type);
       for (const double loss : notes.losses)
         EXPECT_NEAR(TakeStep(trainer, experiment.rows).loss, loss, tolerance * loss);
     });
