@@ -117,6 +117,25 @@ absl::StatusOr<v1::Snapshot> Generation::DescribeSnapshot(const v1::SnapshotSour
   return snapshot;
 }
 
+absl::StatusOr<v1::Profile> Generation::SaveProfile(const v1::Profile& profile, std::string_view trace) {
+  constexpr size_t kPieceBytes = 1 << 20;
+  v1::Profile saved;
+  RETURN_IF_ERROR(Call([&](grpc::ClientContext* context) {
+    context->set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(1));
+    const auto writer = stub_->SaveProfile(context, &saved);
+    v1::ProfilePiece piece;
+    piece.set_output_dir(spec().output_dir());
+    *piece.mutable_profile() = profile;
+    for (size_t start = 0; start < trace.size(); start += kPieceBytes, piece.Clear()) {
+      piece.set_data(trace.substr(start, kPieceBytes));
+      if (!writer->Write(piece)) break;
+    }
+    writer->WritesDone();
+    return writer->Finish();
+  }));
+  return saved;
+}
+
 absl::Status Generation::WithSnapshot(const v1::SnapshotSource& source,
                                       const std::function<void(const v1::Buffer&)>& use) {
   return Call([&](grpc::ClientContext* context) {

@@ -41,6 +41,7 @@ class Generation : public KeyStore, public std::enable_shared_from_this<Generati
   absl::StatusOr<v1::Snapshot> DescribeSnapshot(const v1::SnapshotSource& source);
   // The buffer stays readable while `use` runs.
   absl::Status WithSnapshot(const v1::SnapshotSource& source, const std::function<void(const v1::Buffer&)>& use);
+  absl::StatusOr<v1::Profile> SaveProfile(const v1::Profile& profile, std::string_view trace);
 
  private:
   absl::Status Call(const std::function<grpc::Status(grpc::ClientContext*)>& call);

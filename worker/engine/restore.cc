@@ -12,6 +12,7 @@
 #include "proto/files.h"
 #include "proto/save_point.h"
 #include "spdlog/spdlog.h"
+#include "worker/engine/first_state.h"
 #include "worker/engine/job_config.h"
 #include "worker/engine/replicas.h"
 #include "worker/train/live_state.h"
@@ -260,12 +261,7 @@ class Restorer {
                        "; put a checkpoint back, or choose another output_dir to start again");
     }
     if (&target_ == state_.trainer.get()) state_.generation = 0;
-    const v1::ModelSpec& model = generation_.spec().model();
-    const std::unique_ptr<Source> imported = model.from().empty() ? nullptr : ValueOrThrow(OpenWeights(model));
-    FillInitialState(target_, imported.get());
-    Restored restored{.from = v1::RESTORED_FROM_START};
-    StoreCounters(target_.counters(), &restored.scalars);
-    return restored;
+    return {.from = v1::RESTORED_FROM_START, .scalars = FillFirstState(generation_.spec(), target_)};
   }
 
   WorkerLink& link_;
