@@ -75,5 +75,8 @@ std::vector<Command> ControlCommands();
 std::vector<Command> ClusterCommands();
 std::vector<Command> ModelCommands();
 std::vector<Command> DataCommands();
+std::vector<Command> PlanCommands();
+std::vector<Command> ImportCommands();
+std::vector<Command> SecurityCommands();
 
 }  // namespace muster::client

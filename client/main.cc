@@ -37,6 +37,9 @@ class CommandLine {
     Add("The cluster", ClusterCommands());
     Add("Models", ModelCommands());
     Add("Data", DataCommands());
+    Add("Start a job", PlanCommands());
+    Add("From other launchers", ImportCommands());
+    Add("Access", SecurityCommands());
   }
 
   absl::Status Run(int argc, char** argv) {

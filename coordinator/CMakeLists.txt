@@ -9,6 +9,6 @@ add_library(muster_records STATIC EXCLUDE_FROM_ALL ${records}.cc ${records}.h)
 target_compile_options(muster_records PRIVATE -O1 -w)
 target_link_libraries(muster_records PUBLIC muster_contract)
 
-muster_library(muster_coordinator FLAVOUR service FOLDERS core store service
-               LIBRARIES muster_proto muster_records SQLiteCpp)
+muster_library(muster_coordinator FLAVOUR service FOLDERS core store service http
+               LIBRARIES muster_proto muster_records SQLiteCpp httplib::httplib dep::prometheus-cpp-core)
 muster_program(muster-coordinator FLAVOUR service SOURCES main.cc LIBRARIES muster_coordinator CLI11::CLI11)

@@ -34,5 +34,5 @@ muster_flavour(service FLAGS -O1 LIBRARIES muster_contract
 
 muster_library(muster_proto FLAVOUR service FOLDERS .
                LIBRARIES muster_contract gRPC::grpc++_reflection nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp
-                         dep::xxhash dep::utf8proc dep::sentencepiece)
+                         OpenSSL::Crypto dep::xxhash dep::utf8proc dep::sentencepiece)
 set_source_files_properties(version.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")

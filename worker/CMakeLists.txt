@@ -14,7 +14,8 @@ if(MUSTER_TENSOR_ONLY)
   return()
 endif()
 
-muster_library(muster_worker FLAVOUR service FOLDERS agent storage LIBRARIES muster_proto dep::hwloc)
+muster_library(muster_worker FLAVOUR service FOLDERS agent storage LIBRARIES muster_proto dep::hwloc dep::crc32c
+               dep::aws-cpp-sdk-s3 dep::aws-cpp-sdk-core dep::aws-crt-cpp)
 if(MUSTER_CUDA)
   set_source_files_properties(agent/slots.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_CUDA)
 endif()

@@ -1,0 +1,7 @@
+#include "client/command.h"
+
+namespace muster::client {
+
+std::vector<Command> ImportCommands() { return {}; }
+
+}  // namespace muster::client
