@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include <cstdlib>
 #include <memory>
 
 #include "proto/fault_point.h"
@@ -67,6 +68,8 @@ class Rank {
   void Train(Generation& generation) {
     const v1::JobSpec& spec = generation.spec();
     link_.SendPhase(v1::PHASE_PREPARING);
+    for (const auto& [name, value] : generation.assignment().env())
+      setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
     at::set_num_threads(spec.resources().threads_per_rank());
     UseDevice(generation.device(), spec.train().deterministic());
     if (!train_data_) OpenData(generation);

@@ -12,44 +12,6 @@
 namespace muster {
 namespace {
 
-template <typename T>
-std::string ToBytes(const std::vector<T>& values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
-}
-
-template <typename T>
-std::vector<T> FromBytes(std::string_view bytes) {
-  std::vector<T> values(bytes.size() / sizeof(T));
-  bytes.copy(reinterpret_cast<char*>(values.data()), bytes.size());
-  return values;
-}
-
-at::Tensor ToTensor(const std::string& bytes) {
-  at::Tensor tensor = at::empty({std::ssize(bytes)}, at::kByte);
-  bytes.copy(static_cast<char*>(tensor.data_ptr()), bytes.size());
-  return tensor;
-}
-
-std::string_view ViewOf(const at::Tensor& bytes) {
-  return {static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()};
-}
-
-// Sends `outgoing[i]` to rank i, and returns what each rank sent here.
-std::vector<std::string> ExchangeBytes(Group& world, const std::vector<std::string>& outgoing) {
-  std::vector<int64_t> sent;
-  std::string joined;
-  for (const std::string& bytes : outgoing) {
-    sent.push_back(std::ssize(bytes));
-    joined += bytes;
-  }
-  const auto received = FromBytes<int64_t>(ViewOf(world.AllToAll(at::tensor(sent)).Wait()));
-  std::vector<std::string> incoming;
-  for (const at::Tensor& part : world.AllToAll(ToTensor(joined), sent, received).Wait().split_with_sizes(received)) {
-    incoming.emplace_back(ViewOf(part));
-  }
-  return incoming;
-}
-
 int64_t HashOfSlices(const std::vector<LiveSlice>& slices) {
   uint64_t hash = 0;
   for (const LiveSlice& live : slices) {
@@ -69,13 +31,6 @@ struct Request {
 
 }  // namespace
 
-std::string BroadcastBytes(Group& world, const std::string& bytes, int root) {
-  const auto size = world.Broadcast(at::tensor({static_cast<int64_t>(bytes.size())}), root).Wait().item<int64_t>();
-  if (size == 0) return "";
-  return std::string(
-      ViewOf(world.Broadcast(world.index() == root ? ToTensor(bytes) : at::empty({size}, at::kByte), root).Wait()));
-}
-
 std::vector<Holding> GatherHoldings(Group& world, const RankState& state, const std::vector<LiveSlice>& needs) {
   Holding own;
   if (state.generation > 0) {
@@ -87,7 +42,7 @@ std::vector<Holding> GatherHoldings(Group& world, const RankState& state, const 
            .held_slices = HashOfSlices(state.trainer->State(Trainer::Part::kHeld))};
   }
   own.needed_slices = HashOfSlices(needs);
-  return FromBytes<Holding>(ViewOf(world.AllGather(ToTensor(ToBytes(std::vector{own}))).Wait()));
+  return FromBytes<Holding>(GatherBytes(world, ToBytes(std::vector{own})));
 }
 
 bool FinishInterruptedVote(Group& world, const std::vector<Holding>& holdings, RankState& state) {

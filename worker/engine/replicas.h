@@ -7,13 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/byte_collectives.h"
 #include "worker/engine/rank_state.h"
 #include "worker/state/source.h"
 
 namespace muster {
-
-// Gives every rank the bytes that `root` passes.
-std::string BroadcastBytes(Group& world, const std::string& bytes, int root);
 
 // What one rank has in memory.
 struct Holding {

@@ -9,6 +9,7 @@
 #include "proto/fault_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/job_config.h"
+#include "worker/engine/profiler.h"
 #include "worker/engine/snapshotter.h"
 
 namespace muster {
@@ -18,12 +19,21 @@ using Clock = std::chrono::steady_clock;
 
 // After the snapshotter's.
 constexpr size_t kStopBallot = Snapshotter::kBallots;
+constexpr size_t kProfileBallot = kStopBallot + 1;
 constexpr std::chrono::seconds kLogPeriod{10};
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 bool IsStop(v1::Command command) {
   return command == v1::COMMAND_STOP_TO_MEMORY || command == v1::COMMAND_STOP_TO_CHECKPOINT;
+}
+
+void AddTime(const std::array<double, kActivities>& seconds, v1::TimeSplit* split) {
+  const auto* fields = split->GetReflection();
+  for (size_t i = 0; i < kActivities; ++i) {
+    const auto* field = v1::TimeSplit::descriptor()->FindFieldByName(kActivityNames[i]);
+    fields->SetDouble(split, field, fields->GetDouble(*split, field) + seconds[i]);
+  }
 }
 
 class StepLoop {
@@ -35,17 +45,20 @@ class StepLoop {
         state_(state),
         trainer_(*state.trainer),
         rows_(rows),
-        snapshotter_(link, generation, checkpoint_step) {}
+        snapshotter_(link, generation, checkpoint_step),
+        profiler_(link, generation, trainer_.mesh()) {}
 
   void Run() {
     // This also keeps any rank from showing as STEPPING before all hold their state.
     std::vector<double> sums = trainer_.mesh().world().Sum(Ballots());
     started_ = Clock::now();
-    waited_before_ = generation_.monitor().waited_seconds();
+    trainer_.mesh().timeline().TakeSeconds();
     if (!finished() && sums[kStopBallot] == 0) link_.SendPhase(v1::PHASE_STEPPING);
     while (true) {
       ReportStep();
-      if (finished() || sums[kStopBallot] > 0) return Stop();
+      const bool stopping = finished() || sums[kStopBallot] > 0;
+      profiler_.AfterStep(step(), sums[kProfileBallot], stopping);
+      if (stopping) return Stop();
       Protect(snapshotter_.Decide(step(), sums));
       sums = TakeStep();
     }
@@ -61,6 +74,7 @@ class StepLoop {
     const auto own = snapshotter_.Ballots(directive, SecondsSince(started_));
     std::vector<double> ballots(own.begin(), own.end());
     ballots.push_back(IsStop(directive.command()) ? 1 : 0);
+    ballots.push_back(profiler_.Ballot(directive));
     return ballots;
   }
 
@@ -95,7 +109,13 @@ class StepLoop {
       const double seconds = SecondsSince(started_);
       report.set_step(step());
       report.set_stepping_seconds(seconds);
-      report.set_busy_seconds(seconds - (generation_.monitor().waited_seconds() - waited_before_));
+      AddTime(trainer_.mesh().timeline().TakeSeconds(), report.mutable_time_split());
+      report.set_busy_seconds(seconds - report.time_split().communication() - report.time_split().waiting());
+      if (!generation_.device().is_cpu()) {
+        const GpuMemory memory = MemoryOn(generation_.device());
+        report.set_memory_bytes(memory.bytes);
+        report.set_peak_memory_bytes(memory.peak_bytes);
+      }
       report.set_protection_seconds(snapshotter_.cost_seconds() + stalled_seconds_);
       report.set_skipped_steps(state_.scalars.skipped_steps());
       report.set_empty_steps(state_.scalars.empty_steps());
@@ -153,9 +173,9 @@ class StepLoop {
   Trainer& trainer_;
   const JobRows& rows_;
   Snapshotter snapshotter_;
+  Profiler profiler_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point next_log_;
-  double waited_before_ = 0;
   double stalled_seconds_ = 0;
 };
 

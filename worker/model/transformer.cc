@@ -2,11 +2,11 @@
 
 #include <string>
 
+#include "proto/plan/stage_balance.h"
 #include "worker/model/experts.h"
 #include "worker/model/residual.h"
 #include "worker/model/self_attention.h"
 #include "worker/model/vocabulary.h"
-#include "worker/parallel/schedule.h"
 
 namespace muster {
 

@@ -9,6 +9,7 @@
 
 #ifdef MUSTER_CUDA
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
 
@@ -96,6 +97,12 @@ void UseDevice(c10::Device device, bool deterministic) {
   c10::cuda::set_device(device.index());
 }
 
+GpuMemory MemoryOn(c10::Device gpu) {
+  const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  const auto allocated = c10::cuda::CUDACachingAllocator::getDeviceStats(gpu.index()).allocated_bytes[all];
+  return {.bytes = allocated.current, .peak_bytes = allocated.peak};
+}
+
 int CountGpus() { return c10::cuda::device_count(); }
 
 }  // namespace muster
@@ -119,6 +126,8 @@ std::unique_ptr<Transport> MakeNcclTransport(std::shared_ptr<KeyStore> /*store*/
 void UseDevice(c10::Device device, bool /*deterministic*/) {
   if (!device.is_cpu()) RefuseCuda();
 }
+
+GpuMemory MemoryOn(c10::Device /*gpu*/) { RefuseCuda(); }
 
 int CountGpus() { return 0; }
 

@@ -58,10 +58,11 @@ struct Group::Operation {
   }
 };
 
-Group::Group(std::vector<int> ranks, int own_rank)
+Group::Group(std::vector<int> ranks, int own_rank, Timeline* timeline)
     : ranks_(std::move(ranks)),
       index_(static_cast<int>(std::ranges::find(ranks_, own_rank) - ranks_.begin())),
-      name_(GroupName(ranks_)) {}
+      name_(GroupName(ranks_)),
+      timeline_(timeline) {}
 
 void Group::Connect(Transport& transport, Monitor& monitor) {
   monitor_ = &monitor;
@@ -84,6 +85,8 @@ Pending Group::Run(const std::string& label, const at::Tensor& in, const at::Ten
   const int64_t number = monitor_->Start(label);
   AsInterruption(label, [&] { start(operation); });
   return Pending([this, label, number, operation, out] {
+    const bool idle = label != name_ || timeline_->current() == Activity::kWaiting;
+    const Timeline::Scope scope(*timeline_, idle ? Activity::kWaiting : Activity::kCommunication, label);
     monitor_->Wait(label, number, [&] {
       AsInterruption(label, [&] {
         // Given a timeout, NCCL would block the host. Without one it only orders the stream.

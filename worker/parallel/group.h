@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "worker/parallel/monitor.h"
+#include "worker/parallel/timeline.h"
 #include "worker/parallel/transport.h"
 
 namespace muster {
@@ -42,7 +43,8 @@ class Pending {
 // Tensors must be contiguous, are split along dim 0, and may be on any device. A group of one communicates nothing.
 class Group {
  public:
-  Group(std::vector<int> ranks, int own_rank);
+  // Waits count on `timeline`, which must outlive the group.
+  Group(std::vector<int> ranks, int own_rank, Timeline* timeline);
 
   int size() const { return static_cast<int>(ranks_.size()); }
   int index() const { return index_; }
@@ -85,6 +87,7 @@ class Group {
   std::shared_ptr<c10d::Backend> backend_;
   c10::Device device_ = c10::kCPU;
   Monitor* monitor_ = nullptr;
+  Timeline* timeline_;
 };
 
 }  // namespace muster

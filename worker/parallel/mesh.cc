@@ -12,7 +12,9 @@ Mesh::Mesh(Layout layout, int rank) : layout_(std::move(layout)), rank_(rank) {
   pipeline();
 }
 
-Group& Mesh::Of(const std::vector<int>& ranks) { return groups_.try_emplace(ranks, ranks, rank_).first->second; }
+Group& Mesh::Of(const std::vector<int>& ranks) {
+  return groups_.try_emplace(ranks, ranks, rank_, &timeline_).first->second;
+}
 
 Group& Mesh::Run(int stride, int count) {
   const int first = rank_ - rank_ / stride % count * stride;

@@ -54,6 +54,9 @@ class Mesh {
     if (monitor_ != nullptr) monitor_->Tick();
   }
 
+  Timeline& timeline() { return timeline_; }
+  Timeline::Scope Doing(Activity activity, std::string name) { return {timeline_, activity, std::move(name)}; }
+
  private:
   // The aligned run of `count` ranks, `stride` apart, that holds this one.
   Group& Run(int stride, int count);
@@ -62,6 +65,7 @@ class Mesh {
 
   Layout layout_;
   int rank_;
+  Timeline timeline_;
   // Every rank connects its groups in this map's order, so none waits for another in a cycle.
   std::map<std::vector<int>, Group> groups_;
   Monitor* monitor_ = nullptr;

@@ -1,7 +1,5 @@
 #include "worker/parallel/monitor.h"
 
-#include <chrono>
-
 namespace muster {
 
 void Monitor::Tick() {
@@ -16,7 +14,6 @@ int64_t Monitor::Start(const std::string& group) {
 }
 
 void Monitor::Wait(const std::string& group, int64_t operation, const std::function<void()>& wait) {
-  const auto start = std::chrono::steady_clock::now();
   {
     const std::lock_guard lock(mutex_);
     groups_[group].waiting_for = operation;
@@ -25,15 +22,9 @@ void Monitor::Wait(const std::string& group, int64_t operation, const std::funct
   {
     const std::lock_guard lock(mutex_);
     groups_[group].waiting_for = 0;
-    waited_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   // An aborted NCCL operation returns as if it had finished.
   Tick();
-}
-
-double Monitor::waited_seconds() const {
-  const std::lock_guard lock(mutex_);
-  return waited_seconds_;
 }
 
 std::map<std::string, Monitor::GroupCounters> Monitor::groups() const {

@@ -38,7 +38,6 @@ class Monitor {
 
   bool aborted() const { return aborted_; }
   int64_t progress() const { return progress_; }
-  double waited_seconds() const;
   std::map<std::string, GroupCounters> groups() const;
 
  private:
@@ -46,7 +45,6 @@ class Monitor {
   std::atomic<int64_t> progress_ = 0;
   mutable std::mutex mutex_;
   std::map<std::string, GroupCounters> groups_;
-  double waited_seconds_ = 0;
 };
 
 }  // namespace muster

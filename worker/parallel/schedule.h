@@ -1,4 +1,4 @@
-// Pipeline schedules as lists of actions, and the share-out of blocks among stages. No tensor is involved.
+// Pipeline schedules as lists of actions. No tensor is involved.
 #pragma once
 
 #include <string>
@@ -43,10 +43,5 @@ struct Schedule {
 
 Schedule TrainingSchedule(const Layout& layout, int micro_batches);
 Schedule ForwardSchedule(const Layout& layout, int micro_batches);
-
-// How many blocks each stage gets, at least one, so that the dearest stage is cheap. The first stage also pays
-// `embedding_cost`, and the last `head_cost`.
-std::vector<int> BalanceStages(const std::vector<double>& block_costs, double embedding_cost, double head_cost,
-                               int stages);
 
 }  // namespace muster

@@ -22,6 +22,7 @@ struct Instruction {
   enum Kind { kJoin, kAwait, kCompute } kind;
   // The meeting's index, or the cost.
   int value;
+  Action action{};
 };
 
 // Turns action lists into instructions in the way that the interpreter runs them.
@@ -39,7 +40,7 @@ class Programs {
   std::string fault;
 
  private:
-  void Emit(Instruction::Kind kind, int value) { programs.back().push_back({kind, value}); }
+  void Emit(Instruction::Kind kind, int value, Action action = {}) { programs.back().push_back({kind, value, action}); }
 
   // Operations on a channel are matched by their order alone, as the transports match them.
   int Join(const std::vector<int>& channel, int members, const std::string& content) {
@@ -82,7 +83,7 @@ class Programs {
           fault = ToString(action) + " has no input";
         }
         Meet({rank}, kLanes, ToString(action));
-        Emit(Instruction::kCompute, action.op == Op::kBackward && !schedule_.defers_weight_gradients ? 2 : 1);
+        Emit(Instruction::kCompute, action.op == Op::kBackward && !schedule_.defers_weight_gradients ? 2 : 1, action);
       }
     }
     if (last_send) Emit(Instruction::kAwait, *last_send);
@@ -118,6 +119,7 @@ double PeakMicroBatches(const Schedule& schedule, const std::vector<Action>& act
 Simulation Simulate(const Schedule& schedule, Blocking blocking) {
   Programs compiled(schedule, blocking);
   Simulation result{.deadlock = compiled.fault};
+  result.timeline.resize(schedule.ranks.size());
   const size_t processes = compiled.programs.size();
   std::vector<size_t> next(processes);
   std::vector<int> clock(processes);
@@ -126,9 +128,11 @@ Simulation Simulate(const Schedule& schedule, Blocking blocking) {
     moved = false;
     for (size_t process = 0; process < processes; ++process) {
       for (; next[process] < compiled.programs[process].size(); ++next[process], moved = true) {
-        const auto [kind, value] = compiled.programs[process][next[process]];
+        const auto [kind, value, action] = compiled.programs[process][next[process]];
         if (kind == Instruction::kCompute) {
-          clock[process] += value;
+          auto& line = result.timeline[process / kLanes];
+          line.resize(clock[process]);
+          line.resize(clock[process] += value, action);
           busy += value;
           continue;
         }
@@ -152,6 +156,29 @@ Simulation Simulate(const Schedule& schedule, Blocking blocking) {
   result.idle_share = 1 - busy / static_cast<double>(processes) / std::ranges::max(clock);
   for (const auto& actions : schedule.ranks) result.peak_micro_batches.push_back(PeakMicroBatches(schedule, actions));
   return result;
+}
+
+std::vector<std::string> Draw(const Simulation& simulation) {
+  const int ranks = static_cast<int>(simulation.timeline.size());
+  size_t width = 0;
+  for (const std::optional<Action>& action : simulation.timeline.front()) {
+    if (action) width = std::max(width, std::to_string(action->micro_batch).size() + 2);
+  }
+  std::vector<std::string> lines;
+  for (const auto& cells : simulation.timeline) {
+    std::string& line = lines.emplace_back();
+    for (size_t time = 0; time < cells.size(); ++time) {
+      const std::optional<Action>& action = cells[time];
+      line.resize(time * width, ' ');
+      if (!action || (time > 0 && action == cells[time - 1])) {
+        line += action ? "--" : ".";
+        continue;
+      }
+      line += (action->stage / ranks % 2 == 0 ? "FBW" : "fbw")[static_cast<int>(action->op)];
+      line += std::to_string(action->micro_batch);
+    }
+  }
+  return lines;
 }
 
 }  // namespace muster

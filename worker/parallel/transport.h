@@ -49,6 +49,14 @@ std::unique_ptr<Transport> MakeNcclTransport(std::shared_ptr<KeyStore> store, c1
 // Makes `device` this thread's own, and sets how it computes.
 void UseDevice(c10::Device device, bool deterministic);
 
+struct GpuMemory {
+  int64_t bytes = 0;
+  int64_t peak_bytes = 0;
+};
+
+// What this process's tensors take on a GPU.
+GpuMemory MemoryOn(c10::Device gpu);
+
 // The GPUs that this build can use. It starts CUDA, after which a process cannot fork.
 int CountGpus();
 

@@ -8,11 +8,11 @@
 
 #include "proto/channel.h"
 #include "worker/data/data_tools.h"
+#include "worker/engine/first_state.h"
 #include "worker/engine/job_config.h"
+#include "worker/parallel/schedule_simulator.h"
 #include "worker/train/comparison.h"
-#include "worker/train/live_state.h"
 #include "worker/weights/export.h"
-#include "worker/weights/open_weights.h"
 
 namespace muster {
 namespace {
@@ -22,6 +22,15 @@ constexpr int kResponseFd = 4;
 
 PrepareOptions LocalCache() {
   return {.cache_dir = DefaultDataCacheDir(), .on_progress = [](int64_t, int64_t) { return true; }};
+}
+
+v1::DrawScheduleResult DrawSchedule(const v1::DrawScheduleRequest& request) {
+  const Simulation simulation =
+      Simulate(TrainingSchedule(ToLayout(request.parallel()), request.micro_batches()), Blocking::kGloo);
+  v1::DrawScheduleResult result;
+  for (const std::string& line : Draw(simulation)) result.add_lines(line);
+  result.set_idle_share(simulation.idle_share);
+  return result;
 }
 
 v1::ToolResponse Dispatch(const v1::ToolRequest& request) {
@@ -44,6 +53,9 @@ v1::ToolResponse Dispatch(const v1::ToolRequest& request) {
       break;
     case v1::ToolRequest::kShowData:
       *response.mutable_show_data() = ValueOrThrow(ShowData(request.show_data()));
+      break;
+    case v1::ToolRequest::kDrawSchedule:
+      *response.mutable_draw_schedule() = DrawSchedule(request.draw_schedule());
       break;
     case v1::ToolRequest::KIND_NOT_SET:
       throw FatalError("this muster-engine does not know the request; build it from the same release as muster");
@@ -116,9 +128,7 @@ v1::VerifyResult Verify(const v1::VerifyRequest& request) {
       .rows = ToRowSource(*data),
       .steps = static_cast<int>(std::min<int64_t>(request.steps(), total_steps)),
       .ranks = {.use_gpus = spec.resources().device() != v1::DEVICE_CPU, .timeout = std::chrono::hours(1)}};
-  experiment.start = [&](Trainer& trainer) {
-    FillInitialState(trainer, spec.model().from().empty() ? nullptr : ValueOrThrow(OpenWeights(spec.model())).get());
-  };
+  experiment.start = [&](Trainer& trainer) { FillFirstState(spec, trainer); };
   const Layout layout = ToLayout(spec.parallel());
   std::fprintf(stderr, "Training %d steps on %d ranks, then in one process\n", experiment.steps, layout.world_size());
   const Trace trace = RunExperiment(experiment, layout);
@@ -135,7 +145,7 @@ std::unique_ptr<Trainer> LoadForInference(const v1::JobSpec& spec) {
   UseDevice(device, spec.train().deterministic());
   auto trainer = std::make_unique<Trainer>(ToTrainConfig(spec, /*total_steps=*/1), Layout(), 0);
   trainer->Allocate(device, /*trains=*/false);
-  FillInitialState(*trainer, ValueOrThrow(OpenWeights(spec.model())).get());
+  FillFirstState(spec, *trainer);
   return trainer;
 }
 

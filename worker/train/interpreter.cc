@@ -139,6 +139,7 @@ Interpreter::Pieces Interpreter::BackwardUnit(Backwards backwards, Pieces dy, We
 }
 
 Interpreter::Pieces Interpreter::Forward(const Action& action, Pieces x) {
+  const auto doing = mesh_.Doing(Activity::kForward, ToString(action));
   std::vector<Unit>& units = model_.stages().at(action.stage);
   for (size_t i = 0; i < units.size(); ++i) {
     Acquire(units[i], i + 1 < units.size() ? &units[i + 1] : nullptr);
@@ -161,6 +162,7 @@ Interpreter::Pieces Interpreter::Forward(const Action& action, Pieces x) {
 }
 
 Interpreter::Pieces Interpreter::Backward(const Action& action, Pieces dy) {
+  const auto doing = mesh_.Doing(Activity::kBackward, ToString(action));
   std::vector<Unit>& units = model_.stages().at(action.stage);
   for (size_t i = units.size(); i-- > 0;) {
     UnitTrace& trace = VisitOf(action).units[i];
@@ -179,6 +181,7 @@ Interpreter::Pieces Interpreter::Backward(const Action& action, Pieces dy) {
 }
 
 void Interpreter::AddDeferredGradients(const Action& action) {
+  const auto doing = mesh_.Doing(Activity::kBackward, ToString(action));
   std::vector<Unit>& units = model_.stages().at(action.stage);
   for (size_t i = units.size(); i-- > 0;) {
     mesh_.Tick();
@@ -197,6 +200,7 @@ void Interpreter::CloseGradients(const Unit& unit) {
 }
 
 void Interpreter::SumGradients() {
+  const auto doing = mesh_.Doing(Activity::kCommunication, "sum gradients");
   std::deque<Bucket>& buckets = model_.buckets();
   std::vector<Pending> sums;
   for (Bucket& bucket : buckets) {

@@ -103,10 +103,15 @@ Interpreter Trainer::MakeInterpreter(std::vector<std::vector<Pass>> passes) {
           at::TensorOptions(device_).dtype(config_.compute.type)};
 }
 
+Batch Trainer::Load(const RowSource& source, int64_t cursor) {
+  const auto doing = mesh_.Doing(Activity::kData, "load the batch");
+  return LoadBatch(source, cursor, config_.batch, mesh_, device_);
+}
+
 void Trainer::ComputeGradients(const RowSource& source) {
   awaits_vote_ = false;
   ResetTotals();
-  Batch batch = LoadBatch(source, counters_.sample_cursor, config_.batch, mesh_, device_);
+  Batch batch = Load(source, counters_.sample_cursor);
   batch_rows_ = batch.rows;
   batch_targets_ = batch.targets;
   const double scale = counters_.loss_scale.value;
@@ -124,6 +129,7 @@ UpdateInputs Trainer::InputsFor(double gradient_squares) const {
 }
 
 Vote Trainer::CastVote(std::span<const double> ballots) {
+  const auto measuring = mesh_.Doing(Activity::kUpdate, "norms");
   const std::vector<double> squares = optimizer_.GradientSquares();
   const bool first = mesh_.rank() == 0;
   std::vector<double> terms(kVoteEntries);
@@ -147,12 +153,14 @@ Vote Trainer::CastVote(std::span<const double> ballots) {
   // Reading the terms waited for the device, so an abort that spoiled them has been seen by now.
   mesh_.Tick();
   awaits_vote_ = true;
+  const auto voting = mesh_.Doing(Activity::kWaiting, "vote");
   const std::vector<double> sums = mesh_.world().Sum<double>(terms);
   return {.sums = {sums.begin(), sums.begin() + own_entries}, .ballots = {sums.begin() + own_entries, sums.end()}};
 }
 
 StepResult Trainer::Apply(const Vote& vote) {
   TORCH_CHECK(awaits_vote_, "step ", counters_.step + 1, " has no gradients to apply");
+  const auto doing = mesh_.Doing(Activity::kUpdate, "update");
   const std::vector<double>& sums = vote.sums;
   const auto trust_squares = sums.begin() + kVoteEntries + config_.model.moe.experts;
   const UpdateInputs inputs = InputsFor(sums[kGradientSquares]);
@@ -202,7 +210,7 @@ Evaluation Trainer::Evaluate(const RowSource& source) {
   ResetTotals();
   int64_t targets = 0;
   for (int64_t cursor = 0; cursor < source.size.value(); cursor += config_.batch.global_batch) {
-    Batch batch = LoadBatch(source, cursor, config_.batch, mesh_, device_);
+    Batch batch = Load(source, cursor);
     targets += batch.targets;
     const Schedule schedule = ForwardSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
     MakeInterpreter(PassesOf(std::move(batch), {})).Evaluate(schedule);

@@ -113,6 +113,7 @@ class Trainer {
  private:
   std::vector<std::vector<Pass>> PassesOf(Batch batch, const Pass& like);
   Interpreter MakeInterpreter(std::vector<std::vector<Pass>> passes);
+  Batch Load(const RowSource& source, int64_t cursor);
   void ResetTotals();
   UpdateInputs InputsFor(double gradient_squares) const;
 

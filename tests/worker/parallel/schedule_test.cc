@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "proto/plan/stage_balance.h"
 #include "worker/parallel/schedule_simulator.h"
 
 namespace muster {
@@ -96,6 +97,11 @@ TEST(SimulatorTest, BubbleAndMemoryAt4RanksAnd16MicroBatches) {
   EXPECT_THAT(simulate(kOneForwardOneBackward).peak_micro_batches, ElementsAre(4, 3, 2, 1));
   EXPECT_THAT(simulate(kInterleaved, 2).peak_micro_batches, ElementsAre(5.5, 4.5, 3.5, 2.5));
   EXPECT_THAT(simulate(kZeroBubble).peak_micro_batches, ElementsAre(4, 4, 4, 4));
+}
+
+TEST(SimulatorTest, DrawsWhatEachRankComputes) {
+  EXPECT_THAT(Draw(Simulate(TrainingSchedule(Pipeline(kOneForwardOneBackward, 2), 2), Blocking::kGloo)),
+              ElementsAre("F0 F1 .  .  B0 -- .  B1 --", ".  F0 B0 -- F1 B1 --"));
 }
 
 TEST(BalanceTest, CountsTheEndsAndGivesEveryStageABlock) {
