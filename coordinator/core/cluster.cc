@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/chores.h"
@@ -19,6 +20,7 @@ namespace {
 
 constexpr double kLeastGraceSeconds = 3;
 constexpr double kWatchSeconds = 0.04;
+constexpr int kMostProfileSteps = 1000;
 
 absl::Status AlreadyEnded(const Job& job) {
   return absl::FailedPreconditionError(absl::StrCat(
@@ -27,9 +29,10 @@ absl::Status AlreadyEnded(const Job& job) {
 
 }  // namespace
 
-Cluster::Cluster(StoredState stored, absl::Time now, std::string epoch) {
+Cluster::Cluster(StoredState stored, absl::Time now, std::string epoch, std::string peer_token) {
   state_.time = absl::ToDoubleSeconds(now - absl::UnixEpoch());
   state_.epoch = std::move(epoch);
+  state_.peer_token = std::move(peer_token);
   state_.grace_until = kLeastGraceSeconds;
   for (NodeRecord& record : stored.nodes) {
     Node& node = state_.nodes[record.info().name()];
@@ -127,10 +130,14 @@ void Cluster::Enqueue(Job& job) {
   state_.Save(job);
 }
 
-absl::StatusOr<std::string> Cluster::Submit(const v1::SubmitJobRequest& request, const std::string& fresh_id) {
+absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::SubmitJobRequest& request,
+                                            const std::string& fresh_id) {
   int64_t order = 0;
   for (const auto& [id, job] : state_.jobs) {
-    if (!request.request_id().empty() && job.record.request_id() == request.request_id()) return id;
+    if (!request.request_id().empty() && job.record.request_id() == request.request_id() &&
+        job.status().owner() == caller.name) {
+      return id;
+    }
     order = std::max(order, job.record.order());
   }
   const v1::JobSpec& spec = request.spec();
@@ -147,6 +154,8 @@ absl::StatusOr<std::string> Cluster::Submit(const v1::SubmitJobRequest& request,
   v1::Job& status = job.status();
   status.set_id(fresh_id);
   status.set_name(spec.name());
+  status.set_owner(caller.name);
+  status.set_priority(spec.priority());
   status.set_output_dir(spec.output_dir());
   status.set_total_steps(spec.train().steps());
   status.set_submit_time(state_.time);
@@ -156,8 +165,8 @@ absl::StatusOr<std::string> Cluster::Submit(const v1::SubmitJobRequest& request,
   return fresh_id;
 }
 
-absl::StatusOr<std::string> Cluster::Stop(const std::string& name, v1::JobState goal) {
-  ASSIGN_OR_RETURN(Job * job, Lookup(name));
+absl::StatusOr<std::string> Cluster::Stop(const Caller& caller, const std::string& name, v1::JobState goal) {
+  ASSIGN_OR_RETURN(Job * job, LookupOwn(caller, name));
   const v1::JobState now = job->status().state();
   if (now == v1::JOB_STATE_COMPLETED || now == v1::JOB_STATE_FAILED) return AlreadyEnded(*job);
   const bool cancel = goal == v1::JOB_STATE_CANCELLED;
@@ -171,12 +180,16 @@ absl::StatusOr<std::string> Cluster::Stop(const std::string& name, v1::JobState 
   return job->id();
 }
 
-absl::StatusOr<std::string> Cluster::Cancel(const std::string& job) { return Stop(job, v1::JOB_STATE_CANCELLED); }
+absl::StatusOr<std::string> Cluster::Cancel(const Caller& caller, const std::string& job) {
+  return Stop(caller, job, v1::JOB_STATE_CANCELLED);
+}
 
-absl::StatusOr<std::string> Cluster::Pause(const std::string& job) { return Stop(job, v1::JOB_STATE_PAUSED); }
+absl::StatusOr<std::string> Cluster::Pause(const Caller& caller, const std::string& job) {
+  return Stop(caller, job, v1::JOB_STATE_PAUSED);
+}
 
-absl::StatusOr<std::string> Cluster::Resume(const std::string& job) {
-  ASSIGN_OR_RETURN(Job * found, Lookup(job));
+absl::StatusOr<std::string> Cluster::Resume(const Caller& caller, const std::string& job) {
+  ASSIGN_OR_RETURN(Job * found, LookupOwn(caller, job));
   JobRecord& record = found->record;
   if (found->status().state() == v1::JOB_STATE_COMPLETED) return AlreadyEnded(*found);
   if (found->live()) {
@@ -192,6 +205,7 @@ absl::StatusOr<std::string> Cluster::Resume(const std::string& job) {
   record.clear_budgets();
   record.mutable_budgets()->set_best_step(found->status().step());
   record.clear_closing();
+  found->status().clear_exit_status();
   record.clear_rescue_tried();
   found->metrics_final = false;
   SetGoal(state_, *found, v1::JOB_STATE_UNSPECIFIED, "");
@@ -199,22 +213,75 @@ absl::StatusOr<std::string> Cluster::Resume(const std::string& job) {
   return found->id();
 }
 
-absl::StatusOr<std::string> Cluster::Resize(const v1::ResizeJobRequest& request) {
-  ASSIGN_OR_RETURN(Job * job, Lookup(request.job()));
+absl::StatusOr<std::string> Cluster::Resize(const Caller& caller, const v1::ResizeJobRequest& request) {
+  ASSIGN_OR_RETURN(Job * job, LookupOwn(caller, request.job()));
   if (job->status().state() == v1::JOB_STATE_COMPLETED) return AlreadyEnded(*job);
+  if (job->runs_command()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("job ", job->id(),
+                     " runs a command, whose state Muster cannot move; cancel it, and submit it with other `ranks`"));
+  }
   v1::JobSpec spec = job->record.spec();
   if (SameLayout(spec.parallel(), request.parallel())) return job->id();
   *spec.mutable_parallel() = request.parallel();
   RETURN_IF_ERROR(CheckJob(spec));
   *job->record.mutable_spec() = std::move(spec);
   state_.Save(*job);
+  state_.schedule_stale = true;
   state_.Tell(*job, v1::SEVERITY_INFO, absl::StrCat("Asked to resize to ", DescribeLayout(request.parallel())));
   return job->id();
 }
 
+absl::StatusOr<std::string> Cluster::Delete(const Caller& caller, const std::string& job) {
+  ASSIGN_OR_RETURN(Job * found, LookupOwn(caller, job));
+  std::string id = found->id();
+  if (found->live() || found->status().state() == v1::JOB_STATE_PAUSED) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", id, found->live() ? " has not ended" : " is paused", "; cancel it first"));
+  }
+  // Without its marker, that checkpoint would be lost with the record.
+  if (HasChoresLeft(*found) && !found->failing_since) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", id, " waits for a worker to mark its last checkpoint; try again once one has"));
+  }
+  state_.Forget(*found);
+  state_.decision.notes.push_back(absl::StrCat("job ", id, " was deleted by ", caller.name));
+  return id;
+}
+
+absl::StatusOr<v1::ProfileRequest> Cluster::Profile(const Caller& caller, const v1::ProfileJobRequest& request) {
+  ASSIGN_OR_RETURN(Job * job, LookupOwn(caller, request.job()));
+  const int steps = request.steps() == 0 ? v1::ProfileSpec().steps() : request.steps();
+  if (steps < 1 || steps > kMostProfileSteps) {
+    return absl::InvalidArgumentError(absl::StrCat("steps is ", steps, "; it must be from 1 to ", kMostProfileSteps));
+  }
+  if (job->runs_command()) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", job->id(), " runs a command, which Muster cannot trace"));
+  }
+  if (job->status().state() != v1::JOB_STATE_RUNNING || job->generation().command() != v1::COMMAND_RUN ||
+      job->generation().finished()) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", job->id(), " is not training now"));
+  }
+  v1::ProfileRequest& pending = *job->record.mutable_profile_request();
+  if (pending.steps() == steps) return pending;
+  job->record.set_last_profile_id(job->record.last_profile_id() + 1);
+  pending.set_id(job->record.last_profile_id());
+  pending.set_steps(steps);
+  state_.Save(*job);
+  state_.Tell(*job, v1::SEVERITY_INFO, absl::StrCat("Asked to trace ", Count(steps, "step")));
+  return pending;
+}
+
+absl::Status Cluster::Cordon(const v1::CordonNodeRequest& request) {
+  ASSIGN_OR_RETURN(Node * node, LookupNode(request.node()));
+  node->record.set_cordoned(!request.undo());
+  state_.Save(*node);
+  state_.schedule_stale = true;
+  return absl::OkStatus();
+}
+
 absl::Status Cluster::Drain(const v1::DrainNodeRequest& request) {
-  Node* node = state_.FindNode(request.node());
-  if (node == nullptr) return absl::NotFoundError(absl::StrCat("no node is named \"", request.node(), "\""));
+  ASSIGN_OR_RETURN(Node * node, LookupNode(request.node()));
   node->record.set_drained(!request.undo());
   if (request.undo()) {
     node->record.clear_quarantined_until();
@@ -235,9 +302,18 @@ absl::StatusOr<std::string> Cluster::JobId(const std::string& job) const {
   return newest->id();
 }
 
-absl::StatusOr<Job*> Cluster::Lookup(const std::string& job) {
+absl::StatusOr<Job*> Cluster::LookupOwn(const Caller& caller, const std::string& job) {
   ASSIGN_OR_RETURN(const std::string id, JobId(job));
-  return state_.FindJob(id);
+  Job* found = state_.FindJob(id);
+  if (caller.admin || caller.name == found->status().owner()) return found;
+  return absl::PermissionDeniedError(
+      absl::StrCat("job ", id, " belongs to ", found->status().owner(), "; only its owner or an admin may change it"));
+}
+
+absl::StatusOr<Node*> Cluster::LookupNode(const std::string& name) {
+  Node* node = state_.FindNode(name);
+  if (node == nullptr) return absl::NotFoundError(absl::StrCat("no node is named \"", name, "\""));
+  return node;
 }
 
 JobView Cluster::ViewJob(const std::string& id) const {
@@ -253,11 +329,26 @@ std::vector<v1::Checkpoint> Cluster::Checkpoints(const std::string& id) const {
 
 v1::Node Cluster::ViewNode(const std::string& name) const { return Summarize(state_, state_.nodes.at(name)); }
 
-v1::ListJobsResponse Cluster::ListJobs() const {
+absl::StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest& request) const {
+  // A place in the order of submission still means something once its job is deleted.
+  int64_t after = 0;
+  if (!request.after().empty() && !absl::SimpleAtoi(request.after(), &after)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("after is \"", request.after(), "\"; give the `next` of the page before"));
+  }
+  if (request.limit() < 0) {
+    return absl::InvalidArgumentError(absl::StrCat("limit is ", request.limit(), "; it must not be negative"));
+  }
   std::vector<const Job*> jobs;
-  for (const auto& [id, job] : state_.jobs) jobs.push_back(&job);
+  for (const auto& [id, job] : state_.jobs) {
+    if (job.record.order() > after) jobs.push_back(&job);
+  }
   std::ranges::sort(jobs, InOrder());
   v1::ListJobsResponse response;
+  if (request.limit() > 0 && jobs.size() > request.limit()) {
+    jobs.resize(request.limit());
+    response.set_next(absl::StrCat(jobs.back()->record.order()));
+  }
   for (const Job* job : jobs) *response.add_jobs() = Summarize(*job);
   return response;
 }

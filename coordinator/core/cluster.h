@@ -12,6 +12,12 @@
 
 namespace muster::coordinator {
 
+// Who gives a command. Only a job's owner or an admin changes it; anyone else gets PERMISSION_DENIED.
+struct Caller {
+  std::string name;
+  bool admin = false;
+};
+
 // The caller works in rounds: SetTime, any number of events, Decide, commit, and only then send, reply and read.
 // If a commit fails, this object is ahead of the disk: drop it, end every stream, and build another from the store.
 class Cluster {
@@ -20,7 +26,8 @@ class Cluster {
   static constexpr double kLongestRoundSeconds = 0.25;
 
   // `epoch` must differ from that of every core before, since chores are named after it.
-  Cluster(StoredState stored, absl::Time now, std::string epoch);
+  // `peer_token` goes into every directive.
+  Cluster(StoredState stored, absl::Time now, std::string epoch, std::string peer_token);
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
 
@@ -32,12 +39,18 @@ class Cluster {
   void StreamClosed(StreamId stream);
 
   // These follow client.proto, and return the job's id. A new job gets `fresh_id`.
-  absl::StatusOr<std::string> Submit(const v1::SubmitJobRequest& request, const std::string& fresh_id);
-  absl::StatusOr<std::string> Cancel(const std::string& job);
-  absl::StatusOr<std::string> Pause(const std::string& job);
-  absl::StatusOr<std::string> Resume(const std::string& job);
-  absl::StatusOr<std::string> Resize(const v1::ResizeJobRequest& request);
+  absl::StatusOr<std::string> Submit(const Caller& caller, const v1::SubmitJobRequest& request,
+                                     const std::string& fresh_id);
+  absl::StatusOr<std::string> Cancel(const Caller& caller, const std::string& job);
+  absl::StatusOr<std::string> Pause(const Caller& caller, const std::string& job);
+  absl::StatusOr<std::string> Resume(const Caller& caller, const std::string& job);
+  absl::StatusOr<std::string> Resize(const Caller& caller, const v1::ResizeJobRequest& request);
+  // Its log lines are in a store of their own, and are the caller's to remove.
+  absl::StatusOr<std::string> Delete(const Caller& caller, const std::string& job);
+  absl::StatusOr<v1::ProfileRequest> Profile(const Caller& caller, const v1::ProfileJobRequest& request);
+  // The caller checks that it is an admin who asks.
   absl::Status Drain(const v1::DrainNodeRequest& request);
+  absl::Status Cordon(const v1::CordonNodeRequest& request);
 
   // From an id, or from a name for the newest job that has it.
   absl::StatusOr<std::string> JobId(const std::string& job) const;
@@ -47,20 +60,23 @@ class Cluster {
   std::vector<v1::Checkpoint> Checkpoints(const std::string& id) const;
   v1::Node ViewNode(const std::string& name) const;
 
-  v1::ListJobsResponse ListJobs() const;
+  // INVALID_ARGUMENT: `after` is no page's `next`, or the limit is negative.
+  absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
   v1::ListNodesResponse ListNodes() const;
   absl::StatusOr<v1::Sources> FindSources(const v1::GenerationId& generation) const;
 
  private:
   void Load(StoredJob stored);
   void Watch();
-  absl::StatusOr<Job*> Lookup(const std::string& job);
+  absl::StatusOr<Job*> LookupOwn(const Caller& caller, const std::string& job);
+  absl::StatusOr<Node*> LookupNode(const std::string& name);
   absl::Status CheckFolderIsFree(const std::string& output_dir) const;
-  absl::StatusOr<std::string> Stop(const std::string& name, v1::JobState goal);
+  absl::StatusOr<std::string> Stop(const Caller& caller, const std::string& name, v1::JobState goal);
   void Enqueue(Job& job);
 
   State state_;
   Uptime next_watch_ = 0;
+  Uptime next_schedule_ = 0;
 };
 
 absl::Status GenerationIsOver(const v1::GenerationId& generation);

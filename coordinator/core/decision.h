@@ -40,11 +40,13 @@ struct PutRow {
 struct RollBackRows {
   v1::SavePoint restore;
 };
+// Removes the job and all that is stored of it.
+struct ForgetJob {};
 
 struct Change {
   std::string job_id;
   std::variant<IssueGeneration, CommitCheckpoint, PutCheckpoint, ForgetCheckpoint, PutRow, RollBackRows, IncidentRecord,
-               v1::Event>
+               v1::Event, ForgetJob>
       what;
 };
 

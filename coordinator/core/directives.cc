@@ -88,11 +88,12 @@ void DescribeJob(const Job& job, Node& node, v1::JobDirective& directive) {
   }
 }
 
-v1::NodeDirective DescribeNode(Node& node) {
+v1::NodeDirective DescribeNode(const State& state, Node& node) {
   v1::NodeDirective directive;
   for (const Job* job : node.listed_jobs) DescribeJob(*job, node, *directive.add_jobs());
   for (const auto& [serial, listed] : node.chores) *directive.add_chores() = listed.job->chores.at(listed.key).chore;
   directive.set_heartbeat_seconds(node.heartbeat_seconds);
+  directive.set_peer_token(state.peer_token);
   return directive;
 }
 
@@ -134,7 +135,7 @@ void UpdateNode(State& state, Node& node) {
   v1::NodeUpdate update;
   update.set_acknowledged_row(node.acknowledged_row);
   if (stale) {
-    v1::NodeDirective directive = DescribeNode(node);
+    v1::NodeDirective directive = DescribeNode(state, node);
     if (std::string bytes = directive.SerializeAsString(); bytes != node.sent_directive) {
       node.sent_directive = std::move(bytes);
       *update.mutable_directive() = std::move(directive);

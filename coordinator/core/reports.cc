@@ -129,7 +129,6 @@ void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
     state.to_advance.insert(&job);
     if (attempt.in_phase[v1::PHASE_UNSPECIFIED] == 0 && !job.generation().foreign()) job.vouched = true;
   }
-  if (report.pid() != known.pid()) job.rank_list.reset();
   attempt.stepping_seconds += report.stepping_seconds() - known.stepping_seconds();
   attempt.protection_seconds += report.protection_seconds() - known.protection_seconds();
   known = report;

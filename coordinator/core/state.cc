@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "proto/remote.h"
 
 namespace muster::coordinator {
 
@@ -32,8 +33,14 @@ void State::Redirect(Node& node) {
 }
 
 void State::ClusterChanged() {
+  for (Job* job : active) job->members_stale = true;
+  ContactChanged();
+}
+
+void State::ContactChanged() {
+  schedule_stale = true;
   for (Job* job : active) {
-    job->members_stale = true;
+    job->members_stale |= job->needs_outsider;
     to_advance.insert(job);
   }
 }
@@ -63,9 +70,9 @@ void State::SetSeats(Job& job, const std::vector<Seat>& seats) {
     job.ranks_on[node].push_back(rank);
     Redirect(*node);
   }
-  job.rank_list.reset();
+  job.members_stale = true;
+  schedule_stale = true;
   Save(job);
-  ClusterChanged();
 }
 
 void State::Vacate(Job& job, Node& node) {
@@ -76,10 +83,21 @@ void State::Vacate(Job& job, Node& node) {
     node.owners.at(seat.slot()) = nullptr;
     seat.Clear();
   }
-  job.rank_list.reset();
   job.members_stale = true;
+  schedule_stale = true;
   Redirect(node);
   Save(job);
+}
+
+void State::Forget(Job& job) {
+  for (auto& [name, node] : nodes) {
+    node.snapshot_jobs.erase(&job);
+    const size_t chores = std::erase_if(node.chores, [&](const auto& entry) { return entry.second.job == &job; });
+    if (node.listed_jobs.erase(&job) + chores > 0) Redirect(node);
+  }
+  for (JobSet* set : {&active, &to_advance, &unsaved_jobs}) set->erase(&job);
+  decision.changes.push_back({job.id(), ForgetJob{}});
+  jobs.erase(jobs.find(job.id()));
 }
 
 std::string Count(int64_t count, std::string_view noun) {
@@ -95,6 +113,9 @@ std::string DescribeLayout(const v1::ParallelSpec& layout) {
 }
 
 bool SamePath(const std::string& a, const std::string& b) {
+  if (IsRemote(a) || IsRemote(b)) {
+    return a.substr(0, a.find_last_not_of('/') + 1) == b.substr(0, b.find_last_not_of('/') + 1);
+  }
   const auto normal = [](const std::string& path) { return (std::filesystem::path(path) / "").lexically_normal(); };
   return a == b || normal(a) == normal(b);
 }

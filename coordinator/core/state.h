@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -59,6 +58,8 @@ struct Node {
 
   // By slot; null where it is free.
   std::vector<Job*> owners;
+  // Free slots, and those of jobs that are making way, which a waiting job is about to get.
+  std::set<int> promised;
   // Those in its directive.
   JobSet listed_jobs;
   // In the order in which they were listed.
@@ -84,6 +85,9 @@ struct RankState {
   // Where the current window of the slow-rank check began.
   double window_busy_seconds = 0;
   int slow_windows = 0;
+  // Its busy time when its step last changed, and that of each step since the change before.
+  double step_busy_mark = 0;
+  double busy_step_seconds = 0;
 };
 
 struct PendingCheckpoint {
@@ -120,10 +124,15 @@ struct Attempt {
   // The first report of a failed collective, while its culprit is sought.
   std::optional<v1::RankReport> victim;
   Uptime victim_time = 0;
+  // Of a `command` job: for each rank that exited with an error, how many did before it. `victim` is the first.
+  std::map<int, int> exit_order;
+  // Of a `command` job: the longest time between two of its lines.
+  double longest_silence = 0;
   // By step.
   std::map<int64_t, PendingCheckpoint> pending;
   double stepping_seconds = 0;
   double protection_seconds = 0;
+  v1::TimeSplit split_seconds;
   int64_t window_step = 0;
   Uptime window_start = 0;
   std::vector<std::string> slow_warnings;
@@ -136,6 +145,7 @@ struct CommonDirective {
   int64_t oldest_usable_generation = 0;
   int64_t settled_step = 0;
   v1::SavePoint keep_snapshots_from;
+  int64_t profile_id = 0;
 
   bool operator==(const CommonDirective&) const = default;
 };
@@ -155,6 +165,10 @@ struct Job {
   CommonDirective announced;
   // Its seats, its buddies or the holders of its snapshots may have changed.
   bool members_stale = true;
+  // Some node of it finds no buddy among its others, so it matters which nodes are in touch.
+  bool needs_outsider = false;
+  // Its next generation lacks nothing but slots.
+  bool queued = false;
 
   // By a key that describes the work.
   std::map<std::string, ActiveChore> chores;
@@ -177,8 +191,6 @@ struct Job {
   bool collective_failed = false;
   // The longest of the recent steps.
   double slowest_step_seconds = 0;
-  // Built on demand, and shared with readers.
-  mutable std::shared_ptr<const std::vector<v1::Rank>> rank_list;
 
   const std::string& id() const { return record.status().id(); }
   const v1::Job& status() const { return record.status(); }
@@ -186,6 +198,11 @@ struct Job {
   const GenerationRecord& generation() const { return record.generation(); }
   GenerationRecord& generation() { return *record.mutable_generation(); }
   double timeout() const { return record.spec().recovery().timeout_seconds(); }
+  int priority() const { return record.spec().priority(); }
+  bool runs_command() const { return !record.spec().command().empty(); }
+  bool needs_survey() const { return !surveyed && !runs_command(); }
+  // It is to save what it holds and give up its slots.
+  bool making_way() const { return !record.turn().preempted_by().empty() && !ranks_on.empty(); }
   bool live() const { return status().end_time() == 0; }
   bool has_goal() const { return record.goal() != v1::JOB_STATE_UNSPECIFIED; }
   // Its ranks are at work, or have stopped as told.
@@ -206,10 +223,13 @@ struct State {
   // Differs in each process, and starts every chore's id.
   std::string epoch;
   int64_t serial = 0;
+  std::string peer_token;
 
   // Since the last decision.
   Decision decision;
   JobSet to_advance;
+  // Something has changed that may let a waiting job start, or a running one grow.
+  bool schedule_stale = true;
   JobSet unsaved_jobs;
   NodeSet unsaved_nodes;
   NodeSet to_update;
@@ -223,12 +243,16 @@ struct State {
   void Redirect(Node& node);
   // Slots or nodes came or went, which may matter to any job.
   void ClusterChanged();
+  // As ClusterChanged, when only a stream has opened or closed.
+  void ContactChanged();
 
   void Tell(Job& job, v1::Severity severity, std::string_view message);
   void SetState(Job& job, v1::JobState state, std::string_view reason);
   // Gives the job exactly these slots.
   void SetSeats(Job& job, const std::vector<Seat>& seats);
   void Vacate(Job& job, Node& node);
+  // Drops an ended job, and every pointer to it.
+  void Forget(Job& job);
 };
 
 // "1 rank", "3 ranks".

@@ -40,7 +40,6 @@ std::pair<v1::NodeState, std::string> StateOfNode(const State& state, const Node
 }  // namespace
 
 std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
-  if (job.rank_list) return job.rank_list;
   // A completed job shows where it finished.
   std::vector<v1::Rank> ranks(job.status().ranks().begin(), job.status().ranks().end());
   for (int number = 0; job.live() && number < job.generation().seats_size(); ++number) {
@@ -56,7 +55,7 @@ std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
     rank.set_dp(place.dp);
     rank.set_tp(place.tp);
   }
-  return job.rank_list = std::make_shared<const std::vector<v1::Rank>>(std::move(ranks));
+  return std::make_shared<const std::vector<v1::Rank>>(std::move(ranks));
 }
 
 v1::Job Summarize(const Job& job) {

@@ -101,6 +101,16 @@ absl::StatusOr<v1::ReadLogsResponse> LogStore::Read(const std::string& job_id, s
   return response;
 }
 
+absl::Status LogStore::Delete(const std::string& job_id) {
+  return database_->Write(Database::Sync::kLater, [&](Connection& db) {
+    for (const char* sql :
+         {"DELETE FROM lines WHERE job = ?", "DELETE FROM sizes WHERE job = ?", "DELETE FROM batches WHERE job = ?"}) {
+      db.Run(sql, job_id);
+    }
+    return absl::OkStatus();
+  });
+}
+
 absl::Status LogStore::FillTail(const std::string& job_id, v1::Incident& incident) {
   if (incident.rank() < 0 || !incident.log_tail().empty()) return absl::OkStatus();
   return database_->Read([&](Connection& db) {

@@ -29,6 +29,7 @@ class LogStore {
   // Drops a batch that it has had before.
   absl::Status Append(const v1::AppendLogsRequest& batch);
   absl::StatusOr<v1::ReadLogsResponse> Read(const std::string& job_id, std::optional<int> rank, int64_t cursor);
+  absl::Status Delete(const std::string& job_id);
   // Gives the incident its culprit's last lines, if it has a culprit and no lines yet.
   absl::Status FillTail(const std::string& job_id, v1::Incident& incident);
 

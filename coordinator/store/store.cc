@@ -28,7 +28,9 @@ constexpr std::array kStoreMigrations = {R"sql(
   CREATE TABLE metrics (job TEXT, step INTEGER, generation INTEGER NOT NULL, record BLOB NOT NULL,
                         PRIMARY KEY (job, step)) WITHOUT ROWID;
   CREATE TABLE incidents (job TEXT, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, number));
-  CREATE TABLE events (job TEXT, id INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, id)) WITHOUT ROWID
+  CREATE TABLE events (job TEXT, id INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, id)) WITHOUT ROWID;
+  CREATE TABLE tokens (name TEXT, role INTEGER, hash TEXT, create_time REAL, revoke_time REAL);
+  CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT)
 )sql"};
 
 // Holds copies while they are made.
@@ -82,6 +84,15 @@ struct ChangeWriter {
 
   absl::Status operator()(const IncidentRecord& record) const {
     db.Run("REPLACE INTO incidents VALUES (?, ?, ?)", job, record.index(), record.incident());
+    return absl::OkStatus();
+  }
+
+  absl::Status operator()(const ForgetJob&) const {
+    for (const char* sql : {"DELETE FROM jobs WHERE id = ?", "DELETE FROM generations WHERE job = ?",
+                            "DELETE FROM checkpoints WHERE job = ?", "DELETE FROM metrics WHERE job = ?",
+                            "DELETE FROM incidents WHERE job = ?", "DELETE FROM events WHERE job = ?"}) {
+      db.Run(sql, job);
+    }
     return absl::OkStatus();
   }
 

@@ -36,6 +36,9 @@ class Store {
   // A consistent copy of the database, in a file that has no name.
   absl::StatusOr<Fd> Backup();
 
+  // For those that keep a table of their own in it, or only read.
+  Database& database() { return *database_; }
+
  private:
   Store(std::filesystem::path state_dir, Fd lock, std::unique_ptr<Database> database);
 
