@@ -6,13 +6,17 @@
 #include <string>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
 #include "coordinator/service/server.h"
 #include "proto/channel.h"
+#include "proto/status.h"
 #include "proto/version.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
 
 namespace {
+
+constexpr const char* kDefaultHttpAddress = "127.0.0.1:7471";
 
 // Each worker takes a few sockets, and the usual soft limit is 1,024.
 void AllowManyDescriptors() {
@@ -22,23 +26,58 @@ void AllowManyDescriptors() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+struct Flags {
+  std::string state_dir = muster::DefaultCoordinatorStateDir();
+  std::string listen{muster::kDefaultCoordinatorAddress};
+  std::string http;
+  std::string tls_dir;
+  bool insecure = false;
+};
+
+absl::StatusOr<muster::coordinator::ServerOptions> CheckFlags(const Flags& flags) {
+  ASSIGN_OR_RETURN(const muster::Tls tls, muster::LoadTls(flags.tls_dir, /*serves=*/true));
+  RETURN_IF_ERROR(muster::WithContext(muster::CheckListenAddress(flags.listen, tls, flags.insecure), "--listen"));
+  const std::string http = flags.http.empty() ? kDefaultHttpAddress : flags.http;
+  const bool serves_http = http != "off";
+  if (serves_http) {
+    RETURN_IF_ERROR(muster::WithContext(muster::CheckListenAddress(http, tls, flags.insecure), "--http"));
+  }
+  return muster::coordinator::ServerOptions{.state_dir = flags.state_dir,
+                                            .listen = flags.listen,
+                                            .http = serves_http ? http : "",
+                                            .http_may_move = flags.http.empty(),
+                                            .tls = tls};
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
-  std::string state_dir = muster::DefaultCoordinatorStateDir();
-  std::string listen(muster::kDefaultCoordinatorAddress);
+  Flags flags;
   CLI::App app("Places training jobs on workers, and keeps them training when machines fail.", "muster-coordinator");
-  app.add_option("--state-dir", state_dir, "Holds the database, the ranks' logs and admin.token")
+  app.add_option("--state-dir", flags.state_dir, "Holds the database, the ranks' logs and admin.token")
       ->type_name("DIR")
       ->capture_default_str();
-  app.add_option("--listen", listen, "Where to serve gRPC. Port 0 takes a free one, which DIR/address then names")
+  app.add_option("--listen", flags.listen, "Where to serve gRPC. Port 0 takes a free one, which DIR/address then names")
       ->type_name("HOST:PORT")
       ->capture_default_str();
+  app.add_option("--http", flags.http,
+                 absl::StrCat("Where to serve the dashboard and HTTP routes, or `off`. Default: ", kDefaultHttpAddress,
+                              ", or a free port if that is taken. DIR/http-address names it"))
+      ->type_name("HOST:PORT");
+  app.add_option("--tls-dir", flags.tls_dir,
+                 "This host's folder from `muster tls`. Default: $MUSTER_TLS_DIR, or no TLS")
+      ->type_name("DIR");
+  app.add_flag("--insecure", flags.insecure, "Allows listening beyond loopback without TLS");
   app.set_version_flag("--version", std::string("muster-coordinator ") + muster::Version());
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
+  }
+  const auto options = CheckFlags(flags);
+  if (!options.ok()) {
+    std::cerr << "muster-coordinator: " << options.status().message() << '\n';
+    return 2;
   }
 
   // Blocked before any thread starts, so that only sigwait sees them.
@@ -51,12 +90,15 @@ int main(int argc, char** argv) {
   AllowManyDescriptors();
   spdlog::set_default_logger(spdlog::stderr_color_mt("coordinator"));
 
-  const auto server = muster::coordinator::Server::Start(state_dir, listen);
+  const auto server = muster::coordinator::Server::Start(*options);
   if (!server.ok()) {
     std::cerr << "muster-coordinator: " << server.status().message() << '\n';
     return 1;
   }
-  spdlog::info("listening on {}, with its state in {}", (*server)->address(), state_dir);
+  spdlog::info("listening on {}{}, with its state in {}", (*server)->address(),
+               options->tls.enabled() ? " with TLS" : "", flags.state_dir);
+  if (!options->http.empty())
+    spdlog::info("serving HTTP on {}; `muster dashboard` prints a link", (*server)->http_address());
   int signal = 0;
   sigwait(&stop_signals, &signal);
   spdlog::info("shutting down; running jobs go on training");

@@ -38,8 +38,9 @@ std::string RandomName(int digits) {
   return name;
 }
 
-absl::StatusOr<std::unique_ptr<Loop>> Loop::Start(Store& store, LogStore& logs, Rendezvous& rendezvous) {
-  std::unique_ptr<Loop> loop(new Loop(store, logs, rendezvous));
+absl::StatusOr<std::unique_ptr<Loop>> Loop::Start(Store& store, LogStore& logs, Rendezvous& rendezvous,
+                                                  std::string peer_token) {
+  std::unique_ptr<Loop> loop(new Loop(store, logs, rendezvous, std::move(peer_token)));
   RETURN_IF_ERROR(loop->Reload());
   // The rendezvous must know the open generations before the first call comes.
   RETURN_IF_ERROR(loop->Settle());
@@ -150,7 +151,7 @@ void Loop::RunRound(const std::vector<Task>& tasks) {
 
 absl::Status Loop::Reload() {
   ASSIGN_OR_RETURN(StoredState stored, store_.Load());
-  cluster_ = std::make_unique<Cluster>(std::move(stored), absl::Now(), RandomName(12));
+  cluster_ = std::make_unique<Cluster>(std::move(stored), absl::Now(), RandomName(12), peer_token_);
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -32,7 +33,8 @@ class NodeLink {
 class Loop {
  public:
   // The three must outlive it.
-  static absl::StatusOr<std::unique_ptr<Loop>> Start(Store& store, LogStore& logs, Rendezvous& rendezvous);
+  static absl::StatusOr<std::unique_ptr<Loop>> Start(Store& store, LogStore& logs, Rendezvous& rendezvous,
+                                                     std::string peer_token);
   ~Loop();
 
   // Ends every stream, and fails every later call.
@@ -57,7 +59,8 @@ class Loop {
     std::function<void(const absl::Status&)> finish;
   };
 
-  Loop(Store& store, LogStore& logs, Rendezvous& rendezvous) : store_(store), logs_(logs), rendezvous_(rendezvous) {}
+  Loop(Store& store, LogStore& logs, Rendezvous& rendezvous, std::string peer_token)
+      : store_(store), logs_(logs), rendezvous_(rendezvous), peer_token_(std::move(peer_token)) {}
   void Post(Task task);
   void Run();
   void RunRound(const std::vector<Task>& tasks);
@@ -68,6 +71,7 @@ class Loop {
   Store& store_;
   LogStore& logs_;
   Rendezvous& rendezvous_;
+  const std::string peer_token_;
 
   // Only for the loop's thread. With no core, `outage_` says why.
   std::unique_ptr<Cluster> cluster_;

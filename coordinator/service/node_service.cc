@@ -16,14 +16,21 @@ class NodeStream final : public ConnectReactor, public NodeLink {
  public:
   explicit NodeStream(Loop& loop) : loop_(loop) {}
 
-  static NodeStream* Start(Loop& loop, const grpc::Status& admitted) {
-    const auto stream = std::make_shared<NodeStream>(loop);
+  static NodeStream* Start(const Backend& backend, const Rpc& rpc) {
+    const auto stream = std::make_shared<NodeStream>(*backend.loop);
     stream->self_ = stream;
-    if (admitted.ok()) {
-      stream->id_ = loop.OpenStream(stream);
+    if (const absl::Status admitted = backend.Admit(rpc).status(); admitted.ok()) {
+      stream->id_ = backend.loop->OpenStream(stream);
+      stream->revocation_ = backend.OnRevoke(*rpc.context, [weak = std::weak_ptr(stream)](const absl::Status& why) {
+        const auto revoked = weak.lock();
+        if (!revoked) return;
+        revoked->End(why);
+        // The call ends only after a write under way, and the core must not wait for that.
+        revoked->loop_.CloseStream(revoked->id_);
+      });
       stream->ReadNext();
     } else {
-      stream->End(FromGrpc(admitted));
+      stream->End(admitted);
     }
     return stream.get();
   }
@@ -65,6 +72,7 @@ class NodeStream final : public ConnectReactor, public NodeLink {
 
   void OnDone() override {
     const std::shared_ptr<NodeStream> last_use = std::move(self_);
+    revocation_.reset();
     if (id_ != 0) loop_.CloseStream(id_);
   }
 
@@ -88,6 +96,7 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   StreamId id_ = 0;
   // gRPC's share in this object; the loop has the other.
   std::shared_ptr<NodeStream> self_;
+  Authenticator::Subscription revocation_;
   v1::NodeReport report_;
 
   std::mutex mutex_;
@@ -98,19 +107,24 @@ class NodeStream final : public ConnectReactor, public NodeLink {
 
 class KeyWait final : public grpc::ServerUnaryReactor {
  public:
-  KeyWait(Rendezvous& rendezvous, const v1::GetKeysRequest& request, v1::GetKeysResponse* response)
-      : rendezvous_(rendezvous),
-        wait_(rendezvous.Get(request, [this, response](absl::StatusOr<v1::GetKeysResponse> values) {
-          if (values.ok()) response->Swap(&*values);
-          Finish(ToGrpc(values.status()));
-        })) {}
+  KeyWait(Backend& backend, const grpc::ServerContextBase& context, const v1::GetKeysRequest& request,
+          v1::GetKeysResponse* response)
+      : rendezvous_(backend.rendezvous),
+        wait_(rendezvous_.Get(request,
+                              [this, response](absl::StatusOr<v1::GetKeysResponse> values) {
+                                if (values.ok()) response->Swap(&*values);
+                                Finish(ToGrpc(values.status()));
+                              })),
+        revocation_(backend.OnRevoke(
+            context, [&backend, wait = wait_](const absl::Status& why) { backend.rendezvous.Cancel(wait, why); })) {}
 
-  void OnCancel() override { rendezvous_.Cancel(wait_); }
+  void OnCancel() override { rendezvous_.Cancel(wait_, absl::CancelledError("the wait for keys was cancelled")); }
   void OnDone() override { delete this; }
 
  private:
   Rendezvous& rendezvous_;
   const int64_t wait_;
+  const Authenticator::Subscription revocation_;
 };
 
 // The calls that last use the callback API, and so hold no thread.
@@ -122,25 +136,25 @@ class NodeService final : public NodeServiceBase {
   explicit NodeService(Backend& backend) : backend_(backend) {}
 
   ConnectReactor* Connect(grpc::CallbackServerContext* context) override {
-    return NodeStream::Start(*backend_.loop, CheckToken(*context, backend_.token));
+    return NodeStream::Start(backend_, {context, __func__});
   }
 
   grpc::ServerUnaryReactor* GetKeys(grpc::CallbackServerContext* context, const v1::GetKeysRequest* request,
                                     v1::GetKeysResponse* response) override {
-    const grpc::Status admitted = CheckToken(*context, backend_.token);
-    if (admitted.ok()) return new KeyWait(backend_.rendezvous, *request, response);
+    const absl::Status admitted = backend_.Admit({context, __func__}).status();
+    if (admitted.ok()) return new KeyWait(backend_, *context, *request, response);
     grpc::ServerUnaryReactor* refusal = context->DefaultReactor();
-    refusal->Finish(admitted);
+    refusal->Finish(ToGrpc(admitted));
     return refusal;
   }
 
   grpc::Status SetKey(grpc::ServerContext* context, const v1::SetKeyRequest* request, v1::SetKeyResponse*) override {
-    return backend_.Serve(context, [&] { return backend_.rendezvous.Set(*request); });
+    return backend_.Serve({context, __func__}, [&] { return backend_.rendezvous.Set(*request); });
   }
 
   grpc::Status FindSources(grpc::ServerContext* context, const v1::GenerationId* request,
                            v1::Sources* sources) override {
-    return backend_.Serve(context, [&] {
+    return backend_.Serve({context, __func__}, [&] {
       return backend_.loop->Call({}, [&](const Cluster& cluster) -> absl::Status {
         ASSIGN_OR_RETURN(*sources, cluster.FindSources(*request));
         return absl::OkStatus();
@@ -150,12 +164,12 @@ class NodeService final : public NodeServiceBase {
 
   grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
                           v1::AppendLogsResponse*) override {
-    return backend_.Serve(context, [&] { return backend_.logs->Append(*request); });
+    return backend_.Serve({context, __func__}, [&] { return backend_.logs->Append(*request); });
   }
 
   grpc::Status ReadMetrics(grpc::ServerContext* context, const v1::ListMetricsRequest* request,
                            v1::ListMetricsResponse* response) override {
-    return backend_.Serve(context, [&] { return backend_.ListMetrics(*request, *response); });
+    return backend_.Serve({context, __func__}, [&] { return backend_.ListMetrics(*request, *response); });
   }
 
  private:

@@ -75,7 +75,7 @@ int64_t Rendezvous::Get(const v1::GetKeysRequest& request, Reply reply) {
   return id;
 }
 
-void Rendezvous::Cancel(int64_t wait) {
+void Rendezvous::Cancel(int64_t wait, const absl::Status& why) {
   std::unique_lock lock(mutex_);
   const auto entry = waits_.extract(wait);
   if (entry.empty()) return;
@@ -83,7 +83,7 @@ void Rendezvous::Cancel(int64_t wait) {
   const std::string& key = cancelled.request.keys(cancelled.response.values_size());
   FindRoom(cancelled.request.generation())->waits_by_key[key].erase(wait);
   lock.unlock();
-  cancelled.reply(absl::CancelledError("the wait for keys was cancelled"));
+  cancelled.reply(why);
 }
 
 }  // namespace muster::coordinator

@@ -25,7 +25,7 @@ class Rendezvous {
   // Calls `reply` once, perhaps before it returns. The result names the wait to Cancel.
   int64_t Get(const v1::GetKeysRequest& request, Reply reply);
   // Does nothing if the wait is over.
-  void Cancel(int64_t wait);
+  void Cancel(int64_t wait, const absl::Status& why);
 
  private:
   struct Wait {

@@ -3,36 +3,68 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <utility>
 
 #include "proto/files.h"
 #include "proto/status.h"
 
 namespace muster::coordinator {
+namespace {
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const std::filesystem::path& state_dir,
-                                                      const std::string& listen) {
+constexpr const char* kAddressFile = "address";
+constexpr const char* kHttpAddressFile = "http-address";
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+  const std::filesystem::path& dir = options.state_dir;
   std::unique_ptr<Server> server(new Server());
   Backend& backend = server->backend_;
-  ASSIGN_OR_RETURN(backend.store, Store::Open(state_dir));
+  ASSIGN_OR_RETURN(backend.store, Store::Open(dir));
   // Only now is it sure that a file left here is not that of a running coordinator.
-  server->address_file_ = state_dir / "address";
-  unlink(server->address_file_.c_str());
-  ASSIGN_OR_RETURN(backend.logs, LogStore::Open(state_dir));
-  ASSIGN_OR_RETURN(backend.token, ReadOrCreateToken(state_dir / "admin.token"));
-  ASSIGN_OR_RETURN(backend.loop, Loop::Start(*backend.store, *backend.logs, backend.rendezvous));
+  server->state_dir_ = dir;
+  server->RemoveAddressFiles();
+  ASSIGN_OR_RETURN(backend.logs, LogStore::Open(dir));
+  ASSIGN_OR_RETURN(backend.access, Authenticator::Open(backend.store->database(), dir / "admin.token"));
+  // It must be handed out as it is, so it stays out of the database and its backups.
+  ASSIGN_OR_RETURN(std::string peer_token, ReadOrCreateToken(dir / "peer.token"));
+  ASSIGN_OR_RETURN(backend.loop, Loop::Start(*backend.store, *backend.logs, backend.rendezvous, std::move(peer_token)));
+  backend.status = std::make_unique<StatusCache>(*backend.loop, *backend.store);
+  backend.serves_tls = options.tls.enabled();
+
+  if (!options.http.empty()) {
+    const HttpSources sources{.state_dir = dir,
+                              .loop = *backend.loop,
+                              .store = *backend.store,
+                              .logs = *backend.logs,
+                              .authenticator = *backend.access,
+                              .status = *backend.status};
+    auto http = HttpServer::Start(options.http, options.tls, sources);
+    if (!http.ok() && options.http_may_move) http = HttpServer::Start("127.0.0.1:0", options.tls, sources);
+    RETURN_IF_ERROR(WithContext(http.status(), "--http"));
+    server->http_ = *std::move(http);
+    backend.http_address = server->http_->address();
+  }
   server->client_service_ = MakeClientService(backend);
   server->node_service_ = MakeNodeService(backend);
-  ASSIGN_OR_RETURN(server->running_, StartServer(listen, {server->client_service_.get(), server->node_service_.get()}));
-  RETURN_IF_ERROR(ReplaceFile(server->address_file_, server->address() + "\n"));
+  ASSIGN_OR_RETURN(
+      server->running_,
+      StartServer(options.listen, {server->client_service_.get(), server->node_service_.get()}, options.tls));
+  if (server->http_) RETURN_IF_ERROR(ReplaceFile(dir / kHttpAddressFile, backend.http_address + "\n"));
+  RETURN_IF_ERROR(ReplaceFile(dir / kAddressFile, server->address() + "\n"));
   return server;
 }
 
 Server::~Server() {
   constexpr std::chrono::milliseconds kTimeForLastReplies(100);
   if (!running_.server) return;
-  unlink(address_file_.c_str());
+  RemoveAddressFiles();
   backend_.loop->Stop();
   running_.server->Shutdown(std::chrono::system_clock::now() + kTimeForLastReplies);
+}
+
+void Server::RemoveAddressFiles() const {
+  for (const char* name : {kAddressFile, kHttpAddressFile}) unlink((state_dir_ / name).c_str());
 }
 
 }  // namespace muster::coordinator

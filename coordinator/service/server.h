@@ -5,26 +5,40 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "coordinator/http/http_server.h"
 #include "coordinator/service/services.h"
 #include "proto/channel.h"
 
 namespace muster::coordinator {
 
+struct ServerOptions {
+  std::filesystem::path state_dir;
+  // HOST:PORT for gRPC, and for HTTP, where empty means none.
+  std::string listen;
+  std::string http;
+  // If `http` cannot be had, takes a free port on loopback instead of failing.
+  bool http_may_move = false;
+  Tls tls;
+};
+
 // A whole coordinator. It serves until it is destroyed.
 class Server {
  public:
-  // By the time that STATE_DIR/address is written, it listens there and STATE_DIR/admin.token exists.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const std::filesystem::path& state_dir,
-                                                       const std::string& listen);
+  // By the time that STATE_DIR/address is written, it listens there, STATE_DIR/admin.token exists, and so does
+  // STATE_DIR/http-address if it serves HTTP.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
   ~Server();
 
   const std::string& address() const { return running_.address; }
+  const std::string& http_address() const { return backend_.http_address; }
 
  private:
   Server() = default;
+  void RemoveAddressFiles() const;
 
-  std::filesystem::path address_file_;
+  std::filesystem::path state_dir_;
   Backend backend_;
+  std::unique_ptr<HttpServer> http_;
   std::unique_ptr<grpc::Service> client_service_;
   std::unique_ptr<grpc::Service> node_service_;
   RunningServer running_;

@@ -1,12 +1,17 @@
 // The two gRPC services. Their handlers only translate.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "absl/status/statusor.h"
+#include "coordinator/service/access.h"
 #include "coordinator/service/loop.h"
 #include "coordinator/service/rendezvous.h"
+#include "coordinator/service/status_cache.h"
 #include "coordinator/store/log_store.h"
 #include "coordinator/store/store.h"
 #include "grpcpp/impl/service_type.h"
@@ -15,19 +20,43 @@
 
 namespace muster::coordinator {
 
+// A call in progress. `name` is the RPC's own, without its service.
+struct Rpc {
+  const grpc::ServerContextBase* context;
+  std::string_view name;
+};
+
 // What handlers work with. It outlives them.
 struct Backend {
-  std::string token;
   std::unique_ptr<Store> store;
   std::unique_ptr<LogStore> logs;
+  std::unique_ptr<Authenticator> access;
   Rendezvous rendezvous;
   std::unique_ptr<Loop> loop;
+  std::unique_ptr<StatusCache> status;
+  // Empty if there is no HTTP server.
+  std::string http_address;
+  bool serves_tls = false;
 
-  // Runs `handler` only if the call has the token.
+  // The caller, if its token is live and its role may make the call.
+  absl::StatusOr<Identity> Admit(const Rpc& rpc) const {
+    ASSIGN_OR_RETURN(const std::string_view token, BearerToken(*rpc.context));
+    ASSIGN_OR_RETURN(Identity who, access->Check(token));
+    RETURN_IF_ERROR(RequireRole(who, LeastRole(rpc.name), rpc.name));
+    return who;
+  }
+
+  // Runs `handler` only if the call is admitted.
   template <typename Handler>
-  grpc::Status Serve(const grpc::ServerContextBase* context, const Handler& handler) const {
-    const grpc::Status admitted = CheckToken(*context, token);
-    return admitted.ok() ? ToGrpc(handler()) : admitted;
+  grpc::Status Serve(const Rpc& rpc, const Handler& handler) const {
+    const absl::Status admitted = Admit(rpc).status();
+    return ToGrpc(admitted.ok() ? handler() : admitted);
+  }
+
+  // For a call that lasts.
+  Authenticator::Subscription OnRevoke(const grpc::ServerContextBase& context,
+                                       std::function<void(const absl::Status&)> end) const {
+    return access->OnRevoke(BearerToken(context).value_or(""), std::move(end));
   }
 
   absl::Status ListMetrics(const v1::ListMetricsRequest& request, v1::ListMetricsResponse& response) const {

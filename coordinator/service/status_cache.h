@@ -1,6 +1,7 @@
 // Status for many readers at the price of one: a view is taken from the core, copied and encoded once, and shared.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <map>
@@ -70,7 +71,7 @@ class StatusCache {
     // Held while the view is made, so that other readers wait for it and make none of their own.
     std::mutex mutex;
     Shared<Message> view;
-    Clock::time_point good_until;
+    std::atomic<Clock::time_point> good_until;
   };
   template <typename Message>
   using Entries = std::map<std::string, std::shared_ptr<Entry<Message>>>;
