@@ -5,6 +5,7 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - clang-tools=22
+  - clang-22
   - shellcheck
   - ruff
   - mypy

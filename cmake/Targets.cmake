@@ -28,11 +28,11 @@ function(muster_flavour name)
   target_precompile_headers(headers_${name} PRIVATE ${ARG_HEADERS})
 endfunction()
 
-# A library of every .cc file below FOLDERS but main.cc.
+# A library of every .cc file below FOLDERS but main.cc and cuda.cc.
 function(muster_library name)
   cmake_parse_arguments(ARG "" "FLAVOUR" "FOLDERS;LIBRARIES" ${ARGN})
   muster_sources(sources ${ARG_FOLDERS})
-  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  list(FILTER sources EXCLUDE REGEX "/(main|cuda)\\.cc$")
   add_library(${name} STATIC EXCLUDE_FROM_ALL ${sources} ${PROJECT_BINARY_DIR}/empty.cc)
   target_link_libraries(${name} PUBLIC ${ARG_LIBRARIES})
   muster_use_flavour(${name} ${ARG_FLAVOUR})

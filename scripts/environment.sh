@@ -15,6 +15,8 @@ find_installer() {
 Install one (https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html) and run this again."
 }
 
+digest() { sha256sum | cut -c1-16; }
+
 packages_in() { sed -n '/^dependencies:/,$s/^ *- *\([^ #]*\).*/\1/p' "$@"; }
 
 # use_environment cpu|cuda [dev]: installs what is missing, and sets `prefix` and PATH.
@@ -30,7 +32,7 @@ use_environment() {
   if [[ ${2:-} == dev ]]; then
     mapfile -t -O "${#packages[@]}" packages < <(packages_in environment-dev.yml)
   fi
-  stamp=$prefix/muster-$(printf '%s\n' "${packages[@]}" | sha256sum | cut -c1-16).installed
+  stamp=$prefix/muster-$(printf '%s\n' "${packages[@]}" | digest).installed
   if [[ ! -e $stamp ]]; then
     installer=$(find_installer)
     [[ -d $prefix/conda-meta ]] || verb=create
@@ -45,14 +47,35 @@ use_environment() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 }
 
-# configure FOLDER [CMAKE_FLAG]...: does nothing if the folder is configured with these flags already.
-configure() {
-  local folder=$1
-  shift
-  [[ -e $folder/build.ninja && $(cat "$folder/flags" 2>/dev/null) == "$prefix $*" ]] && return
-  say "Configuring $folder"
-  cmake -S . -B "$folder" -G Ninja --fresh --log-level=ERROR -Wno-dev \
-    -DCMAKE_CXX_COMPILER="$prefix/bin/g++" -DCMAKE_CXX_COMPILER_LAUNCHER="$prefix/bin/ccache" \
-    -DCMAKE_PREFIX_PATH="$prefix;$prefix/targets/x86_64-linux" -DCMAKE_LINKER_TYPE=MOLD "$@" >&2
-  printf '%s\n' "$prefix $*" >"$folder/flags"
+# pip_install PREFIX FILE [PIP_FLAG]...: for what conda-forge lacks. It does nothing the second time.
+pip_install() {
+  local stamp
+  stamp=$1/muster-$(digest <"$2").installed
+  [[ -e $stamp ]] && return
+  say "Installing $2 into $1"
+  "$1/bin/python" -m pip install --quiet --root-user-action ignore --requirement "$2" "${@:3}" >&2 && touch "$stamp"
 }
+
+# use_peer NAME FILE [VENV_FLAG]...: a virtual environment for one peer, whose needs would clash with the others'.
+use_peer() {
+  [[ -x $cache/$1/bin/python ]] || python -m venv "${@:3}" "$cache/$1"
+  pip_install "$cache/$1" "$2"
+}
+
+# compile FOLDER "CMAKE_FLAGS" TARGET...: configures the folder if it has other flags. One build runs in it at a time.
+compile() (
+  local folder=$1 flags
+  read -ra flags <<<"$2"
+  mkdir -p "$folder"
+  exec 9>"$folder/lock"
+  flock 9
+  if [[ ! -e $folder/build.ninja || $(cat "$folder/flags" 2>/dev/null) != "$prefix $2" ]]; then
+    say "Configuring $folder"
+    rm -f "$folder/CMakeCache.txt"
+    cmake -S . -B "$folder" -G Ninja -DCMAKE_CXX_COMPILER="$prefix/bin/g++" -DCMAKE_LINKER_TYPE=MOLD \
+      -DCMAKE_CXX_COMPILER_LAUNCHER="$prefix/bin/ccache" -DCMAKE_PREFIX_PATH="$prefix;$prefix/targets/x86_64-linux" \
+      "${flags[@]}" >"$folder/configure.log" 2>&1 || die "$(cat "$folder/configure.log")"
+    printf '%s\n' "$prefix $2" >"$folder/flags"
+  fi
+  ninja -C "$folder" -j "$(nproc)" -k 20 "${@:3}" 9>&- >&2
+)

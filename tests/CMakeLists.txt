@@ -7,6 +7,17 @@ if(NOT GTest_FOUND)
 endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+# Each program named *_tests is one CTest test. Starting a process for each case would take longer than the cases.
+function(muster_register_tests)
+  get_directory_property(targets BUILDSYSTEM_TARGETS)
+  list(FILTER targets INCLUDE REGEX "_tests$")
+  foreach(target ${targets})
+    add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
+  endforeach()
+  set_tests_properties(training_tests PROPERTIES COST 100)
+endfunction()
+cmake_language(DEFER CALL muster_register_tests)
+
 muster_flavour(tensor_test FLAGS -O0 LIBRARIES dep::torch GTest::gmock
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <gmock/gmock.h>)
 # Two programs, because the second forks its ranks and so must never start CUDA or ATen's threads itself.
@@ -33,3 +44,4 @@ muster_program(weights_tests FLAVOUR service_test FOLDERS worker/state worker/we
 muster_program(client_tests FLAVOUR service_test FOLDERS client LIBRARIES muster_client muster_test_support)
 add_dependencies(client_tests muster)
 muster_program(logits_probe FLAVOUR engine SOURCES interop/logits_probe.cc LIBRARIES muster_engine)
+muster_program(coordinator_load FLAVOUR service SOURCES bench/coordinator_load.cc LIBRARIES muster_proto)

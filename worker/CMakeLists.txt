@@ -2,7 +2,10 @@
 file(GLOB state_sources CONFIGURE_DEPENDS state/*.cc)
 add_library(muster_state STATIC ${state_sources})
 target_compile_options(muster_state PRIVATE -O2 ${MUSTER_WARNINGS})
-muster_library(muster_tensor FLAVOUR tensor FOLDERS kernels parallel model optim train LIBRARIES muster_state dep::torch)
+# The only code that differs in a CUDA build. It is a target of its own, so that CI can compile just that.
+add_library(muster_cuda STATIC EXCLUDE_FROM_ALL parallel/cuda.cc)
+target_link_libraries(muster_cuda PUBLIC dep::torch PRIVATE flavour_tensor)
+muster_library(muster_tensor FLAVOUR tensor FOLDERS kernels parallel model optim train LIBRARIES muster_state muster_cuda)
 set_source_files_properties(kernels/loops.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                                                        COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
 foreach(header algorithm common/error context rendezvous/store transport/device)
@@ -16,6 +19,7 @@ endif()
 
 muster_library(muster_worker FLAVOUR service FOLDERS agent storage LIBRARIES muster_proto dep::hwloc dep::crc32c
                dep::aws-cpp-sdk-s3 dep::aws-cpp-sdk-core dep::aws-crt-cpp)
+target_link_libraries(muster_worker PUBLIC ${CMAKE_DL_LIBS})
 if(MUSTER_CUDA)
   set_source_files_properties(agent/slots.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_CUDA)
 endif()
@@ -30,3 +34,5 @@ muster_flavour(engine FLAGS -O1 LIBRARIES muster_contract dep::torch
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <spdlog/spdlog.h> <muster/v1/worker.grpc.pb.h>)
 muster_library(muster_engine FLAVOUR engine FOLDERS engine tools LIBRARIES muster_tensor muster_data muster_weights)
 muster_program(muster-engine FLAVOUR engine SOURCES engine/main.cc LIBRARIES muster_engine)
+# The SDK's headers are slow to compile, so no batch shares them.
+set_source_files_properties(storage/s3_client.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

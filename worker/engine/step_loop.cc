@@ -87,6 +87,10 @@ class StepLoop {
     const Clock::time_point stall = Clock::now();
     snapshotter_.Finish();
     stalled_seconds_ += SecondsSince(stall);
+    if (const std::optional<double> before = std::exchange(stalled_before_checkpoint_, std::nullopt)) {
+      spdlog::info("step {}: the checkpoint stalled the step loop for {:.1f} ms", step(),
+                   1e3 * (stalled_seconds_ - *before));
+    }
     FaultPoint("vote");
     const Vote vote = trainer_.CastVote(Ballots());
     if (FaultPoint("update")) throw Interrupted("a planted loss of the vote's result");
@@ -137,14 +141,15 @@ class StepLoop {
   }
 
   void CheckDrift() {
-    const Clock::time_point stall = Clock::now();
     if (const std::optional<Drift> drift = FindDrift(trainer_)) throw DriftError(*drift);
-    stalled_seconds_ += SecondsSince(stall);
   }
 
   void Protect(const Snapshotter::Decision& decision) {
+    const Clock::time_point stall = Clock::now();
+    if (decision.checkpoint) stalled_before_checkpoint_ = stalled_seconds_;
     if (decision.checkpoint || (step() > 0 && IsMultipleOf(spec_.recovery().drift_check_every()))) CheckDrift();
     if (decision.snapshot) snapshotter_.Begin(state_, decision.checkpoint, SecondsSince(started_));
+    stalled_seconds_ += SecondsSince(stall);
   }
 
   void Save(bool checkpoint) {
@@ -177,6 +182,8 @@ class StepLoop {
   Clock::time_point started_ = Clock::now();
   Clock::time_point next_log_;
   double stalled_seconds_ = 0;
+  // Set while a checkpoint is being copied.
+  std::optional<double> stalled_before_checkpoint_;
 };
 
 }  // namespace

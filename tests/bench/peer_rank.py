@@ -1,0 +1,108 @@
+"""One of two data ranks under torchrun, which trains until it is killed: `peer_rank torchrun|torchft FOLDER`.
+
+It adds a JSON line to FOLDER/events.jsonl when it is ready to step, after each step, and after each save.
+"""
+
+import datetime
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
+
+from .peer_model import add_gradients, make_model, make_optimizer
+
+RANKS = 2
+# About the best interval for a kill every 15 to 60 s, by Young's formula for a save of 0.2 s and a step of 3 s.
+SAVE_EVERY = 1
+
+
+def note(folder: Path, rank: int, event: str, **facts: float) -> None:
+    with (folder / "events.jsonl").open("a") as events:
+        events.write(
+            json.dumps({"event": event, "rank": rank, "pid": os.getpid(), "time": time.time(), **facts}) + "\n"
+        )
+
+
+def pin(rank: int) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    torch.set_num_threads(1)
+
+
+def train_with_checkpoints(folder: Path) -> None:
+    rank = int(os.environ["RANK"])
+    pin(rank)
+    # The agent's store outlives a restart, so each attempt needs keys of its own.
+    store, _, _ = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    model = make_model()
+    optimizer = make_optimizer(model)
+    checkpoint, step = folder / "checkpoint.pt", 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        step = saved["step"]
+    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    note(folder, rank, "ready")
+    while True:
+        optimizer.zero_grad()
+        add_gradients(parallel, RANKS)
+        optimizer.step()
+        step += 1
+        note(folder, rank, "step", step=step)
+        if rank == 0 and step % SAVE_EVERY == 0:
+            start = time.perf_counter()
+            torch.save(
+                {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, folder / "draft.pt"
+            )
+            note(folder, rank, "save", seconds=time.perf_counter() - start)
+            (folder / "draft.pt").replace(checkpoint)
+
+
+def train_with_torchft(folder: Path) -> None:
+    """Each rank is a replica group. Both must be there for a step, so that the global batch stays the same."""
+    import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
+
+    rank = int(os.environ["REPLICA_GROUP_ID"])
+    pin(rank)
+    model = make_model()
+    inner = make_optimizer(model)
+
+    def load(state: dict[str, Any]) -> None:
+        model.load_state_dict(state["model"])
+        inner.load_state_dict(state["optimizer"])
+
+    timeout = datetime.timedelta(seconds=30)
+    group = torchft.ProcessGroupGloo(timeout=timeout)
+    manager = torchft.Manager(
+        pg=group,
+        min_replica_size=RANKS,
+        load_state_dict=load,
+        state_dict=lambda: {"model": model.state_dict(), "optimizer": inner.state_dict()},
+        replica_id=f"replica{rank}",
+        hostname="127.0.0.1",
+        use_async_quorum=False,
+        timeout=timeout,
+        checkpoint_transport=PGTransport(group, timeout=timeout, device=torch.device("cpu")),
+    )
+    parallel, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    note(folder, rank, "ready")
+    while True:
+        optimizer.zero_grad()
+        before = manager.current_step()
+        add_gradients(parallel, RANKS)
+        optimizer.step()
+        if manager.current_step() > before:
+            note(folder, rank, "step", step=manager.current_step())
+
+
+if __name__ == "__main__":
+    {"torchrun": train_with_checkpoints, "torchft": train_with_torchft}[sys.argv[1]](Path(sys.argv[2]))
