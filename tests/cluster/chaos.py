@@ -42,6 +42,7 @@ LAYOUTS: dict[str, Json] = {
     "zero3-groups": {"parallel": {"data": 4, "zero": 3, "zero_group": 2}},
 }
 WORKERS = ("a", "b", "c")
+SOURCES = ("replica", "snapshot", "checkpoint")
 STEPS = 600
 # No fault is begun this near the end of a job, which might finish under it.
 LAST_STEPS = 150
@@ -141,7 +142,7 @@ class Chaos:
             if blow.cause:
                 incidents += 1
                 after = job.until_recovered(incidents)
-                cluster.faults.pace(cluster.engines)
+                cluster.faults.pace(cluster.engines, first=0.03)
                 assert len(after["incidents"]) == incidents, f"one fault gave {after['incidents'][incidents - 1 :]}"
                 incident = check_incident(job, status, after, blow)
             blow.mend()
@@ -155,19 +156,21 @@ class Chaos:
     @staticmethod
     def _until_protected(cluster: Cluster, job: Job) -> Json:
         """Until the next fault would be a single one: nothing is left of the last, and a new snapshot is held."""
+        step = job.status()["step"]
         cluster.until_standbys()
         job.until("the links to heal", lambda status: not any("cannot reach" in text for text in status["warnings"]))
-        return job.until_snapshot(after=job.status()["step"])
+        return job.until_snapshot(after=step)
 
     def summary(self) -> str:
-        table = [["fault", "count", "replica", "snapshot", "checkpoint", "most steps lost", "median recovery_ms"]]
+        table = [["fault", "count", *SOURCES, "most steps lost", "median detect_ms", "median recovery_ms"]]
         for kind in self._kinds:
             results = [result for result in self.results if result.kind == kind.name]
             incidents = [result.incident for result in results if result.incident]
             sources = [incident["restored_from"] for incident in incidents]
-            row = [kind.name, len(results), *map(sources.count, ("replica", "snapshot", "checkpoint")), "-", "-"]
+            row = [kind.name, len(results), *map(sources.count, SOURCES), "-", "-", "-"]
             if incidents:
-                row[-2] = max(incident["steps_lost"] for incident in incidents)
+                row[-3] = max(incident["steps_lost"] for incident in incidents)
+                row[-2] = round(statistics.median(incident["phases"]["detect_ms"] for incident in incidents))
                 row[-1] = round(statistics.median(incident["recovery_ms"] for incident in incidents))
             table.append(list(map(str, row)))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -192,6 +195,8 @@ def main() -> None:
     start = time.monotonic()
     try:
         chaos.run(flags.faults, flags.layout or tuple(LAYOUTS))
+    except KeyboardInterrupt:
+        sys.exit(f"\nInterrupted. The logs are in {folder}")
     except BaseException:
         print(f"\nFAILED with seed {flags.seed}. The logs and status.json are in {folder}", file=sys.stderr)
         raise

@@ -46,7 +46,7 @@ def test_a_job_from_submit_to_export(cluster: Cluster) -> None:
     assert job.until_reason("waiting for a worker")["state"] == "PENDING"
     cluster.start_workers("a", slots=2)
     assert job.until_reason("needs 4 CPU slots and can have 2")["ranks"] == []
-    assert "timeout" in muster.run("wait", job.id, "--timeout", 0.1, status=1).stderr.replace("timed out", "timeout")
+    assert "gave up after 0.1 s" in muster.run("wait", job.id, "--timeout", 0.1, status=1).stderr
     cluster.start_workers("b", slots=2)
 
     running = job.until_snapshot()
