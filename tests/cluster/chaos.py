@@ -43,9 +43,10 @@ LAYOUTS: dict[str, Json] = {
 }
 WORKERS = ("a", "b", "c")
 SOURCES = ("replica", "snapshot", "checkpoint")
-STEPS = 600
+STEPS_A_FAULT = 16
+MOST_FAULTS_A_JOB = 50
 # No fault is begun this near the end of a job, which might finish under it.
-LAST_STEPS = 150
+LAST_STEPS = 120
 
 
 @dataclass
@@ -93,8 +94,10 @@ class Chaos:
             print(f"No partitions: {reason}")
             self._kinds = [kind for kind in kinds if not kind.needs_network]
 
-    def run(self, faults: int, layouts: Sequence[str] = tuple(LAYOUTS), steps: int = STEPS) -> None:
+    def run(self, faults: int, layouts: Sequence[str] = tuple(LAYOUTS)) -> None:
         """Takes the layouts in turn, with a fair share of the faults for each."""
+        share = min(math.ceil(faults / len(layouts)), MOST_FAULTS_A_JOB)
+        steps = LAST_STEPS + STEPS_A_FAULT * (share + 1)
         for layout in itertools.cycle(self._generator.sample(layouts, len(layouts))):
             if len(self.results) == faults:
                 return
@@ -102,8 +105,7 @@ class Chaos:
             recovery = {"timeout_seconds": self._timeout_seconds, "max_program_errors": faults}
             spec = tiny_job(train={"steps": steps}, checkpoint={"every": 25}, recovery=recovery)
             spec["recovery"]["snapshot_every"] = self._generator.choice([1, 3, 5])
-            share = min(math.ceil(faults / len(layouts)), faults - len(self.results))
-            self._run_job(layout, merged(spec, LAYOUTS[layout]), share)
+            self._run_job(layout, merged(spec, LAYOUTS[layout]), min(share, faults - len(self.results)))
 
     def _run_job(self, layout: str, spec: Json, faults: int) -> None:
         folder = self._folder / f"job-{self.jobs}-{layout}"
