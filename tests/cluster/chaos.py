@@ -42,9 +42,11 @@ LAYOUTS: dict[str, Json] = {
     "zero3-groups": {"parallel": {"data": 4, "zero": 3, "zero_group": 2}},
 }
 WORKERS = ("a", "b", "c")
-STEPS = 600
+SOURCES = ("replica", "snapshot", "checkpoint")
+STEPS_A_FAULT = 16
+MOST_FAULTS_A_JOB = 50
 # No fault is begun this near the end of a job, which might finish under it.
-LAST_STEPS = 150
+LAST_STEPS = 120
 
 
 @dataclass
@@ -92,8 +94,10 @@ class Chaos:
             print(f"No partitions: {reason}")
             self._kinds = [kind for kind in kinds if not kind.needs_network]
 
-    def run(self, faults: int, layouts: Sequence[str] = tuple(LAYOUTS), steps: int = STEPS) -> None:
+    def run(self, faults: int, layouts: Sequence[str] = tuple(LAYOUTS)) -> None:
         """Takes the layouts in turn, with a fair share of the faults for each."""
+        share = min(math.ceil(faults / len(layouts)), MOST_FAULTS_A_JOB)
+        steps = LAST_STEPS + STEPS_A_FAULT * (share + 1)
         for layout in itertools.cycle(self._generator.sample(layouts, len(layouts))):
             if len(self.results) == faults:
                 return
@@ -101,8 +105,7 @@ class Chaos:
             recovery = {"timeout_seconds": self._timeout_seconds, "max_program_errors": faults}
             spec = tiny_job(train={"steps": steps}, checkpoint={"every": 25}, recovery=recovery)
             spec["recovery"]["snapshot_every"] = self._generator.choice([1, 3, 5])
-            share = min(math.ceil(faults / len(layouts)), faults - len(self.results))
-            self._run_job(layout, merged(spec, LAYOUTS[layout]), share)
+            self._run_job(layout, merged(spec, LAYOUTS[layout]), min(share, faults - len(self.results)))
 
     def _run_job(self, layout: str, spec: Json, faults: int) -> None:
         folder = self._folder / f"job-{self.jobs}-{layout}"
@@ -141,7 +144,7 @@ class Chaos:
             if blow.cause:
                 incidents += 1
                 after = job.until_recovered(incidents)
-                cluster.faults.pace(cluster.engines)
+                cluster.faults.pace(cluster.engines, first=0.03)
                 assert len(after["incidents"]) == incidents, f"one fault gave {after['incidents'][incidents - 1 :]}"
                 incident = check_incident(job, status, after, blow)
             blow.mend()
@@ -155,19 +158,21 @@ class Chaos:
     @staticmethod
     def _until_protected(cluster: Cluster, job: Job) -> Json:
         """Until the next fault would be a single one: nothing is left of the last, and a new snapshot is held."""
+        step = job.status()["step"]
         cluster.until_standbys()
         job.until("the links to heal", lambda status: not any("cannot reach" in text for text in status["warnings"]))
-        return job.until_snapshot(after=job.status()["step"])
+        return job.until_snapshot(after=step)
 
     def summary(self) -> str:
-        table = [["fault", "count", "replica", "snapshot", "checkpoint", "most steps lost", "median recovery_ms"]]
+        table = [["fault", "count", *SOURCES, "most steps lost", "median detect_ms", "median recovery_ms"]]
         for kind in self._kinds:
             results = [result for result in self.results if result.kind == kind.name]
             incidents = [result.incident for result in results if result.incident]
             sources = [incident["restored_from"] for incident in incidents]
-            row = [kind.name, len(results), *map(sources.count, ("replica", "snapshot", "checkpoint")), "-", "-"]
+            row = [kind.name, len(results), *map(sources.count, SOURCES), "-", "-", "-"]
             if incidents:
-                row[-2] = max(incident["steps_lost"] for incident in incidents)
+                row[-3] = max(incident["steps_lost"] for incident in incidents)
+                row[-2] = round(statistics.median(incident["phases"]["detect_ms"] for incident in incidents))
                 row[-1] = round(statistics.median(incident["recovery_ms"] for incident in incidents))
             table.append(list(map(str, row)))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -192,6 +197,8 @@ def main() -> None:
     start = time.monotonic()
     try:
         chaos.run(flags.faults, flags.layout or tuple(LAYOUTS))
+    except KeyboardInterrupt:
+        sys.exit(f"\nInterrupted. The logs are in {folder}")
     except BaseException:
         print(f"\nFAILED with seed {flags.seed}. The logs and status.json are in {folder}", file=sys.stderr)
         raise
