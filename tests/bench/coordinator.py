@@ -1,4 +1,4 @@
-"""The real coordinator under 1,250 simulated workers, 10,000 ranks, 100 pollers and a million steps, and a tenth of that."""
+"""The real coordinator under 10,000 simulated ranks, 100 pollers and a million steps, and under a tenth of that."""
 
 import argparse
 import json

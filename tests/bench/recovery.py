@@ -87,7 +87,7 @@ def measure_protection(folder: Path, seconds: float) -> None:
         time.sleep(seconds)
         status = run.job.status()
     print(
-        f"Protection took {status['protection_cost']:.1%} of {status['step']} steps at ZeRO 1. The target is 3% or less.\n"
+        f"Protection took {status['protection_cost']:.1%} of {status['step']} steps at ZeRO 1 (target: 3% or less).\n"
     )
 
 
