@@ -82,4 +82,20 @@ Message* PutSection(Message* message, const FieldDescriptor& field) {
   return field.is_repeated() ? reflection->AddMessage(message, &field) : reflection->MutableMessage(message, &field);
 }
 
+std::map<std::string, std::string> GetMap(const Message& message, const FieldDescriptor& field) {
+  std::map<std::string, std::string> entries;
+  for (int i = 0; i < CountValues(message, field); ++i) {
+    const Message& entry = GetSection(message, field, i);
+    entries[std::get<std::string>(GetValue(entry, *field.message_type()->map_key()))] =
+        std::get<std::string>(GetValue(entry, *field.message_type()->map_value()));
+  }
+  return entries;
+}
+
+void PutMapEntry(Message* message, const FieldDescriptor& field, const std::string& name, const std::string& text) {
+  Message* entry = PutSection(message, field);
+  PutValue(entry, *field.message_type()->map_key(), name);
+  PutValue(entry, *field.message_type()->map_value(), text);
+}
+
 }  // namespace muster

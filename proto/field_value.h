@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <variant>
 #include <vector>
@@ -30,5 +31,11 @@ void PutValue(google::protobuf::Message* message, const google::protobuf::FieldD
               const FieldValue& value);
 google::protobuf::Message* PutSection(google::protobuf::Message* message,
                                       const google::protobuf::FieldDescriptor& field);
+
+// Every map of the contract is from text to text.
+std::map<std::string, std::string> GetMap(const google::protobuf::Message& message,
+                                          const google::protobuf::FieldDescriptor& field);
+void PutMapEntry(google::protobuf::Message* message, const google::protobuf::FieldDescriptor& field,
+                 const std::string& name, const std::string& text);
 
 }  // namespace muster

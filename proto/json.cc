@@ -40,6 +40,11 @@ Json MessageToJson(const Message& message) {
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     if (field->has_presence() && !message.GetReflection()->HasField(message, field)) continue;
     Json& value = object[std::string(field->name())];
+    if (field->is_map()) {
+      value = Json::object();
+      for (const auto& [name, text] : GetMap(message, *field)) value[name] = text;
+      continue;
+    }
     if (!field->is_repeated()) {
       value = ElementToJson(message, *field, 0);
       continue;
@@ -101,11 +106,24 @@ absl::Status ElementFromJson(const Json& json, const FieldDescriptor& field, Mes
   return absl::OkStatus();
 }
 
+absl::Status MapFromJson(const Json& json, const FieldDescriptor& field, Message* message) {
+  if (!json.is_object()) return absl::InvalidArgumentError(absl::StrCat("expected an object, not ", json.type_name()));
+  for (const auto& [name, text] : json.get_ref<const Json::object_t&>()) {
+    if (!text.is_string()) return absl::InvalidArgumentError(absl::StrCat(name, ": expected a string"));
+    PutMapEntry(message, field, name, text.get<std::string>());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status MessageFromJson(const Json& json, Message* message) {
   if (!json.is_object()) return absl::InvalidArgumentError(absl::StrCat("expected an object, not ", json.type_name()));
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
     const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(key);
     if (field == nullptr) return absl::InvalidArgumentError(absl::StrCat("unknown key '", key, "'"));
+    if (field->is_map()) {
+      RETURN_IF_ERROR(WithContext(MapFromJson(value, *field, message), key));
+      continue;
+    }
     if (!field->is_repeated()) {
       RETURN_IF_ERROR(WithContext(ElementFromJson(value, *field, message), key));
       continue;

@@ -12,9 +12,11 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "proto/field_value.h"
+#include "proto/job/check_launch.h"
 #include "proto/job/keys.h"
 #include "proto/json.h"
 #include "proto/model/resolve_model.h"
+#include "proto/remote.h"
 
 namespace muster {
 namespace {
@@ -24,7 +26,6 @@ using absl::StrFormat;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-constexpr int64_t kMaxWorldSize = 65536;
 constexpr size_t kMaxJobNameBytes = 255;
 
 void CheckSectionValues(const Message& message, const std::string& section, Faults* faults) {
@@ -40,7 +41,11 @@ void CheckSectionValues(const Message& message, const std::string& section, Faul
       const auto* text = std::get_if<std::string>(&value);
       if (const auto fault = ValueFault(*field, value)) {
         faults->Add(key, *fault);
-      } else if (text != nullptr && HoldsPath(*field, *text) && !text->starts_with('/')) {
+      } else if (text == nullptr || !HoldsPath(*field, *text)) {
+        continue;
+      } else if (IsRemote(*text)) {
+        if (const auto url = NormalRemote(*text); !url.ok()) faults->Add(key, url.status().message());
+      } else if (!text->starts_with('/')) {
         faults->Add(key, StrCat(FormatValue(*field, value), " is not an absolute path"));
       }
     }
@@ -78,6 +83,8 @@ class JobRules {
 
   void CheckAll() {
     CheckIdentity();
+    if (RunsCommand(spec_)) return;
+    CheckAuto();
     CheckLength();
     CheckData();
     CheckArithmetic();
@@ -102,7 +109,20 @@ class JobRules {
     if (Sound({"name"}) && (spec_.name().empty() || spec_.name().size() > kMaxJobNameBytes)) {
       faults_->Add("name", StrFormat("has %d bytes; give 1 to %d", spec_.name().size(), kMaxJobNameBytes));
     }
+    if (spec_.has_fork_from() && spec_.fork_from().starts_with(spec_.output_dir() + "/checkpoints/")) {
+      faults_->Add("output_dir", StrCat(spec_.output_dir(), " holds the run that this one forks from; choose another"));
+    }
     if (!spec_.has_output_dir()) faults_->Add("output_dir", "is missing; give the folder for checkpoints");
+  }
+
+  void CheckAuto() {
+    if (!layout_.auto_()) return;
+    for (const FieldDescriptor* field : FieldsOf(*v1::ParallelSpec::descriptor())) {
+      if (field->name() == "auto" || field->name() == "min_data" || CountValues(layout_, *field) == 0) continue;
+      // A resolved job has its defaults written out.
+      if (field->has_default_value() && GetValue(layout_, *field) == GetValue(v1::ParallelSpec(), *field)) continue;
+      faults_->Add(SubKey("parallel", field->name()), "is chosen by parallel.auto; remove one of the two");
+    }
   }
 
   void CheckLength() {
@@ -114,6 +134,9 @@ class JobRules {
       faults_->Add("train.steps", "is missing; give the length of training as train.steps or train.epochs");
     } else if (train.has_epochs() && !spec_.data().weights().empty()) {
       faults_->Add("train.epochs", "a blend by data.weights has no epochs; give train.steps");
+    } else if (spec_.has_profile() && train.has_steps() && spec_.profile().first_step() > train.steps()) {
+      faults_->Add("profile.first_step",
+                   StrFormat("%d is after the last step (%d); lower it", spec_.profile().first_step(), train.steps()));
     }
   }
 
@@ -220,7 +243,7 @@ class JobRules {
     } else if (layout_.has_zero_group()) {
       MustDivide("parallel.zero_group", layout_.zero_group(), "parallel.data", layout_.data());
     }
-    if (Sound({"parallel.min_data", "parallel.data"}) && layout_.min_data() > layout_.data()) {
+    if (Sound({"parallel.min_data", "parallel.data"}) && !layout_.auto_() && layout_.min_data() > layout_.data()) {
       faults_->Add("parallel.min_data",
                    StrFormat("%d is more than parallel.data (%d); lower it", layout_.min_data(), layout_.data()));
     }
@@ -329,13 +352,15 @@ void CheckFieldValues(const v1::JobSpec& spec, Faults* faults) { CheckSectionVal
 
 void CheckJob(const v1::JobSpec& spec, Faults* faults) {
   CheckFieldValues(spec, faults);
-  CheckModelSizes(spec.model(), faults);
+  if (!RunsCommand(spec)) CheckModelSizes(spec.model(), faults);
   JobRules(spec, faults).CheckAll();
+  CheckLaunch(spec, faults);
 }
 
 absl::Status CheckJob(const v1::JobSpec& spec) {
   Faults faults;
   CheckJob(spec, &faults);
+  if (spec.parallel().auto_()) faults.Add("parallel.auto", "is carried out by `muster submit`; give a layout");
   if (faults.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrJoin(faults.list(), "\n", [](std::string* out, const auto& fault) {
     absl::StrAppend(out, fault.key, ": ", fault.message);
@@ -343,12 +368,24 @@ absl::Status CheckJob(const v1::JobSpec& spec) {
 }
 
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next) {
+  if (RunsCommand(next)) {
+    return absl::FailedPreconditionError(
+        StrCat(next.output_dir(), " holds the checkpoints of a model; choose another output_dir for a `command` job"));
+  }
   std::vector<std::string> changes;
   ListChanges(LastingKeys(earlier), LastingKeys(next), "", &changes);
   if (changes.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       StrCat(next.output_dir(), " holds a run with another model, data or seed: ", absl::StrJoin(changes, "; "),
              ". Put those keys back to continue it, or choose another output_dir"));
+}
+
+absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& next) {
+  std::vector<std::string> changes;
+  ListChanges(LastingKeys(earlier).model(), LastingKeys(next).model(), "model", &changes);
+  if (changes.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(StrCat(next.fork_from(), " holds another model: ", absl::StrJoin(changes, "; "),
+                                              ". Put those keys back, or take only its weights with model.from"));
 }
 
 int VirtualStages(const v1::ParallelSpec& layout) {

@@ -1,13 +1,17 @@
 // Checks of a resolved job that touch no file, so the coordinator's core can make them too.
 #pragma once
 
+#include <cstdint>
+
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
 #include "proto/job/faults.h"
 
 namespace muster {
 
-// INVALID_ARGUMENT with one line for each fault.
+inline constexpr int64_t kMaxWorldSize = 65536;
+
+// INVALID_ARGUMENT with one line for each fault. parallel.auto is one, since the job must be ready to place.
 absl::Status CheckJob(const v1::JobSpec& spec);
 // The same checks, less those that rest on a key which `faults` already doubts.
 void CheckJob(const v1::JobSpec& spec, Faults* faults);
@@ -17,6 +21,9 @@ void CheckFieldValues(const v1::JobSpec& spec, Faults* faults);
 
 // FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);
+
+// FAILED_PRECONDITION, naming the keys, unless `next` has the model of the run that it would fork from.
+absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& next);
 
 // The stages on each pipeline rank.
 int VirtualStages(const v1::ParallelSpec& layout);

@@ -12,12 +12,14 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "proto/channel.h"
 #include "proto/field_value.h"
 #include "proto/job/keys.h"
 #include "proto/job/scalars.h"
 #include "proto/json.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster {
@@ -80,6 +82,11 @@ absl::Status SetBelow(DocumentNode* node, const FieldDescriptor* field, bool is_
     *node = std::move(value);
     return absl::OkStatus();
   }
+  if (is_list && field->is_map()) {
+    // A name may have dots of its own.
+    DocumentNode* entry = EntryToSet(node, absl::StrJoin(path, "."));
+    return SetBelow(entry, field->message_type()->map_value(), false, {}, text);
+  }
   if (is_list) {
     ASSIGN_OR_RETURN(DocumentNode * item, ItemToSet(node, path[0]));
     RETURN_IF_ERROR(SetBelow(item, field, false, path.subspan(1), text));
@@ -89,7 +96,7 @@ absl::Status SetBelow(DocumentNode* node, const FieldDescriptor* field, bool is_
   if (type == nullptr) return absl::InvalidArgumentError(StrCat(field->name(), " is one value, with nothing below it"));
   const FieldDescriptor* inner = type->FindFieldByName(path[0]);
   // Unsetting a key must not bring its optional section into being.
-  if (inner != nullptr && text == "null" && node->kind == NodeKind::kNull) return absl::OkStatus();
+  if (inner != nullptr && text == "null" && node->kind != NodeKind::kMap) return absl::OkStatus();
   DocumentNode* entry = EntryToSet(node, path[0]);
   return inner == nullptr ? absl::OkStatus() : SetBelow(entry, inner, inner->is_repeated(), path.subspan(1), text);
 }
@@ -147,6 +154,16 @@ class DraftBinder {
     if (nearest == key) unread_.push_back(key);
   }
 
+  // True if the entry's name stood earlier in its section.
+  bool RejectRepeat(const DocumentNode& entry, const std::string& key, std::map<std::string_view, int>* first_lines) {
+    const auto [first, is_new] = first_lines->emplace(entry.name, entry.line);
+    if (is_new) return false;
+    draft_->lines[key] = entry.line;
+    Reject(key, first->second > 0 ? StrCat("is given twice, first on line ", first->second, "; merge the two")
+                                  : "is given twice; merge the two");
+    return true;
+  }
+
   void BindSection(const DocumentNode& map, const std::string& section, Message* message) {
     std::map<std::string_view, int> first_lines;
     for (const DocumentNode& entry : map.children) {
@@ -155,16 +172,35 @@ class DraftBinder {
       draft_->lines.try_emplace(key, entry.line);
       if (entry.kind != NodeKind::kNull) given_.insert(key);
       const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(entry.name);
-      if (const auto [first, is_new] = first_lines.emplace(entry.name, entry.line); !is_new) {
-        draft_->lines[key] = entry.line;
-        Reject(key, first->second > 0 ? StrCat("is given twice, first on line ", first->second, "; merge the two")
-                                      : "is given twice; merge the two");
-      } else if (field == nullptr) {
+      if (RejectRepeat(entry, key, &first_lines)) continue;
+      if (field == nullptr) {
         RejectUnknown(entry, section, *message->GetDescriptor());
+      } else if (entry.kind != NodeKind::kNull && field->is_map()) {
+        BindMap(entry, key, *field, message);
       } else if (entry.kind == NodeKind::kList && field->is_repeated()) {
         BindList(entry, key, *field, message);
       } else if (entry.kind != NodeKind::kNull) {
         BindOne(entry, key, *field, message);
+      }
+    }
+  }
+
+  void BindMap(const DocumentNode& map, const std::string& section, const FieldDescriptor& field, Message* message) {
+    if (map.kind != NodeKind::kMap) {
+      return Reject(section, StrCat("takes names and values, as in {NAME: value}, not ", DescribeNode(map)));
+    }
+    std::map<std::string_view, int> first_lines;
+    for (const DocumentNode& entry : map.children) {
+      if (draft_->faults.list().size() > kMaxReportedFaults) return;
+      const std::string key = SubKey(section, entry.name);
+      draft_->lines.try_emplace(key, entry.line);
+      if (RejectRepeat(entry, key, &first_lines) || entry.kind == NodeKind::kNull) continue;
+      if (entry.kind != NodeKind::kScalar) {
+        Reject(key, StrCat("takes one value, not ", DescribeNode(entry), "; put it in quotes"));
+      } else if (const auto fault = ValueFault(*field.message_type()->map_key(), entry.name + "=" + entry.text)) {
+        Reject(key, *fault);
+      } else {
+        PutMapEntry(message, field, entry.name, entry.text);
       }
     }
   }
@@ -181,18 +217,29 @@ class DraftBinder {
   void BindOne(const DocumentNode& node, const std::string& key, const FieldDescriptor& field, Message* message) {
     if (const Descriptor* type = field.message_type()) {
       if (node.kind == NodeKind::kMap) return BindSection(node, key, PutSection(message, field));
+      if (key == "parallel" && absl::EqualsIgnoreCase(node.text, "auto")) {
+        return draft_->spec.mutable_parallel()->set_auto_(true);
+      }
       return Reject(key, absl::StrFormat("takes keys and values, as in {%s: ...}, not %s", type->field(0)->name(),
                                          DescribeNode(node)));
     }
-    if (node.kind != NodeKind::kScalar) return Reject(key, StrCat("takes one value, not ", DescribeNode(node)));
+    if (node.kind != NodeKind::kScalar) {
+      return Reject(key, StrCat("takes one value, not ", DescribeNode(node),
+                                field.name() == "command" ? "; put the argument in quotes" : ""));
+    }
     absl::StatusOr<FieldValue> value = ParseValue(field, node.text);
     if (!value.ok()) return Reject(key, value.status().message());
     if (HoldsPath(field, node.text)) {
       if (node.text.empty()) return Reject(key, "is empty; give a path");
-      if (absl::StrContains(node.text, "://")) {
-        return Reject(key, StrCat(JsonString(node.text), " is a URL; give a path that every node can reach"));
+      if (absl::StrContains(node.text, "://") && !IsRemote(node.text)) {
+        return Reject(key, StrCat(JsonString(node.text),
+                                  " is a URL of another kind than s3://; give one of those, or a path that every "
+                                  "node can reach"));
       }
-      value = AbsolutePath(node.text, node.line == DocumentNode::kCommandLine ? fs::path(".") : folder_).string();
+      if (IsRemote(node.text) && !NormalRemote(node.text).ok()) {
+        return Reject(key, NormalRemote(node.text).status().message());
+      }
+      value = AbsolutePathOrUrl(node.text, node.line == DocumentNode::kCommandLine ? fs::path(".") : folder_);
     }
     PutValue(message, field, *value);
   }
@@ -227,7 +274,8 @@ absl::Status JobDraft::Report() const {
                               : source.empty()                   ? ""
                               : line == 0                        ? StrCat(source, ": ")
                                                                  : StrCat(source, ":", line, ": ");
-    std::string text = StrCat(place, fault.key, ": ", fault.message);
+    std::string text =
+        StrCat(place, WithRemoteNames(absl::StrReplaceAll(StrCat(fault.key, ": ", fault.message), aliases)));
     if (seen.insert(text).second) by_line.emplace(line > 0 ? line : std::numeric_limits<int>::max(), std::move(text));
   }
   std::vector<std::string> report;
@@ -253,6 +301,10 @@ fs::path AbsolutePath(std::string_view path, const fs::path& folder) {
   const fs::path whole = at_home ? fs::path(StrCat(HomeFolder().string(), path.substr(1))) : folder / path;
   const fs::path normal = fs::absolute(whole).lexically_normal();
   return normal.has_filename() ? normal : normal.parent_path();
+}
+
+std::string AbsolutePathOrUrl(std::string_view path, const fs::path& folder) {
+  return IsRemote(path) ? NormalRemote(path).value_or(std::string(path)) : AbsolutePath(path, folder).string();
 }
 
 }  // namespace muster

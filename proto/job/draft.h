@@ -22,6 +22,8 @@ struct JobDraft {
   std::string source;
   // Where each key stands, as DocumentNode::line.
   std::map<std::string, int, std::less<>> lines;
+  // Keys that were filled from others, and the key that the user wrote.
+  std::map<std::string, std::string> aliases;
 
   // OK, or INVALID_ARGUMENT with a line for each fault, in the order of the file.
   absl::Status Report() const;
@@ -32,5 +34,7 @@ JobDraft ReadDraft(DocumentNode document, const std::vector<std::string>& sets, 
 
 // Absolute and normal, with `~` expanded and no closing slash.
 std::filesystem::path AbsolutePath(std::string_view path, const std::filesystem::path& folder);
+// The same, but an s3:// URL only loses its closing slash.
+std::string AbsolutePathOrUrl(std::string_view path, const std::filesystem::path& folder);
 
 }  // namespace muster

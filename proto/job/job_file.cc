@@ -2,19 +2,25 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <ranges>
 #include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "proto/checkpoint_folder.h"
 #include "proto/data/resolve_data.h"
 #include "proto/field_value.h"
 #include "proto/job/check.h"
+#include "proto/job/check_launch.h"
 #include "proto/job/draft.h"
 #include "proto/job/keys.h"
+#include "proto/job/resolve_launch.h"
 #include "proto/model/resolve_model.h"
+#include "proto/model/weights_folder.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 
@@ -32,7 +38,7 @@ constexpr int kLongestDefaultInferenceRow = 1024;
 // Adds every section but those whose absence has a meaning.
 void AddSections(Message* message) {
   const std::array optional = {v1::RopeScaling::descriptor(), v1::MoeSpec::descriptor(),
-                               v1::LossScaleSpec::descriptor()};
+                               v1::LossScaleSpec::descriptor(), v1::ProfileSpec::descriptor()};
   for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
     const auto* type = field->message_type();
     if (type != nullptr && !field->is_repeated() && std::ranges::count(optional, type) == 0) {
@@ -66,7 +72,50 @@ void CheckOutputDirCanExist(const fs::path& output_dir, Faults* faults) {
   }
 }
 
-void ResolveSource(v1::JobSpec* spec, Faults* faults) {
+// Empty for a key that names nothing to read here.
+std::optional<RemoteInput> RemoteInputOf(std::string_view key) {
+  if (key == "output_dir" || key == "work_dir" || key == "resources.rank_table") return std::nullopt;
+  if (key == "model.from" || key == "fork_from") return RemoteInput::kWeights;
+  return key == "data.tokenizer" ? RemoteInput::kTokenizer : RemoteInput::kData;
+}
+
+// Puts a local mirror in place of each s3:// input, so that the checks read files alone.
+void MirrorRemoteInputs(JobDraft* draft) {
+  RewritePaths(&draft->spec, [&](const std::string& key, const std::string& path) {
+    const std::optional<RemoteInput> input = RemoteInputOf(key);
+    if (!IsRemote(path) || !input || draft->faults.Doubts(key)) return path;
+    const absl::StatusOr<std::string> mirror = MirrorForCheck(path, *input);
+    if (mirror.ok()) return *mirror;
+    draft->faults.Add(key, mirror.status().message());
+    draft->faults.Mute(key);
+    return path;
+  });
+}
+
+// Puts the URLs back, and makes the checks that touch no file.
+absl::StatusOr<v1::JobSpec> ConcludeDraft(JobDraft draft) {
+  RewritePaths(&draft.spec, [](const std::string& /*key*/, const std::string& path) { return WithRemoteNames(path); });
+  CheckJob(draft.spec, &draft.faults);
+  RETURN_IF_ERROR(draft.Report());
+  return std::move(draft.spec);
+}
+
+// A checkpoint names its tokenizer as its job did, which may be by a URL that needs a mirror of its own.
+void InheritRemoteTokenizer(JobDraft* draft) {
+  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(draft->spec.model().from());
+  if (!folder.ok() || !IsRemote(folder->config.data.tokenizer())) return;
+  v1::DataSpec* data = draft->spec.mutable_data();
+  data->set_tokenizer(folder->config.data.tokenizer());
+  if (!data->has_eod_id()) data->set_eod_id(folder->config.data.eod_id());
+  MirrorRemoteInputs(draft);
+}
+
+void ResolveSource(JobDraft* draft) {
+  v1::JobSpec* spec = &draft->spec;
+  Faults* faults = &draft->faults;
+  if (spec->model().has_from() && !spec->data().has_tokenizer() && !faults->Doubts("model.from")) {
+    InheritRemoteTokenizer(draft);
+  }
   if (!faults->Doubts("model.from") && !faults->Doubts("model.preset")) ApplyModelSource(spec, faults);
   if (!faults->Doubts("model.from") && !faults->Doubts("model.preset")) return;
   // The source would have given the sizes, and perhaps the tokenizer.
@@ -86,15 +135,64 @@ void ResolveRest(v1::JobSpec* spec, Faults* faults) {
     CheckTokenIds(spec->data(), tokenizer_size, spec->model().vocab(), faults);
   }
   WriteJobDefaults(spec);
-  CheckJob(*spec, faults);
+}
+
+// Pins fork_from to one checkpoint when it names an output_dir.
+absl::Status ResolveFork(v1::JobSpec* spec) {
+  ASSIGN_OR_RETURN(const fs::path checkpoint, FindCheckpoint(spec->fork_from()));
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(checkpoint));
+  spec->set_fork_from(checkpoint.string());
+  if (spec->train().has_steps() && spec->train().steps() <= manifest.point().step()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s is of step %d, which leaves none of train.steps (%d); raise it", spec->fork_from(),
+                        manifest.point().step(), spec->train().steps()));
+  }
+  return CheckForkedModel(manifest.spec(), *spec);
+}
+
+absl::StatusOr<std::string> ReadableWeights(const std::string& path) {
+  return IsRemote(path) ? MirrorForCheck(path, RemoteInput::kWeights) : path;
+}
+
+// Oldest first, as paths that this machine can read. Of a remote folder it gives the newest at most, and none if the
+// storage is out of this machine's reach: a worker looks again when the job starts.
+absl::StatusOr<std::vector<fs::path>> CheckpointsIn(const std::string& output_dir) {
+  const absl::StatusOr<std::string> folder = ReadableWeights(output_dir);
+  std::vector<fs::path> checkpoints;
+  if (!folder.ok()) return checkpoints;
+  ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(*folder));
+  for (const v1::SavePoint& point : points) checkpoints.push_back(CheckpointPath(*folder, point));
+  return checkpoints;
+}
+
+bool HoldsCheckpoints(const std::string& output_dir) {
+  const auto checkpoints = CheckpointsIn(output_dir);
+  return checkpoints.ok() && !checkpoints->empty();
 }
 
 absl::StatusOr<v1::JobSpec> FinishDraft(JobDraft draft) {
-  ResolveSource(&draft.spec, &draft.faults);
-  ResolveRest(&draft.spec, &draft.faults);
-  CheckOutputDirCanExist(draft.spec.output_dir(), &draft.faults);
-  RETURN_IF_ERROR(draft.Report());
-  return std::move(draft.spec);
+  v1::JobSpec& spec = draft.spec;
+  // A fork with checkpoints of its own no longer needs its parent's, which retention may have removed.
+  if (spec.has_fork_from() && !RunsCommand(spec) && spec.fork_from() != spec.output_dir() &&
+      HoldsCheckpoints(spec.output_dir())) {
+    draft.faults.Mute("fork_from");
+  }
+  MirrorRemoteInputs(&draft);
+  ResolveHostfile(&draft);
+  if (RunsCommand(spec)) {
+    ResolveCommand(&draft);
+  } else if (draft.faults.Doubts("command")) {
+    // It was meant to run a command, so it would be told that it lacks a model.
+    return draft.Report();
+  } else {
+    ResolveSource(&draft);
+    ResolveRest(&spec, &draft.faults);
+    if (spec.has_fork_from() && !draft.faults.Doubts("fork_from") && !draft.faults.Doubts("model")) {
+      if (const absl::Status forks = ResolveFork(&spec); !forks.ok()) draft.faults.Add("fork_from", forks.message());
+    }
+  }
+  if (!IsRemote(spec.output_dir())) CheckOutputDirCanExist(spec.output_dir(), &draft.faults);
+  return ConcludeDraft(std::move(draft));
 }
 
 // `spec` with `sets` applied, each of which must start with one of `allowed`.
@@ -110,9 +208,10 @@ absl::StatusOr<JobDraft> Amend(const v1::JobSpec& spec, const std::vector<std::s
 }
 
 // How a checkpoint's run read its text, apart from the tokenizer and its end token, which come with the weights.
-absl::StatusOr<v1::DataSpec> DataKeysOf(const fs::path& weights) {
+absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights) {
   v1::DataSpec data;
-  const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(weights);
+  ASSIGN_OR_RETURN(const std::string folder, ReadableWeights(weights));
+  const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(folder);
   if (!checkpoint.ok()) return data;
   ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(*checkpoint));
   const v1::DataSpec& trained = manifest.spec().data();
@@ -132,7 +231,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
   const bool blank = document.kind == DocumentNode::Kind::kNull;
   if (blank ? sets.empty() : document.kind != DocumentNode::Kind::kMap) {
     return absl::InvalidArgumentError(StrCat(file.string(), blank ? " is empty" : " is not a job file",
-                                             "; a job has the sections model, data and train"));
+                                             "; a job has the sections model, data and train, or a command"));
   }
   // A pipe has no folder of its own.
   std::error_code error;
@@ -141,6 +240,8 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
   JobDraft draft = ReadDraft(std::move(document), sets, folder);
   draft.source = file.string();
   if (!draft.spec.has_name()) draft.spec.set_name(file.stem().string());
+  if (RunsCommand(draft.spec) && !draft.spec.has_work_dir())
+    draft.spec.set_work_dir(AbsolutePath(".", folder).string());
   if (!draft.spec.has_output_dir()) {
     draft.spec.set_output_dir(AbsolutePath("runs/" + FolderNameFor(draft.spec.name()), folder).string());
   }
@@ -161,35 +262,83 @@ absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec) {
 absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options) {
   v1::JobSpec spec;
   spec.set_name("inference");
-  spec.mutable_model()->set_from(AbsolutePath(options.weights, ".").string());
+  spec.mutable_model()->set_from(AbsolutePathOrUrl(options.weights, "."));
   ASSIGN_OR_RETURN(*spec.mutable_data(), DataKeysOf(spec.model().from()));
-  for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePath(file, ".").string());
+  for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePathOrUrl(file, "."));
   const std::vector<std::string_view> keys_that_matter = {
-      "model.",    "data.tokenizer", "data.seq_len",      "data.column",  "data.eod_id", "data.reset_documents",
-      "data.chat", "resources.",     "train.micro_batch", "eval.max_rows"};
+      "model.",           "data.tokenizer",       "data.seq_len", "data.column",
+      "data.eod_id",      "data.reset_documents", "data.chat",    "resources.threads_per_rank",
+      "resources.device", "train.micro_batch",    "eval.max_rows"};
   ASSIGN_OR_RETURN(JobDraft draft, Amend(spec, options.sets, keys_that_matter));
   for (const char* training_only : {"output_dir", "data.train", "train.steps"}) draft.faults.Mute(training_only);
-  ResolveSource(&draft.spec, &draft.faults);
+  MirrorRemoteInputs(&draft);
+  ResolveSource(&draft);
   if (!draft.spec.data().has_seq_len() && draft.spec.model().has_max_positions()) {
     draft.spec.mutable_data()->set_seq_len(std::min(draft.spec.model().max_positions(), kLongestDefaultInferenceRow));
   }
   ResolveRest(&draft.spec, &draft.faults);
-  RETURN_IF_ERROR(draft.Report());
-  return std::move(draft.spec);
+  return ConcludeDraft(std::move(draft));
 }
 
 absl::StatusOr<v1::ParallelSpec> AmendLayout(const v1::JobSpec& spec, const std::vector<std::string>& sets) {
+  if (RunsCommand(spec)) {
+    return absl::InvalidArgumentError("a `command` job cannot be resized; submit it again with other `ranks`");
+  }
   ASSIGN_OR_RETURN(JobDraft draft, Amend(spec, sets, {"parallel."}));
+  if (draft.spec.parallel().auto_()) {
+    draft.faults.Add("parallel.auto", "chooses only when a job starts; set the layout that `muster plan` gives");
+  }
   WriteDeclaredDefaults(&draft.spec);
   CheckJob(draft.spec, &draft.faults);
   RETURN_IF_ERROR(draft.Report());
   return draft.spec.parallel();
 }
 
+absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& checkpoint, int64_t step, int attempt,
+                                    const std::vector<std::string>& sets) {
+  const std::string parent_name = parent.name();
+  const std::string parent_folder = parent.output_dir();
+  parent.set_fork_from(checkpoint);
+  parent.clear_name();
+  parent.clear_output_dir();
+  parent.clear_profile();
+  // Every size is written out, and the first weights may be gone by now.
+  parent.mutable_model()->clear_from();
+  parent.mutable_model()->clear_preset();
+  ASSIGN_OR_RETURN(JobDraft draft, Amend(parent, sets, {""}));
+  const std::string suffix = StrCat("-fork-", step, attempt > 1 ? StrCat("-", attempt) : "");
+  if (!draft.spec.has_output_dir()) {
+    const std::string beside = parent_folder.substr(0, parent_folder.rfind('/') + 1);
+    // The root of a bucket has nothing beside it.
+    const std::string stem = beside.ends_with("://") ? parent_folder + "/run" : parent_folder;
+    draft.spec.set_output_dir(
+        draft.spec.has_name() ? stem.substr(0, stem.rfind('/') + 1) + FolderNameFor(draft.spec.name()) : stem + suffix);
+  }
+  if (!draft.spec.has_name()) draft.spec.set_name(parent_name + suffix);
+  if (HoldsCheckpoints(draft.spec.output_dir())) {
+    return absl::AlreadyExistsError(
+        StrCat(draft.spec.output_dir(), " holds a run already; choose another with --set output_dir=FOLDER"));
+  }
+  return FinishDraft(std::move(draft));
+}
+
+absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec) {
+  absl::Status status;
+  RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
+    const std::optional<RemoteInput> input = RemoteInputOf(key);
+    if (!IsRemote(path) || !input || key == "fork_from" || !status.ok()) return path;
+    const absl::StatusOr<std::string> mirror = MirrorWhole(path, *input);
+    status = WithContext(mirror.status(), key);
+    return mirror.value_or(path);
+  });
+  RETURN_IF_ERROR(status);
+  return spec;
+}
+
 absl::Status CheckOutputDirContinues(const v1::JobSpec& spec) {
-  ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(spec.output_dir()));
-  for (const v1::SavePoint& point : points | std::views::reverse) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(CheckpointPath(spec.output_dir(), point));
+  ASSIGN_OR_RETURN(const std::vector<fs::path> checkpoints, CheckpointsIn(spec.output_dir()));
+  for (const fs::path& checkpoint : checkpoints | std::views::reverse) {
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(checkpoint);
     if (manifest.ok()) return CheckContinuation(manifest->spec(), spec);
     // The job passes over a damaged checkpoint too, but not over one from a newer release.
     if (absl::IsFailedPrecondition(manifest.status())) return manifest.status();

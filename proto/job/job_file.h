@@ -1,6 +1,7 @@
 // From a job file to a resolved JobSpec.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -29,6 +30,15 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options)
 
 // The layout of a resolved job after each parallel.KEY=VALUE of `sets`, checked against the job. Touches no file.
 absl::StatusOr<v1::ParallelSpec> AmendLayout(const v1::JobSpec& spec, const std::vector<std::string>& sets);
+
+// A new job that goes on from `checkpoint` of a resolved one, with each KEY=VALUE of `sets` applied. By default it is
+// named after its parent and the step, with `attempt` added from 2 on, and its output_dir lies beside the parent's.
+// ALREADY_EXISTS: that folder holds checkpoints.
+absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& checkpoint, int64_t step, int attempt,
+                                    const std::vector<std::string>& sets);
+
+// The resolved job with whole local copies in place of its s3:// data, tokenizer and model.from, for a tool to read.
+absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec);
 
 // CheckContinuation against the newest readable checkpoint in the job's output_dir. OK if there is none.
 absl::Status CheckOutputDirContinues(const v1::JobSpec& spec);

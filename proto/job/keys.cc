@@ -44,6 +44,13 @@ std::vector<std::string> YamlLines(const Message& message) {
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     const int count = CountValues(message, *field);
     if (count == 0) continue;
+    if (field->is_map()) {
+      lines.push_back(absl::StrCat(field->name(), ":"));
+      for (const auto& [name, text] : GetMap(message, *field)) {
+        lines.push_back(absl::StrCat("  ", YamlString(name), ": ", YamlString(text)));
+      }
+      continue;
+    }
     if (field->message_type() == nullptr) {
       std::vector<std::string> values;
       for (int i = 0; i < count; ++i) values.push_back(FormatValue(*field, GetValue(message, *field, i)));
@@ -113,6 +120,23 @@ void WriteDeclaredDefaults(Message* message) {
 bool HoldsPath(const FieldDescriptor& field, std::string_view text) {
   return field.options().GetExtension(v1::is_path) ||
          (field.full_name() == "muster.v1.DataSpec.tokenizer" && text != "bytes");
+}
+
+void RewritePaths(Message* message, const PathRewriter& rewrite, const std::string& section) {
+  const auto* reflection = message->GetReflection();
+  for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
+    const std::string key = SubKey(section, field->name());
+    for (int i = 0; i < CountValues(*message, *field); ++i) {
+      if (field->message_type() != nullptr && !field->is_repeated()) {
+        RewritePaths(PutSection(message, *field), rewrite, key);
+      }
+      if (field->cpp_type() != FieldDescriptor::CPPTYPE_STRING) continue;
+      const auto path = std::get<std::string>(GetValue(*message, *field, i));
+      if (!HoldsPath(*field, path)) continue;
+      field->is_repeated() ? reflection->SetRepeatedString(message, field, i, rewrite(ItemKey(key, i), path))
+                           : reflection->SetString(message, field, rewrite(key, path));
+    }
+  }
 }
 
 std::string EnumChoices(const google::protobuf::EnumDescriptor& type) {

@@ -1,6 +1,7 @@
 // The keys of a job and their values, as users spell them.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,6 +27,10 @@ void WriteDeclaredDefaults(google::protobuf::Message* message);
 
 // Whether this text in this field is a path: the field says so, or it is a tokenizer other than `bytes`.
 bool HoldsPath(const google::protobuf::FieldDescriptor& field, std::string_view text);
+
+// Replaces each path that is set by what `rewrite` gives for its key and its text.
+using PathRewriter = std::function<std::string(const std::string& key, const std::string& path)>;
+void RewritePaths(google::protobuf::Message* message, const PathRewriter& rewrite, const std::string& section = "");
 
 // "rms or layer"
 std::string EnumChoices(const google::protobuf::EnumDescriptor& type);

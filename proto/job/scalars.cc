@@ -110,7 +110,8 @@ struct KnownKey {
 void ListKnownKeys(const google::protobuf::Descriptor& type, const std::string& section, std::vector<KnownKey>* keys) {
   for (const FieldDescriptor* field : FieldsOf(type)) {
     keys->push_back({section, std::string(field->name())});
-    if (field->message_type() != nullptr) ListKnownKeys(*field->message_type(), SubKey(section, field->name()), keys);
+    if (field->message_type() == nullptr || field->is_map()) continue;
+    ListKnownKeys(*field->message_type(), SubKey(section, field->name()), keys);
   }
 }
 

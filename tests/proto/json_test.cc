@@ -34,6 +34,14 @@ TEST(JsonTest, PrintsZerosAndLeavesOutWhatIsUnset) {
   EXPECT_TRUE(ThroughJson(metrics).has_eval_loss());
 }
 
+TEST(JsonTest, AMapIsAnObjectInSortedOrder) {
+  v1::Node node;
+  EXPECT_THAT(ToJson(node), HasSubstr(R"("labels":{})"));
+  for (const char* name : {"zone", "gpu", "rack", "a\"b"}) (*node.mutable_labels())[name] = "1";
+  EXPECT_THAT(ToJson(ThroughJson(node)), HasSubstr(R"("labels":{"a\"b":"1","gpu":"1","rack":"1","zone":"1"})"));
+  EXPECT_THAT(FromJson(R"({"labels": {"gpu": 1}})", &node), FailsWith(absl::StatusCode::kInvalidArgument, "gpu"));
+}
+
 TEST(JsonTest, EveryFiniteDoubleKeepsItsBits) {
   std::mt19937_64 random(1);
   v1::DataSpec data;

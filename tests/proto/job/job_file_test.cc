@@ -161,7 +161,9 @@ TEST_F(JobFileTest, OneMistakeMakesOneFault) {
       {{"optimizer.lr=nan", "optimizer.min_lr=0.5"}, "not a finite number"},
       {{"parallel.data=0", "parallel.zero=1", "parallel.zero_group=2"}, "parallel.data: 0 is out of range"},
       {{"parallel.sequence=2"}, "use true or false"},
-      {{"output_dir=s3://bucket/run"}, "is a URL"},
+      {{"output_dir=gs://bucket/run"}, "is a URL"},
+      {{"output_dir=s3://bucket/../run"}, "output_dir: "},
+      {{"profile.first_step=11"}, "after the last step (10)"},
       {{"name=caf\xE9"}, "not UTF-8"},
       {{"eval.colour=red"}, "the keys here are every, max_rows"},
   };
