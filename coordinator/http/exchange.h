@@ -1,0 +1,61 @@
+// A request and its answer, free of the HTTP library.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace muster::coordinator {
+
+// What a route gets of a request, decoded.
+class HttpQuery {
+ public:
+  using Parameters = std::map<std::string, std::string, std::less<>>;
+  static constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+
+  HttpQuery(std::string subject, Parameters parameters)
+      : subject_(std::move(subject)), parameters_(std::move(parameters)) {}
+
+  // The segment that stands for the braces in the route's path.
+  const std::string& subject() const { return subject_; }
+  bool Has(std::string_view name) const { return parameters_.contains(name); }
+  std::string Text(std::string_view name, std::string_view otherwise = "") const;
+  // INVALID_ARGUMENT names the parameter, its value and what it may be.
+  absl::StatusOr<int64_t> Number(std::string_view name, int64_t otherwise, int64_t least = 0,
+                                 int64_t most = kNoLimit) const;
+  absl::StatusOr<bool> Switch(std::string_view name, bool otherwise) const;
+
+ private:
+  std::string subject_;
+  Parameters parameters_;
+};
+
+struct HttpContent {
+  std::string body;
+  std::string_view type = "application/json";
+  // The `after` that gives the next page. Empty on the last one.
+  std::string next;
+};
+
+struct HttpRequest {
+  std::string method;
+  // The path and the query, as they were sent.
+  std::string target;
+  std::string authorization;
+  std::string if_none_match;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::map<std::string, std::string> headers;
+  // Null for 304.
+  std::shared_ptr<const HttpContent> content;
+};
+
+}  // namespace muster::coordinator

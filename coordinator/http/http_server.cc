@@ -1,0 +1,144 @@
+// The only file that knows cpp-httplib, which takes long to compile.
+#include "coordinator/http/http_server.h"
+
+#include <sys/socket.h>
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "coordinator/http/router.h"
+#include "proto/status.h"
+
+// Its defaults drop the sixth of many connections that come at once, and wake each idle one 100 times a second.
+#define CPPHTTPLIB_LISTEN_BACKLOG 1024
+#define CPPHTTPLIB_KEEPALIVE_TIMEOUT_CHECK_INTERVAL_USECOND 100000
+#include "httplib.h"
+
+namespace muster::coordinator {
+namespace {
+
+// A connection keeps its thread while it is idle, so in a pool one poller would wait for another to leave.
+class ConnectionThreads final : public httplib::TaskQueue {
+ public:
+  bool enqueue(std::function<void()> serve) override {
+    constexpr int kMostConnections = 1024;
+    const std::lock_guard lock(mutex_);
+    if (open_ == kMostConnections) return false;
+    try {
+      std::thread([this, serve = std::move(serve)] {
+        serve();
+        const std::lock_guard closing(mutex_);
+        if (--open_ == 0) none_open_.notify_all();
+      }).detach();
+    } catch (const std::system_error&) {
+      return false;
+    }
+    ++open_;
+    return true;
+  }
+
+  void shutdown() override {
+    std::unique_lock lock(mutex_);
+    none_open_.wait(lock, [this] { return open_ == 0; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable none_open_;
+  int open_ = 0;
+};
+
+std::unique_ptr<httplib::Server> MakeListener(const Tls& tls) {
+  if (!tls.enabled()) return std::make_unique<httplib::Server>();
+  return std::make_unique<httplib::SSLServer>(httplib::SSLServer::PemMemory{.cert_pem = tls.certificate.data(),
+                                                                            .cert_pem_len = tls.certificate.size(),
+                                                                            .key_pem = tls.key.data(),
+                                                                            .key_pem_len = tls.key.size()});
+}
+
+class HttplibServer final : public HttpServer {
+ public:
+  HttplibServer(const Tls& tls, const HttpSources& sources) : router_(sources), listener_(MakeListener(tls)) {
+    listener_->new_task_queue = [] { return new ConnectionThreads(); };
+    listener_->set_tcp_nodelay(true);
+    // No route reads a body.
+    listener_->set_payload_max_length(1024);
+    // In place of SO_REUSEPORT, with which two coordinators would share a port in silence.
+    listener_->set_socket_options([](int socket) {
+      const int on = 1;
+      setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    });
+    listener_->set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& response) {
+      Respond(request, response);
+      return httplib::Server::HandlerResponse::Handled;
+    });
+  }
+
+  ~HttplibServer() override {
+    listener_->stop();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  absl::Status Listen(const std::string& listen) {
+    const size_t colon = listen.rfind(':');
+    int port = 0;
+    if (colon == std::string::npos || colon == 0 || !absl::SimpleAtoi(listen.substr(colon + 1), &port) || port < 0 ||
+        port > 65535) {
+      return absl::InvalidArgumentError(absl::StrCat("--http is \"", listen, "\"; it must be HOST:PORT or off"));
+    }
+    if (!listener_->is_valid()) return absl::InvalidArgumentError("the TLS certificate and key are not a usable pair");
+    const std::string host = listen.substr(0, colon);
+    const std::string bare_host(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
+    if (port == 0) {
+      port = listener_->bind_to_any_port(bare_host);
+    } else if (!listener_->bind_to_port(bare_host, port)) {
+      port = -1;
+    }
+    if (port < 0) {
+      return absl::UnavailableError(absl::StrCat("cannot serve HTTP on ", listen,
+                                                 ": the port is taken, or the host is not this machine; choose "
+                                                 "another with --http, or pass --http off"));
+    }
+    address_ = absl::StrCat(host, ":", port);
+    thread_ = std::thread([this] { listener_->listen_after_bind(); });
+    // Until then, `stop` would do nothing.
+    listener_->wait_until_ready();
+    return absl::OkStatus();
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  void Respond(const httplib::Request& request, httplib::Response& response) {
+    const HttpResponse answer = router_.Respond({.method = request.method,
+                                                 .target = request.target,
+                                                 .authorization = request.get_header_value("Authorization"),
+                                                 .if_none_match = request.get_header_value("If-None-Match")});
+    response.status = answer.status;
+    for (const auto& [name, value] : answer.headers) response.set_header(name, value);
+    if (answer.content) response.set_content(answer.content->body, std::string(answer.content->type));
+  }
+
+  Router router_;
+  const std::unique_ptr<httplib::Server> listener_;
+  std::string address_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const std::string& listen, const Tls& tls,
+                                                              const HttpSources& sources) {
+  auto server = std::make_unique<HttplibServer>(tls, sources);
+  RETURN_IF_ERROR(server->Listen(listen));
+  return std::unique_ptr<HttpServer>(std::move(server));
+}
+
+}  // namespace muster::coordinator

@@ -1,0 +1,154 @@
+#include "coordinator/http/router.h"
+
+#include <algorithm>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "coordinator/http/routes.h"
+#include "coordinator/service/access.h"
+#include "proto/json.h"
+#include "proto/status.h"
+
+namespace muster::coordinator {
+namespace {
+
+// Only the dashboard's own files run, and no string can become markup.
+constexpr const char* kContentPolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+
+std::string PercentDecode(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    std::string byte;
+    const bool escaped = text[i] == '%' && i + 2 < text.size() && absl::HexStringToBytes(text.substr(i + 1, 2), &byte);
+    plain += escaped ? byte[0] : text[i];
+    if (escaped) i += 2;
+  }
+  return plain;
+}
+
+std::string PercentEncode(std::string_view text) {
+  std::string encoded;
+  for (const unsigned char byte : text) {
+    encoded += absl::ascii_isalnum(byte) || byte == '-' ? std::string(1, byte) : absl::StrFormat("%%%02X", byte);
+  }
+  return encoded;
+}
+
+// The decoded segment that stands for the braces, if the path is the route's. A job's name may hold an encoded slash.
+std::optional<std::string> MatchPath(const Route& route, std::string_view path) {
+  const std::vector<std::string_view> wanted = absl::StrSplit(route.path, '/');
+  const std::vector<std::string_view> given = absl::StrSplit(path, '/');
+  if (wanted.size() != given.size()) return std::nullopt;
+  std::string subject;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i].starts_with('{') && !given[i].empty()) {
+      subject = PercentDecode(given[i]);
+    } else if (wanted[i] != given[i]) {
+      return std::nullopt;
+    }
+  }
+  return subject;
+}
+
+absl::StatusOr<HttpQuery::Parameters> ParseParameters(const Route& route, std::string_view query) {
+  HttpQuery::Parameters parameters;
+  for (const std::string_view pair : absl::StrSplit(query, '&', absl::SkipEmpty())) {
+    const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(pair, absl::MaxSplits('=', 1));
+    const std::string name = PercentDecode(parts.first);
+    if (std::ranges::count(route.parameters, name) == 0) {
+      return absl::InvalidArgumentError(absl::StrCat(route.path, " has no parameter \"", name, "\"; it takes ",
+                                                     route.parameters.empty() ? "none" : "",
+                                                     absl::StrJoin(route.parameters, ", ")));
+    }
+    if (!parameters.emplace(name, PercentDecode(absl::StrReplaceAll(parts.second, {{"+", " "}}))).second) {
+      return absl::InvalidArgumentError(absl::StrCat("the parameter ", name, " is given twice"));
+    }
+  }
+  return parameters;
+}
+
+absl::Status AdmitReader(const Authenticator& authenticator, std::string_view authorization) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (!absl::StartsWithIgnoreCase(authorization, kScheme)) {
+    return absl::UnauthenticatedError("this route needs the header \"Authorization: Bearer TOKEN\"");
+  }
+  ASSIGN_OR_RETURN(const Identity who,
+                   authenticator.Check(absl::StripAsciiWhitespace(authorization.substr(kScheme.size()))));
+  return RequireRole(who, v1::ROLE_VIEWER, "reading over HTTP");
+}
+
+// Relative to the request, so that it holds behind a proxy too.
+std::string NextPageLink(HttpQuery::Parameters parameters, const std::string& next) {
+  parameters["after"] = next;
+  const auto add = [](std::string* out, const auto& pair) {
+    absl::StrAppend(out, pair.first, "=", PercentEncode(pair.second));
+  };
+  return absl::StrCat("<?", absl::StrJoin(parameters, "&", add), ">; rel=\"next\"");
+}
+
+HttpResponse ErrorResponse(const absl::Status& error) {
+  static const std::map<absl::StatusCode, int> statuses = {
+      {absl::StatusCode::kInvalidArgument, 400},  {absl::StatusCode::kUnauthenticated, 401},
+      {absl::StatusCode::kPermissionDenied, 403}, {absl::StatusCode::kNotFound, 404},
+      {absl::StatusCode::kUnimplemented, 405},    {absl::StatusCode::kUnavailable, 503},
+  };
+  const auto known = statuses.find(error.code());
+  HttpResponse response{.status = known == statuses.end() ? 500 : known->second};
+  if (response.status == 401) response.headers["WWW-Authenticate"] = "Bearer";
+  if (response.status == 405) response.headers["Allow"] = "GET, HEAD";
+  response.content = std::make_shared<const HttpContent>(
+      HttpContent{.body = absl::StrCat("{\"error\":", JsonString(error.message()), "}")});
+  return response;
+}
+
+}  // namespace
+
+HttpResponse Router::Respond(const HttpRequest& request) {
+  absl::StatusOr<HttpResponse> served = Dispatch(request);
+  HttpResponse response = served.ok() ? *std::move(served) : ErrorResponse(served.status());
+  response.headers.insert({{"Content-Security-Policy", kContentPolicy},
+                           {"X-Content-Type-Options", "nosniff"},
+                           {"Referrer-Policy", "no-referrer"},
+                           {"Cache-Control", "private, no-cache"}});
+  return response;
+}
+
+absl::StatusOr<HttpResponse> Router::Dispatch(const HttpRequest& request) {
+  if (request.method != "GET" && request.method != "HEAD") {
+    return absl::UnimplementedError("HTTP only reads; change jobs with the muster command or through gRPC");
+  }
+  const std::pair<std::string_view, std::string_view> target = absl::StrSplit(request.target, absl::MaxSplits('?', 1));
+  for (const Route& route : Routes()) {
+    const std::optional<std::string> subject = MatchPath(route, target.first);
+    if (!subject) continue;
+    if (route.needs_token) RETURN_IF_ERROR(AdmitReader(reader_.sources().authenticator, request.authorization));
+    ASSIGN_OR_RETURN(const HttpQuery::Parameters parameters, ParseParameters(route, target.second));
+    // Every role that may read sees the same, so one answer serves them all.
+    const auto serve = [&] { return route.serve(reader_, HttpQuery(*subject, parameters)); };
+    ASSIGN_OR_RETURN(const TaggedContent answer, cache_.Get(request.target, serve));
+
+    HttpResponse response{.headers = {{"ETag", answer.tag}}};
+    if (!answer.content->next.empty()) response.headers["Link"] = NextPageLink(parameters, answer.content->next);
+    const std::string_view quoted_tag = std::string_view(answer.tag).substr(answer.tag.find('"'));
+    if (request.if_none_match == "*" || absl::StrContains(request.if_none_match, quoted_tag)) {
+      response.status = 304;
+    } else {
+      response.content = answer.content;
+    }
+    return response;
+  }
+  return absl::NotFoundError(absl::StrCat("there is no route ", target.first, "; /openapi.yaml lists them"));
+}
+
+}  // namespace muster::coordinator
