@@ -108,10 +108,15 @@ export class Chart {
     action();
   }
 
-  #drawLegend(lines) {
-    if (!this.large) return update(this.legend, lines.length === 1 && el("span.small.muted", number(lines[0].points.at(-1).mean, 3)));
+  #drawLegend(lines, picked) {
+    if (!this.large) {
+      const point = lines.length === 1 && (picked[0]?.point ?? lines[0].points.at(-1));
+      return update(this.legend, point && el("span.small.muted", number(point.mean, 3)));
+    }
+    // A run's evaluation needs no entry where it has the run's own colour.
+    const distinct = lines.filter((line) => lines.find((other) => other.color === line.color) === line);
     const kinds = Object.keys(MARK_COLORS).filter((kind) => this.group.marks.some((mark) => mark.kind === kind));
-    update(this.legend, lines.map((line) => key(line.color, line.label)), kinds.map((kind) => key(MARK_COLORS[kind], kind)));
+    update(this.legend, distinct.map((line) => key(line.color, line.label)), kinds.map((kind) => key(MARK_COLORS[kind], kind)));
   }
 
   #drawTip(picked) {
@@ -133,7 +138,7 @@ export class Chart {
     const reaches = (line) => line.dots || cursor <= line.points.at(-1).step + (domain[1] - domain[0]) / 100;
     const picked = cursor === null ? [] : lines.filter(reaches).map((line) => ({ line, point: nearest(line.points, cursor) }));
     paint(this.canvas, { lines, marks, domain, log: this.#log, cursor, picked, selection: this.#selection });
-    this.#drawLegend(lines);
+    this.#drawLegend(lines, picked);
     this.#drawTip(picked);
   }
 }

@@ -36,12 +36,12 @@ export function showComparison(main, signal, ids) {
   function pick(job) {
     const checked = chosen.includes(job.id);
     const disabled = !checked && chosen.length >= MOST_RUNS;
-    return el("label.row", el("input", { type: "checkbox", value: job.id, checked, disabled }), el("span.name", job.name));
+    return el("label.choice", el("input", { type: "checkbox", value: job.id, checked, disabled }), el("span.name", job.name));
   }
   const columns = [
     ["Run", "", pick],
     ["Id", "muted.small.wide-only", (job) => job.id],
-    ["Steps", "number", stepsOf],
+    ["Steps", "number.wide-only", stepsOf],
     ["Loss", "number", lossOf],
   ];
 

@@ -46,7 +46,7 @@ export function timeSplitCard(job) {
   if (!parts.some((part) => part.size > 0)) return card("Where the time goes", "", empty("Not measured"));
   return card(
     "Where the time goes",
-    job.model_flops_per_second > 0 && `${number(job.model_flops_per_second, 3)} model FLOP/s`,
+    job.model_flops_per_second > 0 && `${number(job.model_flops_per_second, 3).replace(/[a-z]?$/i, " $&")}FLOP/s of the model`,
     el("div.stack", shareBar(parts), el("div.shares", parts.map(({ name, color, size }) => key(color, name, percent(size))))),
   );
 }

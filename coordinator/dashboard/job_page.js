@@ -53,8 +53,8 @@ function overviewTab(signal, hurry) {
       ]);
       events = [...events, ...news].slice(-MOST_EVENTS);
       ranks.show(job);
-      update(left, incidentsCard(job));
-      update(right, timeSplitCard(job), checkpointsCard(job, checkpoints), eventsCard(events));
+      update(left, incidentsCard(job), eventsCard(events));
+      update(right, timeSplitCard(job), checkpointsCard(job, checkpoints));
       await charts.load([{ id: job.id, color: "accent" }], marksOf(job, checkpoints));
     },
   };

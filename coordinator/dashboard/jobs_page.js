@@ -46,7 +46,7 @@ export function showJobs(main, signal) {
     ["Job", "", title],
     ["State", "", (job) => widgets.badge(job.state)],
     ["Steps", "", progress],
-    ["Loss", "number", widgets.lossOf],
+    ["Loss", "number.loss", widgets.lossOf],
     ["", "wide-only", (job) => sparkline(sparks.get(job.id)?.points)],
     ["Tokens/s", "number.wide-only", widgets.speedOf],
     ["Time left", "number.wide-only", widgets.timeLeftOf],
@@ -56,7 +56,7 @@ export function showJobs(main, signal) {
   const filter = el("input.end", { type: "search", placeholder: "Filter", "aria-label": "Filter jobs", oninput: draw });
   const compare = el("a.button.wide-only", "Compare");
   const tiles = el("dl.tiles");
-  const list = el("section.card", {
+  const list = el("section.card.listing", {
     onchange: ({ target }) => {
       picked[target.checked ? "add" : "delete"](target.value);
       draw();

@@ -52,7 +52,7 @@ export function showNodes(main, signal) {
   ];
   const filter = el("input.end", { type: "search", placeholder: "Filter", "aria-label": "Filter nodes", oninput: draw });
   const tiles = el("dl.tiles");
-  const list = el("section.card");
+  const list = el("section.card.listing");
   main.append(el("div.row", el("h1", "Nodes"), filter), tiles, list);
 
   function draw() {

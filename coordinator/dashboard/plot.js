@@ -34,7 +34,7 @@ class Painter {
     this.x = (step) => MARGIN.left + ((step - first) / (last - first)) * (this.right - MARGIN.left);
     const values = lines.flatMap((line) => line.points.flatMap((point) => (point.mean === null ? [] : [point.min, point.max])));
     this.axis = valueAxis(values, log, this.bottom, MARGIN.top);
-    this.stepTicks = roundTicks(first, last, Math.max(2, (this.right - MARGIN.left) / 90), 1);
+    this.stepTicks = roundTicks(first, last, Math.min(10, (this.right - MARGIN.left) / 64), 1);
   }
 
   use(color, alpha = 1, width = 1) {
@@ -83,11 +83,13 @@ class Painter {
     if (finite.some((point) => point.count > 1)) {
       this.use(color, 0.2);
       this.trace([...places("max"), ...places("min").reverse()]).fill();
-      this.use(color, 0.45, 0.75);
+      this.use(color, 0.6, 0.9);
       this.trace(places("max")).stroke();
     }
-    this.use(color, 1, finite.length > this.right / 3 ? 1.2 : 1.6);
+    this.use(color, 1, finite.length > this.right ? 0.9 : 1.5);
+    this.context.setLineDash(dots ? [5, 4] : []);
     this.trace(places("mean")).stroke();
+    this.context.setLineDash([]);
     if ((dots && finite.length < 100) || finite.length === 1) finite.forEach((point) => this.dot(point, 2.8));
     this.use("bad");
     for (const point of points) if (point.notFinite) this.context.fillRect(this.x(point.step) - 1, MARGIN.top, 2, 6);

@@ -69,7 +69,7 @@ export class RankGrid {
 
   #drawMap(stages) {
     const left = 66;
-    const size = this.#ranks.length > 2048 ? 6 : 12;
+    const size = this.#ranks.length > 4096 ? 5 : this.#ranks.length > 512 ? 8 : 14;
     const columns = Math.max(1, Math.floor((this.#map.clientWidth - left) / size));
     const tops = [0];
     for (const [, members] of stages) tops.push(tops.at(-1) + Math.max(12, size * Math.ceil(members.length / columns)) + 3);

@@ -1,0 +1,123 @@
+"""The dashboard in a real browser, on a real cluster."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from .browser import CHROMIUM, Browser
+from .cluster import COORDINATOR, Cluster
+from .processes import wait_for
+from .specs import tiny_job
+from .web import MARKUP, Web
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH (Debian's package is chromium)")
+
+LOSS_CHART = ".chart.large canvas"
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Browser]:
+    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(chromium: Browser, cluster: Cluster) -> Iterator[Browser]:
+    """Also checks that no script failed, and that nothing came from elsewhere."""
+    chromium.resize(1280, 900)
+    chromium.events.clear()
+    home = Web(cluster).url
+    yield chromium
+    chromium.open("about:blank")
+    assert chromium.problems() == []
+    fetched = {one["request"]["url"] for one in chromium.reported("Network.requestWillBeSent")}
+    assert [url for url in fetched if not url.startswith(home) or url.endswith("/x")] == []
+
+
+def shown_step(browser: Browser) -> int:
+    return int(browser.text(".tiles > :first-child .value") or 0)
+
+
+def assert_no_markup(browser: Browser) -> None:
+    assert browser.evaluate("document.querySelectorAll('main img').length") == 0
+
+
+def test_a_job_is_watched_through_the_loss_of_a_worker(cluster: Cluster, browser: Browser) -> None:
+    web = Web(cluster)
+    browser.open(web.link)
+    browser.until_text("No jobs yet")
+    assert web.token not in browser.evaluate("location.href")
+
+    job = cluster.submit(tiny_job(name=MARKUP, parallel={"data": 2}, train={"steps": 100_000}))
+    browser.until_text(MARKUP, "a.name")
+    browser.until_text(job.status()["reason"], "tbody")
+    assert_no_markup(browser)
+    cluster.start_workers("a", "b")
+    browser.focus("a.name")
+    browser.press("Enter")
+    browser.until_text(MARKUP, "h1")
+    first = wait_for("a step on the page", lambda: shown_step(browser), period=0.1)
+    wait_for("a later step", lambda: shown_step(browser) > first + 10, period=0.1)
+
+    browser.focus(LOSS_CHART)
+    browser.press("Home")
+    browser.until_text("Step 1\n", ".tip")
+    assert float(browser.text(".tip b")) == pytest.approx(job("metrics")[0]["loss"], rel=1e-4)
+    browser.press("+")
+    browser.until_text("Reset zoom")
+
+    cluster.start_workers("spare")
+    cluster.kill("b")
+    browser.until_text("Node lost", ".incident")
+    browser.until_text("Back in", ".incident")
+    assert "node b" in browser.text(".incident")
+    browser.until_text("spare", ".rank")
+
+    browser.resize(360, 740)
+    for page, words in (
+        ("jobs/" + job.id, "Incidents"),
+        (f"jobs/{job.id}/spec", MARKUP),
+        ("compare", MARKUP),
+        ("nodes", "Lost"),
+        ("", MARKUP),
+    ):
+        browser.open(f"{web.url}#/{page}")
+        browser.until_text(words, "main")
+        assert_no_markup(browser)
+        assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth"), f"/{page} is wider than a phone"
+
+    cluster.kill(COORDINATOR)
+    browser.until_text("does not answer", "#outage")
+    assert MARKUP in browser.text("main")
+
+
+def test_log_lines_stay_text(cluster: Cluster, browser: Browser, tmp_path: Path) -> None:
+    lines = [MARKUP, "</span></li><script>alert(2)</script>"]
+    (tmp_path / "print.py").write_text(f"print(*{json.dumps(lines)}, sep='\\n')")
+    cluster.start_workers("a")
+    job = cluster.submit({"command": [sys.executable, "print.py"], "ranks": 1}, paced=False)
+    web = Web(cluster)
+    browser.open(f"{web.link}&job={job.id}")
+    browser.until_text("Completed", ".badge")
+    browser.open(f"{web.url}#/jobs/{job.id}/logs")
+    browser.until_text("\n".join(lines), ".log .text")
+    assert_no_markup(browser)
+
+
+def test_the_form_signs_in_and_says_why_it_does_not(cluster: Cluster, browser: Browser) -> None:
+    web = Web(cluster)
+    browser.open(web.url)
+    for token, outcome in (("wrong", "That token was refused"), (web.token, "No jobs yet")):
+        browser.until_text("Sign in", "h1")
+        browser.call("Input.insertText", text=token)
+        browser.press("Enter")
+        browser.until_text(outcome)
+    browser.open(f"{web.url}#/jobs/absent")
+    browser.until_text("No such job")
+    browser.focus("#sign-out")
+    browser.press("Enter")
+    browser.until_text("Sign in", "h1")
+    assert web.token not in browser.evaluate("JSON.stringify(localStorage)")
