@@ -89,26 +89,6 @@ absl::Status CheckShardEntry(const v1::Shard& shard) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Manifest> ParseManifest(std::string_view text) {
-  const int64_t version = FormatVersionOf(text);
-  if (version > kCheckpointFormatVersion) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("it has format version %d, and this release reads up to %d; use a newer release of Muster",
-                        version, kCheckpointFormatVersion));
-  }
-  const std::string_view body = text.substr(0, text.size() - std::min(text.size(), ManifestEnding("").size()));
-  if (text.substr(body.size()) != ManifestEnding(body)) {
-    return absl::DataLossError("it is damaged or was edited: its checksum does not match");
-  }
-  if (version < 1) return absl::DataLossError("it has no format version");
-  v1::Manifest manifest;
-  if (const absl::Status parsed = FromJson(absl::StrCat(body, "}"), &manifest); !parsed.ok()) {
-    return absl::DataLossError(parsed.message());
-  }
-  for (const v1::Shard& shard : manifest.shards()) RETURN_IF_ERROR(CheckShardEntry(shard));
-  return manifest;
-}
-
 }  // namespace
 
 fs::path CheckpointPath(const fs::path& output_dir, const v1::SavePoint& point) {
@@ -170,6 +150,26 @@ std::string FormatManifest(const v1::Manifest& manifest) {
   text.erase(text.rfind('}'));
   text += ManifestEnding(text);
   return text;
+}
+
+absl::StatusOr<v1::Manifest> ParseManifest(std::string_view text) {
+  const int64_t version = FormatVersionOf(text);
+  if (version > kCheckpointFormatVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("it has format version %d, and this release reads up to %d; use a newer release of Muster",
+                        version, kCheckpointFormatVersion));
+  }
+  const std::string_view body = text.substr(0, text.size() - std::min(text.size(), ManifestEnding("").size()));
+  if (text.substr(body.size()) != ManifestEnding(body)) {
+    return absl::DataLossError("it is damaged or was edited: its checksum does not match");
+  }
+  if (version < 1) return absl::DataLossError("it has no format version");
+  v1::Manifest manifest;
+  if (const absl::Status parsed = FromJson(absl::StrCat(body, "}"), &manifest); !parsed.ok()) {
+    return absl::DataLossError(parsed.message());
+  }
+  for (const v1::Shard& shard : manifest.shards()) RETURN_IF_ERROR(CheckShardEntry(shard));
+  return manifest;
 }
 
 absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& checkpoint) {

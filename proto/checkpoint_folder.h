@@ -19,7 +19,7 @@ inline constexpr std::string_view kManifestFile = "manifest.json";
 // Written after the commit. A folder without it is not a checkpoint to anyone but the coordinator.
 inline constexpr std::string_view kMarkerFile = "COMMITTED";
 
-// OUTPUT_DIR/checkpoints/step-00000050-gen-3
+// OUTPUT_DIR/checkpoints/step-00000050-gen-3. An s3:// URL stays one. The functions that read take local paths.
 std::filesystem::path CheckpointPath(const std::filesystem::path& output_dir, const v1::SavePoint& point);
 std::optional<v1::SavePoint> ParseCheckpointName(std::string_view name);
 
@@ -34,6 +34,7 @@ std::string FormatManifest(const v1::Manifest& manifest);
 
 // Checks the version first (FAILED_PRECONDITION if it is newer), then the checksum, that each file name stays in the
 // folder, and that each slice lies inside its tensor and its shard (DATA_LOSS).
+absl::StatusOr<v1::Manifest> ParseManifest(std::string_view text);
 absl::StatusOr<v1::Manifest> ReadManifest(const std::filesystem::path& checkpoint);
 
 // DATA_LOSS unless the shard's file is there, with the size and the header that the manifest gives.

@@ -9,6 +9,7 @@
 #include "proto/status.h"
 #include "spdlog/spdlog.h"
 #include "worker/storage/metrics_file.h"
+#include "worker/storage/object_files.h"
 
 namespace muster::agent {
 
@@ -117,22 +118,23 @@ void ChoreRunner::Record(Entry& entry, const storage::ChoreOutcome& outcome) {
 storage::ChoreOutcome ChoreRunner::Try(Entry& entry) {
   const v1::Chore& chore = entry.chore;
   const std::filesystem::path output_dir = chore.output_dir();
-  if (!chore.has_probe_links() && !output_dir.is_absolute()) {
-    return storage::ChoreDone(absl::StrCat("output_dir \"", chore.output_dir(), "\" is not an absolute path"));
+  if (const absl::Status named = storage::CheckOutputDirName(output_dir); !named.ok() && !chore.has_probe_links()) {
+    return storage::ChoreDone(named.message());
   }
+  storage::FileSystem& files = chore.has_probe_links() ? files_ : storage::FilesAt(output_dir, files_);
   switch (chore.kind_case()) {
     case v1::Chore::kSurvey:
-      return storage::Survey(files_, output_dir, chore.survey());
+      return storage::Survey(files, output_dir, chore.survey());
     case v1::Chore::kWriteManifest:
-      return storage::WriteManifest(files_, output_dir, chore.write_manifest());
+      return storage::WriteManifest(files, output_dir, chore.write_manifest());
     case v1::Chore::kMark:
-      return storage::MarkCheckpoint(files_, output_dir, chore.mark());
+      return storage::MarkCheckpoint(files, output_dir, chore.mark());
     case v1::Chore::kRemove:
-      return storage::RemoveCheckpoint(files_, output_dir, chore.remove());
+      return storage::RemoveCheckpoint(files, output_dir, chore.remove());
     case v1::Chore::kSweep:
-      return storage::Sweep(files_, output_dir, chore.sweep());
+      return storage::Sweep(files, output_dir, chore.sweep());
     case v1::Chore::kCopyMetrics:
-      return CopyMetrics(entry);
+      return CopyMetrics(files, entry);
     case v1::Chore::kProbeLinks: {
       const v1::ProbeLinks& probe = chore.probe_links();
       const std::vector<std::string> unreachable =
@@ -148,9 +150,9 @@ storage::ChoreOutcome ChoreRunner::Try(Entry& entry) {
   return absl::UnimplementedError("this worker is older than the coordinator, and does not know the chore");
 }
 
-storage::ChoreOutcome ChoreRunner::CopyMetrics(Entry& entry) {
+storage::ChoreOutcome ChoreRunner::CopyMetrics(storage::FileSystem& files, Entry& entry) {
   const v1::Chore& chore = entry.chore;
-  if (!entry.metrics) entry.metrics.emplace(files_, chore.output_dir(), chore.copy_metrics().keep_through_step());
+  if (!entry.metrics) entry.metrics.emplace(files, chore.output_dir(), chore.copy_metrics().keep_through_step());
   const auto read = [&](int64_t after_step) -> absl::StatusOr<std::vector<v1::StepMetrics>> {
     v1::ListMetricsRequest request;
     request.set_job(chore.job_id());

@@ -37,7 +37,7 @@ class ChoreRunner {
   // The lane's chore whose turn comes first. Null if it has none left.
   std::shared_ptr<Entry> NextOf(const std::string& lane) const;
   storage::ChoreOutcome Try(Entry& entry);
-  storage::ChoreOutcome CopyMetrics(Entry& entry);
+  storage::ChoreOutcome CopyMetrics(storage::FileSystem& files, Entry& entry);
   void Record(Entry& entry, const storage::ChoreOutcome& outcome);
 
   storage::FileSystem& files_;

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "muster/v1/worker.grpc.pb.h"
 #include "proto/status.h"
+#include "worker/agent/staging_calls.h"
 
 namespace muster::agent {
 
@@ -27,7 +28,10 @@ class EngineServer : public v1::EngineService::Service {
         link_(facilities.link),
         peers_(facilities.peers),
         snapshots_(facilities.snapshots),
+        tasks_(facilities.tasks),
+        files_(facilities.files),
         buffers_(buffers),
+        cache_dir_(facilities.cache_dir),
         own_address_(std::move(own_address)) {}
 
   grpc::Status Attach(grpc::ServerContext* context,
@@ -89,6 +93,18 @@ class EngineServer : public v1::EngineService::Service {
     return grpc::Status::CANCELLED;
   }
 
+  grpc::Status StageCheckpoint(grpc::ServerContext* context, const v1::StageCheckpointRequest* request,
+                               grpc::ServerWriter<v1::StagingProgress>* stream) override {
+    return ToGrpc(ServeStageCheckpoint(tasks_, cache_dir_, *context, *request, *stream));
+  }
+
+  grpc::Status SaveProfile(grpc::ServerContext* context, grpc::ServerReader<v1::ProfilePiece>* stream,
+                           v1::Profile* response) override {
+    const absl::StatusOr<v1::Profile> profile = ServeSaveProfile(tasks_, files_, *context, *stream);
+    if (profile.ok()) *response = *profile;
+    return ToGrpc(profile.status());
+  }
+
  private:
   // Shared by the engines that read one snapshot at once, so that it is fetched once.
   struct Opening {
@@ -142,7 +158,10 @@ class EngineServer : public v1::EngineService::Service {
   CoordinatorLink& link_;
   PeerClient& peers_;
   SnapshotStore& snapshots_;
+  TaskGroup& tasks_;
+  storage::FileSystem& files_;
   BufferPool& buffers_;
+  const std::string cache_dir_;
   const std::string own_address_;
   std::mutex mutex_;
   // By job, point and rank.

@@ -9,6 +9,7 @@
 #include "proto/save_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/agent/cpu_meter.h"
+#include "worker/storage/object_files.h"
 #include "worker/storage/shard.h"
 
 namespace muster::agent {
@@ -158,8 +159,8 @@ struct ShardQueue::State {
     const std::stop_callback abandon_on_stop(stop, [&] { entry.abandon.request_stop(); });
     const std::stop_token abandoned = entry.abandon.get_token();
     for (Backoff backoff(Seconds(0.2), Seconds(10)); !abandoned.stop_requested(); SleepFor(backoff.Next(), abandoned)) {
-      const absl::Status status =
-          storage::WriteShard(files, output_dir, entry.snapshot->description, entry.snapshot->bytes(), abandoned);
+      const absl::Status status = storage::WriteShard(storage::FilesAt(output_dir, files), output_dir,
+                                                      entry.snapshot->description, entry.snapshot->bytes(), abandoned);
       if (abandoned.stop_requested()) return;
       Record(entry.report, status);
       if (status.ok()) return;

@@ -13,6 +13,9 @@
 
 namespace muster::agent {
 
+// How long a transfer for a job waits out an outage.
+inline constexpr Seconds kStoragePatience{600};
+
 // Keep one for as long as the job has ranks on the node, across generations, so that a recovery needs no storage.
 // No call waits, and its end cancels the work.
 class Staging {
@@ -21,7 +24,7 @@ class Staging {
   Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesystem::path& cache_dir,
           std::function<void()> on_done);
 
-  // Empty while it works. It waits out an outage of up to ten minutes. INVALID_ARGUMENT (an input is missing) should
+  // Empty while it works. INVALID_ARGUMENT (an input is missing) should
   // fail the job; after any other error, a new Staging may succeed.
   std::optional<absl::Status> outcome() const;
   // Rises while it fetches or waits. Add it to the progress of the ranks that wait for it, so that none is called hung.

@@ -1,5 +1,7 @@
 #include "worker/engine/generation.h"
 
+#include <stdexcept>
+
 #include "absl/cleanup/cleanup.h"
 #include "proto/status.h"
 
@@ -24,6 +26,12 @@ class WeakKeys : public KeyStore {
 };
 
 }  // namespace
+
+StagedCheckpoint::~StagedCheckpoint() {
+  if (stream == nullptr) return;
+  context.TryCancel();
+  stream->Finish();
+}
 
 Generation::Generation(v1::Assignment assignment, std::shared_ptr<v1::EngineService::Stub> stub, std::string engine_id)
     : assignment_(std::move(assignment)), stub_(std::move(stub)), engine_id_(std::move(engine_id)) {}
@@ -51,6 +59,11 @@ void Generation::Abort() {
 
 absl::Status Generation::Call(const std::function<grpc::Status(grpc::ClientContext*)>& call) {
   grpc::ClientContext context;
+  return Call(context, call);
+}
+
+absl::Status Generation::Call(grpc::ClientContext& context,
+                              const std::function<grpc::Status(grpc::ClientContext*)>& call) {
   {
     const std::lock_guard lock(mutex_);
     monitor_.Tick();
@@ -115,6 +128,24 @@ absl::StatusOr<v1::Snapshot> Generation::DescribeSnapshot(const v1::SnapshotSour
   RETURN_IF_ERROR(Call(
       [&](grpc::ClientContext* context) { return stub_->DescribeSnapshot(context, RequestFor(source), &snapshot); }));
   return snapshot;
+}
+
+std::unique_ptr<StagedCheckpoint> Generation::StageCheckpoint(const std::string& url,
+                                                              const std::set<std::string>& files) {
+  v1::StageCheckpointRequest request;
+  request.set_path(url);
+  request.mutable_files()->Assign(files.begin(), files.end());
+  auto staged = std::make_unique<StagedCheckpoint>();
+  const absl::Status status = Call(staged->context, [&](grpc::ClientContext* context) {
+    staged->stream = stub_->StageCheckpoint(context, request);
+    for (v1::StagingProgress progress; staged->stream->Read(&progress); monitor_.Count()) {
+      staged->folder = progress.folder();
+      if (!staged->folder.empty()) return grpc::Status::OK;
+    }
+    return std::exchange(staged->stream, nullptr)->Finish();
+  });
+  if (staged->folder.empty()) throw std::runtime_error(absl::StrCat("cannot fetch ", url, ": ", status.message()));
+  return staged;
 }
 
 absl::StatusOr<v1::Profile> Generation::SaveProfile(const v1::Profile& profile, std::string_view trace) {

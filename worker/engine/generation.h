@@ -15,6 +15,15 @@
 
 namespace muster {
 
+// A local mirror of a checkpoint in object storage, which the worker keeps while this lives.
+struct StagedCheckpoint {
+  ~StagedCheckpoint();
+
+  std::string folder;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientReader<v1::StagingProgress>> stream;
+};
+
 // Its calls to the worker block until they are answered, and throw Interrupted once it is aborted.
 class Generation : public KeyStore, public std::enable_shared_from_this<Generation> {
  public:
@@ -41,10 +50,13 @@ class Generation : public KeyStore, public std::enable_shared_from_this<Generati
   absl::StatusOr<v1::Snapshot> DescribeSnapshot(const v1::SnapshotSource& source);
   // The buffer stays readable while `use` runs.
   absl::Status WithSnapshot(const v1::SnapshotSource& source, const std::function<void(const v1::Buffer&)>& use);
+  // Of the shards, only `files` come whole. Throws if the storage fails, which says nothing of the checkpoint.
+  std::unique_ptr<StagedCheckpoint> StageCheckpoint(const std::string& url, const std::set<std::string>& files);
   absl::StatusOr<v1::Profile> SaveProfile(const v1::Profile& profile, std::string_view trace);
 
  private:
   absl::Status Call(const std::function<grpc::Status(grpc::ClientContext*)>& call);
+  absl::Status Call(grpc::ClientContext& context, const std::function<grpc::Status(grpc::ClientContext*)>& call);
   // For what only the end of the generation can refuse.
   void CallCoordinator(const std::function<grpc::Status(grpc::ClientContext*)>& call);
   v1::SnapshotSourceRequest RequestFor(const v1::SnapshotSource& source) const;

@@ -5,11 +5,15 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <tuple>
 
+#include "absl/strings/str_replace.h"
 #include "proto/files.h"
+#include "proto/remote.h"
 #include "proto/save_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/first_state.h"
@@ -72,6 +76,35 @@ v1::SavePoint PointOf(const v1::Checkpoint& checkpoint) {
   return v1::MakeSavePoint(checkpoint.generation(), checkpoint.step());
 }
 
+// Checkpoints as local folders. One in object storage is mirrored, and its shards hold data only once they are fetched.
+class CheckpointFolders {
+ public:
+  explicit CheckpointFolders(Generation& generation) : generation_(generation) {}
+
+  std::string Of(const std::string& path) {
+    if (!IsRemote(path)) return path;
+    std::unique_ptr<StagedCheckpoint>& staged = mirrors_[path];
+    if (staged == nullptr) staged = generation_.StageCheckpoint(path, {});
+    return staged->folder;
+  }
+
+  // `pieces` are of the checkpoint's source, which has the manifest's slices in order.
+  void FetchShards(const std::string& path, const v1::Manifest& manifest, const std::vector<Piece>& pieces) {
+    if (!IsRemote(path)) return;
+    std::vector<const v1::Shard*> shard_of_slice;
+    for (const v1::Shard& shard : manifest.shards()) {
+      shard_of_slice.insert(shard_of_slice.end(), shard.slices_size(), &shard);
+    }
+    std::set<std::string> files;
+    for (const Piece& piece : pieces) files.insert(shard_of_slice[piece.held]->file());
+    mirrors_[path] = generation_.StageCheckpoint(path, files);
+  }
+
+ private:
+  Generation& generation_;
+  std::map<std::string, std::unique_ptr<StagedCheckpoint>> mirrors_;
+};
+
 class Restorer {
  public:
   Restorer(WorkerLink& link, Generation& generation, RankState& state, Trainer& target)
@@ -79,6 +112,7 @@ class Restorer {
         generation_(generation),
         state_(state),
         target_(target),
+        folders_(generation),
         world_(target.mesh().world()),
         needs_(target.State(Trainer::Part::kHeld)) {}
 
@@ -215,6 +249,7 @@ class Restorer {
       const std::shared_ptr<OpenedCheckpoint> opened = Open(checkpoint);
       if (!opened || opened->manifest.state().history() != scalars.history()) continue;
       reads.push_back({v1::RESTORED_FROM_CHECKPOINT, [=, this, pieces = plan.Take(opened->source->slices())] {
+                         folders_.FetchShards(checkpoint.path(), opened->manifest, pieces);
                          const std::string error = Copy(pieces, *opened->source);
                          if (!error.empty()) ReportDamage(checkpoint, error);
                          return error.empty();
@@ -224,7 +259,7 @@ class Restorer {
 
   // Null if it is damaged. Any other error may pass, so it fails the attempt rather than condemn the checkpoint.
   std::shared_ptr<OpenedCheckpoint> Open(const v1::Checkpoint& checkpoint) {
-    absl::StatusOr<OpenedCheckpoint> opened = OpenCheckpoint(checkpoint.path());
+    absl::StatusOr<OpenedCheckpoint> opened = OpenCheckpoint(folders_.Of(checkpoint.path()));
     if (absl::IsDataLoss(opened.status()) || absl::IsNotFound(opened.status())) {
       ReportDamage(checkpoint, std::string(opened.status().message()));
       return nullptr;
@@ -232,7 +267,8 @@ class Restorer {
     return std::make_shared<OpenedCheckpoint>(ValueOrThrow(std::move(opened)));
   }
 
-  void ReportDamage(const v1::Checkpoint& checkpoint, const std::string& message) {
+  void ReportDamage(const v1::Checkpoint& checkpoint, const std::string& error) {
+    const std::string message = absl::StrReplaceAll(error, {{folders_.Of(checkpoint.path()), checkpoint.path()}});
     spdlog::warn("the checkpoint of step {} is damaged: {}", checkpoint.step(), message);
     link_.Update([&](v1::RankReport& report) {
       const auto same = [&](const v1::DamagedCheckpoint& known) { return known.point() == PointOf(checkpoint); };
@@ -261,13 +297,23 @@ class Restorer {
                        "; put a checkpoint back, or choose another output_dir to start again");
     }
     if (&target_ == state_.trainer.get()) state_.generation = 0;
-    return {.from = v1::RESTORED_FROM_START, .scalars = FillFirstState(generation_.spec(), target_)};
+    return {.from = v1::RESTORED_FROM_START, .scalars = FillFirstState(WithLocalParent(generation_.spec()), target_)};
+  }
+
+  v1::JobSpec WithLocalParent(v1::JobSpec spec) {
+    const std::string url = spec.fork_from();
+    if (!IsRemote(url)) return spec;
+    spec.set_fork_from(folders_.Of(url));
+    const OpenedCheckpoint parent = ValueOrThrow(OpenCheckpoint(spec.fork_from()));
+    folders_.FetchShards(url, parent.manifest, FillPlan(SlicesOf(needs_)).Take(parent.source->slices()));
+    return spec;
   }
 
   WorkerLink& link_;
   Generation& generation_;
   RankState& state_;
   Trainer& target_;
+  CheckpointFolders folders_;
   Group& world_;
   const std::vector<LiveSlice> needs_;
   v1::Sources sources_;

@@ -13,6 +13,7 @@
 #include "proto/job/check.h"
 #include "proto/save_point.h"
 #include "proto/status.h"
+#include "worker/storage/in_parallel.h"
 #include "worker/storage/shard.h"
 
 namespace muster::storage {
@@ -23,23 +24,9 @@ namespace {
 
 fs::path CheckpointsFolder(const fs::path& output_dir) { return CheckpointPath(output_dir, {}).parent_path(); }
 
-// A missing output_dir is probably storage that will come back, so nothing may be concluded from what it lacks.
-absl::Status CheckReachable(FileSystem& files, const fs::path& output_dir) { return files.Stat(output_dir).status(); }
-
-absl::Status MakeOutputDir(FileSystem& files, const fs::path& folder) {
-  ASSIGN_OR_RETURN(const bool exists, Exists(files, folder));
-  if (exists) {
-    // An earlier try may have made it and failed to sync. A parent that is closed to us was not written by us.
-    const absl::Status synced = files.SyncFolder(folder.parent_path());
-    return absl::IsPermissionDenied(synced) ? absl::OkStatus() : synced;
-  }
-  if (folder.has_relative_path()) RETURN_IF_ERROR(MakeOutputDir(files, folder.parent_path()));
-  return MakeLastingFolder(files, folder);
-}
-
 // Marked or not, oldest first.
 absl::StatusOr<std::vector<v1::SavePoint>> ListCheckpointFolders(FileSystem& files, const fs::path& output_dir) {
-  RETURN_IF_ERROR(CheckReachable(files, output_dir));
+  RETURN_IF_ERROR(files.CheckRoot(output_dir));
   std::vector<v1::SavePoint> points;
   const auto names = files.List(CheckpointsFolder(output_dir));
   if (absl::IsNotFound(names.status())) return points;
@@ -60,12 +47,25 @@ absl::StatusOr<v1::Checkpoint> DescribeCheckpoint(FileSystem& files, const fs::p
   checkpoint.set_step(point.step());
   checkpoint.set_path(folder.string());
   ASSIGN_OR_RETURN(const std::vector<std::string> names, files.List(folder));
-  for (const std::string& name : names) {
-    ASSIGN_OR_RETURN(const FileInfo info, files.Stat(folder / name));
+  std::vector<FileInfo> infos(names.size());
+  RETURN_IF_ERROR(InParallel(std::ssize(names), files.threads(), [&](int64_t index) -> absl::Status {
+    ASSIGN_OR_RETURN(infos[index], files.Stat(folder / names[index]));
+    return absl::OkStatus();
+  }));
+  for (const FileInfo& info : infos) {
     checkpoint.set_bytes(checkpoint.bytes() + info.bytes);
     checkpoint.set_time(std::max(checkpoint.time(), info.modified));
   }
   return checkpoint;
+}
+
+absl::StatusOr<v1::Manifest> DescribeWholeShard(FileSystem& files, const fs::path& folder, int rank) {
+  ASSIGN_OR_RETURN(v1::Manifest description, ReadShardDescription(files, folder, rank));
+  const v1::Shard& shard = description.shards(0);
+  ASSIGN_OR_RETURN(const FileInfo info, files.Stat(folder / shard.file()));
+  if (info.bytes == shard.bytes()) return description;
+  return absl::DataLossError(
+      absl::StrCat((folder / shard.file()).string(), " has ", info.bytes, " bytes, not ", shard.bytes()));
 }
 
 // NOT_FOUND or DATA_LOSS: a shard is missing or wrong.
@@ -76,32 +76,30 @@ absl::StatusOr<v1::Manifest> GatherShards(FileSystem& files, const fs::path& fol
   manifest.set_format_version(kCheckpointFormatVersion);
   *manifest.mutable_point() = order.point();
   *manifest.mutable_spec() = order.spec();
+  std::vector<v1::Manifest> descriptions(order.world_size());
+  RETURN_IF_ERROR(InParallel(order.world_size(), files.threads(), [&](int64_t rank) -> absl::Status {
+    ASSIGN_OR_RETURN(descriptions[rank], DescribeWholeShard(files, folder, rank));
+    return absl::OkStatus();
+  }));
   for (int rank = 0; rank < order.world_size(); ++rank) {
-    ASSIGN_OR_RETURN(v1::Manifest description, ReadShardDescription(files, folder, rank));
-    const v1::TrainerState& state = description.state();
+    const v1::TrainerState& state = descriptions[rank].state();
     if (rank == 0) *manifest.mutable_state() = state;
     if (state.step() != order.point().step() || state.history() != manifest.state().history()) {
       return absl::DataLossError(absl::StrCat("the shard of rank ", rank, " in ", folder.string(),
                                               " holds the state of another step or history"));
     }
-    v1::Shard& shard = *description.mutable_shards(0);
-    ASSIGN_OR_RETURN(const FileInfo info, files.Stat(folder / shard.file()));
-    if (info.bytes != shard.bytes()) {
-      return absl::DataLossError(
-          absl::StrCat((folder / shard.file()).string(), " has ", info.bytes, " bytes, not ", shard.bytes()));
-    }
-    *manifest.add_shards() = std::move(shard);
+    *manifest.add_shards() = std::move(*descriptions[rank].mutable_shards(0));
   }
   return manifest;
 }
 
 absl::Status RemoveScaffolding(FileSystem& files, const fs::path& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, files.List(folder));
-  for (const std::string& name : names) {
-    if (name.ends_with(kDescriptionSuffix) || name.ends_with(kDraftSuffix))
-      RETURN_IF_ERROR(files.Remove(folder / name));
-  }
-  return absl::OkStatus();
+  return InParallel(std::ssize(names), files.threads(), [&](int64_t index) {
+    const std::string& name = names[index];
+    const bool scaffolding = name.ends_with(kDescriptionSuffix) || name.ends_with(kDraftSuffix);
+    return scaffolding ? files.Remove(folder / name) : absl::OkStatus();
+  });
 }
 
 }  // namespace
@@ -114,7 +112,7 @@ v1::ChoreResult ChoreDone(std::string_view error) {
 }
 
 ChoreOutcome Survey(FileSystem& files, const fs::path& output_dir, const v1::Survey& survey) {
-  RETURN_IF_ERROR(MakeOutputDir(files, output_dir));
+  RETURN_IF_ERROR(files.MakeRoot(output_dir));
   ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListCheckpointFolders(files, output_dir));
   v1::ChoreResult result = ChoreDone();
   for (const v1::SavePoint& point : points) {
@@ -124,11 +122,15 @@ ChoreOutcome Survey(FileSystem& files, const fs::path& output_dir, const v1::Sur
     ASSIGN_OR_RETURN(*result.add_checkpoints(), DescribeCheckpoint(files, output_dir, point));
   }
   for (int i = result.checkpoints_size() - 1; i >= 0; --i) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(result.checkpoints(i).path());
-    if (absl::IsDataLoss(manifest.status()) || absl::IsNotFound(manifest.status())) continue;
-    if (!manifest.ok() && !absl::IsFailedPrecondition(manifest.status())) return manifest.status();
-    result.set_error(
-        (manifest.ok() ? CheckContinuation(manifest->spec(), survey.spec()) : manifest.status()).message());
+    const fs::path file = fs::path(result.checkpoints(i).path()) / kManifestFile;
+    const absl::StatusOr<std::string> text = files.Read(file);
+    if (absl::IsNotFound(text.status())) continue;
+    RETURN_IF_ERROR(text.status());
+    const absl::StatusOr<v1::Manifest> manifest = ParseManifest(*text);
+    if (absl::IsDataLoss(manifest.status())) continue;
+    result.set_error((manifest.ok() ? CheckContinuation(manifest->spec(), survey.spec())
+                                    : WithContext(manifest.status(), file.string()))
+                         .message());
     break;
   }
   return result;
@@ -142,7 +144,7 @@ ChoreOutcome WriteManifest(FileSystem& files, const fs::path& output_dir, const 
   if (written) {
     RETURN_IF_ERROR(files.SyncFolder(folder));
   } else if (absl::IsNotFound(manifest.status()) || absl::IsDataLoss(manifest.status())) {
-    RETURN_IF_ERROR(CheckReachable(files, output_dir));
+    RETURN_IF_ERROR(files.CheckRoot(output_dir));
     return ChoreDone(absl::StrCat("a shard is missing or damaged: ", manifest.status().message()));
   } else {
     RETURN_IF_ERROR(manifest.status());
@@ -151,7 +153,7 @@ ChoreOutcome WriteManifest(FileSystem& files, const fs::path& output_dir, const 
       if (!FaultPoint("manifest_write")) return absl::OkStatus();
       return absl::ErrnoToStatus(ENOSPC, absl::StrCat("cannot write ", (folder / kManifestFile).string()));
     };
-    RETURN_IF_ERROR(Publish(files, folder / kManifestFile, fill).status());
+    RETURN_IF_ERROR(files.Publish(folder / kManifestFile, fill).status());
   }
   RETURN_IF_ERROR(RemoveScaffolding(files, folder));
   v1::ChoreResult result = ChoreDone();
@@ -163,7 +165,7 @@ ChoreOutcome MarkCheckpoint(FileSystem& files, const fs::path& output_dir, const
   const fs::path folder = CheckpointPath(output_dir, point);
   ASSIGN_OR_RETURN(const bool whole, Exists(files, folder / kManifestFile));
   if (!whole) {
-    RETURN_IF_ERROR(CheckReachable(files, output_dir));
+    RETURN_IF_ERROR(files.CheckRoot(output_dir));
     return ChoreDone(absl::StrCat((folder / kManifestFile).string(), " is gone"));
   }
   RETURN_IF_ERROR(PublishBytes(files, folder / kMarkerFile, ""));
@@ -171,12 +173,12 @@ ChoreOutcome MarkCheckpoint(FileSystem& files, const fs::path& output_dir, const
 }
 
 ChoreOutcome RemoveCheckpoint(FileSystem& files, const fs::path& output_dir, const v1::SavePoint& point) {
-  RETURN_IF_ERROR(CheckReachable(files, output_dir));
+  RETURN_IF_ERROR(files.CheckRoot(output_dir));
   const fs::path folder = CheckpointPath(output_dir, point);
   ASSIGN_OR_RETURN(const bool exists, Exists(files, folder));
   if (exists) {
-    const absl::StatusOr<Fd> lock = files.TryLock(folder / kManifestFile);
-    if (lock.ok() && !lock->valid()) return v1::ChoreResult();
+    const absl::StatusOr<std::optional<Fd>> lock = files.TryLock(folder / kManifestFile);
+    if (lock.ok() && !lock->has_value()) return v1::ChoreResult();
     if (!absl::IsNotFound(lock.status())) RETURN_IF_ERROR(lock.status());
     // Synced first, so that no crash leaves a marker on half a checkpoint.
     RETURN_IF_ERROR(files.Remove(folder / kMarkerFile));

@@ -14,6 +14,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster::storage {
@@ -38,7 +39,7 @@ absl::Status FromErrorCode(const std::error_code& error, std::string_view action
   return error ? absl::ErrnoToStatus(error.value(), absl::StrCat(action, " ", path.string())) : absl::OkStatus();
 }
 
-class LocalFiles : public FileSystem {
+class LocalFiles : public DiskFileSystem {
  public:
   absl::StatusOr<std::unique_ptr<FileWriter>> Create(const fs::path& file) override {
     ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_WRONLY | O_CREAT | O_TRUNC));
@@ -49,7 +50,7 @@ class LocalFiles : public FileSystem {
     return rename(from.c_str(), to.c_str()) == 0 ? absl::OkStatus() : FileError("cannot replace", to);
   }
 
-  absl::Status MakeFolder(const fs::path& folder) override {
+  absl::Status CreateFolder(const fs::path& folder) override {
     std::error_code error;
     fs::create_directory(folder, error);
     return FromErrorCode(error, "cannot make the folder", folder);
@@ -87,13 +88,13 @@ class LocalFiles : public FileSystem {
     return names;
   }
 
-  absl::StatusOr<Fd> TryLock(const fs::path& file) override {
+  absl::StatusOr<std::optional<Fd>> TryLock(const fs::path& file) override {
     // NFS grants an exclusive lock only on a file that is open for writing.
     ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_RDWR));
-    if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
-    if (errno == EWOULDBLOCK) return Fd();
+    if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return std::optional(std::move(fd));
+    if (errno == EWOULDBLOCK) return std::optional<Fd>();
     // Where the storage has no locks, no reader holds one.
-    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) return fd;
+    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) return std::optional(Fd());
     return FileError("cannot lock", file);
   }
 };
@@ -105,28 +106,52 @@ FileSystem& LocalFileSystem() {
   return *files;
 }
 
-absl::StatusOr<std::unique_ptr<FileWriter>> Publish(FileSystem& files, const fs::path& file,
-                                                    const std::function<absl::Status(FileWriter&)>& fill) {
-  // Two nodes may do the same chore at once, so each has a draft of its own.
-  const fs::path draft = absl::StrCat(file.string(), ".", absl::Hex(std::random_device()()), kDraftSuffix);
-  ASSIGN_OR_RETURN(std::unique_ptr<FileWriter> writer, files.Create(draft));
-  absl::Cleanup remove_draft = [&] { files.Remove(draft).IgnoreError(); };
+absl::StatusOr<std::unique_ptr<FileWriter>> DiskFileSystem::Publish(const fs::path& file, const Filler& fill) {
+  const fs::path draft = NewDraftOf(file);
+  ASSIGN_OR_RETURN(std::unique_ptr<FileWriter> writer, Create(draft));
+  absl::Cleanup remove_draft = [&] { Remove(draft).IgnoreError(); };
   RETURN_IF_ERROR(fill(*writer));
   RETURN_IF_ERROR(writer->Sync());
-  RETURN_IF_ERROR(files.Rename(draft, file));
+  RETURN_IF_ERROR(Rename(draft, file));
   std::move(remove_draft).Cancel();
-  RETURN_IF_ERROR(files.SyncFolder(file.parent_path()));
+  RETURN_IF_ERROR(SyncFolder(file.parent_path()));
   return writer;
 }
 
-absl::Status PublishBytes(FileSystem& files, const fs::path& file, std::string_view bytes) {
-  return Publish(files, file, [&](FileWriter& writer) { return writer.Write(bytes); }).status();
+absl::Status DiskFileSystem::MakeRoot(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const bool exists, Exists(*this, folder));
+  if (exists) {
+    // An earlier try may have made it and failed to sync. A parent that is closed to us was not written by us.
+    const absl::Status synced = SyncFolder(folder.parent_path());
+    return absl::IsPermissionDenied(synced) ? absl::OkStatus() : synced;
+  }
+  if (folder.has_relative_path()) RETURN_IF_ERROR(MakeRoot(folder.parent_path()));
+  return MakeFolder(folder);
 }
 
-absl::Status MakeLastingFolder(FileSystem& files, const fs::path& folder) {
-  RETURN_IF_ERROR(files.MakeFolder(folder));
+absl::Status DiskFileSystem::MakeFolder(const fs::path& folder) {
+  RETURN_IF_ERROR(CreateFolder(folder));
   // Even if it was there: whoever made it may not have synced it yet.
-  return files.SyncFolder(folder.parent_path());
+  return SyncFolder(folder.parent_path());
+}
+
+std::string NewDraftOf(const fs::path& file) {
+  // Two nodes may do the same chore at once, so each has a draft of its own.
+  return absl::StrCat(file.string(), ".", absl::Hex(std::random_device()()), kDraftSuffix);
+}
+
+std::string FileOfDraft(const fs::path& draft) {
+  return fs::path(draft).replace_extension().replace_extension().string();
+}
+
+absl::Status CheckOutputDirName(const fs::path& output_dir) {
+  if (IsRemote(output_dir.native())) return WithContext(NormalRemote(output_dir.native()).status(), "output_dir");
+  if (output_dir.is_absolute()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("output_dir \"", output_dir.string(), "\" is not an absolute path"));
+}
+
+absl::Status PublishBytes(FileSystem& files, const fs::path& file, std::string_view bytes) {
+  return files.Publish(file, [&](FileWriter& writer) { return writer.Write(bytes); }).status();
 }
 
 absl::StatusOr<bool> Exists(FileSystem& files, const fs::path& path) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,38 +28,64 @@ struct FileInfo {
   double modified = 0;
 };
 
-// A crash may lose bytes that were not synced, and names whose folder was not. A missing path is NOT_FOUND.
+// A missing path is NOT_FOUND.
 class FileSystem {
  public:
+  using Filler = std::function<absl::Status(FileWriter&)>;
+
   virtual ~FileSystem() = default;
 
-  virtual absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& file) = 0;
-  virtual absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
+  // How many threads are worth using on many small files.
+  virtual int threads() const { return 1; }
+
+  // Has `fill` write the file. A crash leaves the old file or the whole new one, which lasts once this has returned.
+  // Returns the file, still open at its end, or null where the storage cannot append.
+  virtual absl::StatusOr<std::unique_ptr<FileWriter>> Publish(const std::filesystem::path& file,
+                                                              const Filler& fill) = 0;
+  // Makes an output_dir, and the folders above it.
+  virtual absl::Status MakeRoot(const std::filesystem::path& folder) = 0;
+  // Fails while an output_dir's storage is away, when nothing may be concluded from what it lacks.
+  virtual absl::Status CheckRoot(const std::filesystem::path& folder) = 0;
   // Its parent must exist. It may exist itself.
   virtual absl::Status MakeFolder(const std::filesystem::path& folder) = 0;
+  // Until then a crash may undo removals in it.
   virtual absl::Status SyncFolder(const std::filesystem::path& folder) = 0;
   // A file, or a folder with all that it holds. It may be missing.
   virtual absl::Status Remove(const std::filesystem::path& path) = 0;
 
   virtual absl::StatusOr<std::string> Read(const std::filesystem::path& file) = 0;
   virtual absl::StatusOr<FileInfo> Stat(const std::filesystem::path& path) = 0;
+  // Sorted.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::filesystem::path& folder) = 0;
-  // Keeps readers away while the descriptor is open. It is not valid if someone is reading the file now.
-  virtual absl::StatusOr<Fd> TryLock(const std::filesystem::path& file) = 0;
+  // Keeps readers away while the descriptor is open, where the storage has locks. Empty if someone is reading now.
+  virtual absl::StatusOr<std::optional<Fd>> TryLock(const std::filesystem::path& file) = 0;
+};
+
+// Storage that publishes by renaming. A crash may lose bytes that were not synced, and names whose folder was not.
+class DiskFileSystem : public FileSystem {
+ public:
+  absl::StatusOr<std::unique_ptr<FileWriter>> Publish(const std::filesystem::path& file, const Filler& fill) final;
+  absl::Status MakeRoot(const std::filesystem::path& folder) final;
+  absl::Status CheckRoot(const std::filesystem::path& folder) final { return Stat(folder).status(); }
+  absl::Status MakeFolder(const std::filesystem::path& folder) final;
+
+ protected:
+  virtual absl::StatusOr<std::unique_ptr<FileWriter>> Create(const std::filesystem::path& file) = 0;
+  virtual absl::Status CreateFolder(const std::filesystem::path& folder) = 0;
+  virtual absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
 };
 
 FileSystem& LocalFileSystem();
 
+// What a writer that died leaves behind is named FILE.RANDOM.tmp.
 inline constexpr std::string_view kDraftSuffix = ".tmp";
+std::string NewDraftOf(const std::filesystem::path& file);
+std::string FileOfDraft(const std::filesystem::path& draft);
 
-// Has `fill` write a draft, then syncs it, renames it and syncs the folder, so a crash leaves the old file or the whole
-// new one. Returns the file, still open at its end.
-absl::StatusOr<std::unique_ptr<FileWriter>> Publish(FileSystem& files, const std::filesystem::path& file,
-                                                    const std::function<absl::Status(FileWriter&)>& fill);
+// INVALID_ARGUMENT unless it is an absolute path or an s3:// URL.
+absl::Status CheckOutputDirName(const std::filesystem::path& output_dir);
+
 absl::Status PublishBytes(FileSystem& files, const std::filesystem::path& file, std::string_view bytes);
-
-// Makes one folder, and syncs its name.
-absl::Status MakeLastingFolder(FileSystem& files, const std::filesystem::path& folder);
 
 absl::StatusOr<bool> Exists(FileSystem& files, const std::filesystem::path& path);
 

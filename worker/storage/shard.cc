@@ -70,8 +70,8 @@ absl::Status CheckSnapshot(const v1::Snapshot& snapshot) {
 absl::Status WriteShard(FileSystem& files, const fs::path& output_dir, const v1::Snapshot& snapshot,
                         std::string_view bytes, const std::stop_token& stop) {
   const fs::path checkpoint = CheckpointPath(output_dir, snapshot.point());
-  RETURN_IF_ERROR(MakeLastingFolder(files, checkpoint.parent_path()));
-  RETURN_IF_ERROR(MakeLastingFolder(files, checkpoint));
+  RETURN_IF_ERROR(files.MakeFolder(checkpoint.parent_path()));
+  RETURN_IF_ERROR(files.MakeFolder(checkpoint));
 
   std::vector<StoredTensor> tensors;
   for (const v1::Slice& slice : snapshot.slices()) tensors.push_back(AsStoredTensor(slice));
@@ -94,7 +94,7 @@ absl::Status WriteShard(FileSystem& files, const fs::path& output_dir, const v1:
     if (FaultPoint("shard_write")) return absl::ErrnoToStatus(ENOSPC, absl::StrCat("cannot write ", file.string()));
     return WriteBlocks(writer, bytes.substr(bytes.size() / 2), stop);
   };
-  RETURN_IF_ERROR(Publish(files, file, fill).status());
+  RETURN_IF_ERROR(files.Publish(file, fill).status());
   // Only now, so that a try on a full disk costs no hashing.
   for (v1::Slice& slice : *shard.mutable_slices()) {
     slice.set_checksum(Checksum(bytes.substr(slice.byte_offset(), SliceBytes(slice))));

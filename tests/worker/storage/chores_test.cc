@@ -249,7 +249,8 @@ TEST_F(MetricsFileTest, ARewriteThatFailsLeavesTheOldFile) {
   fail_after_step_ = 2;
   EXPECT_FALSE(Update(file).ok());
   EXPECT_THAT(Losses(), ElementsAre(50));
-  EXPECT_THAT(Must(LocalFileSystem().List(dir_.path())), ElementsAre("metrics.jsonl"));
+  EXPECT_THAT(Must(LocalFileSystem().List(dir_.path())), ElementsAre("metrics.jsonl", "tensorboard"));
+  EXPECT_TRUE(fs::is_empty(dir_ / "tensorboard"));
 }
 
 TEST_F(MetricsFileTest, AFileThatWasRemovedComesBack) {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 #include <set>
 #include <string>
@@ -22,7 +23,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Storage in memory that knows what has been synced.
-class FragileStorage : public FileSystem {
+class FragileStorage : public DiskFileSystem {
  public:
   // The changing operations with these numbers fail.
   void FailBetween(int first, int last) {
@@ -55,7 +56,7 @@ class FragileStorage : public FileSystem {
     return absl::OkStatus();
   }
 
-  absl::Status MakeFolder(const fs::path& path) override {
+  absl::Status CreateFolder(const fs::path& path) override {
     RETURN_IF_ERROR(Operate());
     ASSIGN_OR_RETURN(const auto parent, Find(path.parent_path()));
     parent->names.emplace(path.filename(), std::make_shared<Inode>());
@@ -94,9 +95,9 @@ class FragileStorage : public FileSystem {
     return names;
   }
 
-  absl::StatusOr<Fd> TryLock(const fs::path& file) override {
+  absl::StatusOr<std::optional<Fd>> TryLock(const fs::path& file) override {
     RETURN_IF_ERROR(Find(file).status());
-    return OpenFile("/dev/null", 0);
+    return std::optional(Fd());
   }
 
  private:

@@ -1,0 +1,101 @@
+#include "worker/agent/staging.h"
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "proto/remote.h"
+#include "proto/status.h"
+#include "spdlog/spdlog.h"
+#include "worker/agent/cpu_meter.h"
+#include "worker/storage/mirror_inputs.h"
+
+namespace muster::agent {
+
+namespace {
+
+struct StagedInput {
+  std::string_view key;
+  RemoteInput kind;
+  std::string* path;
+};
+
+std::vector<StagedInput> RemoteInputsOf(v1::JobSpec& spec) {
+  std::vector<StagedInput> inputs;
+  if (IsRemote(spec.model().from())) {
+    inputs.push_back({"model.from", RemoteInput::kWeights, spec.mutable_model()->mutable_from()});
+  }
+  if (!spec.has_data()) return inputs;
+  v1::DataSpec& data = *spec.mutable_data();
+  if (data.has_tokenizer()) inputs.push_back({"data.tokenizer", RemoteInput::kTokenizer, data.mutable_tokenizer()});
+  for (std::string& entry : *data.mutable_train()) inputs.push_back({"data.train", RemoteInput::kData, &entry});
+  for (std::string& entry : *data.mutable_eval()) inputs.push_back({"data.eval", RemoteInput::kData, &entry});
+  std::erase_if(inputs, [](const StagedInput& input) { return !IsRemote(*input.path); });
+  return inputs;
+}
+
+}  // namespace
+
+struct Staging::State {
+  absl::Status Run(v1::JobSpec spec, const std::filesystem::path& cache_dir, const std::stop_token& stop) {
+    storage::ObjectStore& store = storage::S3();
+    storage::Mirror mirror(store, storage::MirrorFolder(cache_dir, storage::kWholeMirror, store.endpoint()), progress,
+                           {.patience = kStoragePatience, .stop = stop});
+    for (const StagedInput& input : RemoteInputsOf(spec)) {
+      const absl::StatusOr<std::string> path = storage::MirrorInput(mirror, *input.path, input.kind, false);
+      if (absl::IsNotFound(path.status())) {
+        // A run that has state of its own no longer needs the weights. One that does need them says so itself.
+        if (input.kind == RemoteInput::kWeights) continue;
+        return WithContext(absl::InvalidArgumentError(path.status().message()), input.key);
+      }
+      RETURN_IF_ERROR(WithContext(path.status(), input.key));
+      local_paths[{input.kind, *input.path}] = *path;
+    }
+    spdlog::info("the inputs of {} are in the cache, after fetching {} bytes", spec.name(), progress.bytes.load());
+    return absl::OkStatus();
+  }
+
+  storage::MirrorProgress progress;
+  // Only the staging thread uses it until there is an outcome.
+  std::map<std::pair<RemoteInput, std::string>, std::string> local_paths;
+  std::mutex mutex;
+  std::optional<absl::Status> outcome;
+};
+
+Staging::Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesystem::path& cache_dir,
+                 std::function<void()> on_done)
+    : state_(std::make_shared<State>()) {
+  if (v1::JobSpec copy = spec; RemoteInputsOf(copy).empty()) {
+    state_->outcome = absl::OkStatus();
+    return;
+  }
+  task_.emplace(tasks.Start([state = state_, spec, cache_dir, done = std::move(on_done)](const std::stop_token& stop) {
+    const Unmetered not_part_of_any_transfer;
+    const absl::Status status = state->Run(spec, cache_dir, stop);
+    {
+      const std::lock_guard lock(state->mutex);
+      state->outcome = status;
+    }
+    if (!stop.stop_requested()) done();
+  }));
+}
+
+std::optional<absl::Status> Staging::outcome() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->outcome;
+}
+
+int64_t Staging::progress() const { return state_->progress.ticks; }
+
+v1::JobSpec Staging::Localize(v1::JobSpec spec) const {
+  for (const StagedInput& input : RemoteInputsOf(spec)) {
+    const auto found = state_->local_paths.find({input.kind, *input.path});
+    if (found != state_->local_paths.end()) *input.path = found->second;
+  }
+  return spec;
+}
+
+}  // namespace muster::agent
