@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+# The project chooses its optimisation and warnings for each library, so the toolchain's flags give way to the paths.
+export CXXFLAGS="-isystem $PREFIX/include"
+export LDFLAGS="-L$PREFIX/lib -Wl,-rpath,$PREFIX/lib -Wl,-rpath-link,$PREFIX/lib"
+
+launcher=
+if [[ -n ${CCACHE_DIR:-} ]]; then
+  launcher=ccache
+  export CCACHE_BASEDIR=$SRC_DIR CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK=content
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+fi
+
+cmake -S . -B build-package -G Ninja -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_PREFIX="$PREFIX" \
+  -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" -DCMAKE_LINKER_TYPE=MOLD
+cmake --build build-package --parallel "$(nproc)"
+cmake --install build-package

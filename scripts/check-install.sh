@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Installs Muster outside the checkout, as a user would, and trains an example there. Each mode compiles the product.
+#
+#   scripts/check-install.sh package   builds the conda package and installs it into a fresh environment
+#   scripts/check-install.sh clone     clones HEAD from a file:// URL, runs ./run build, and cmake --install
+#
+# A failed check keeps its folder.
+set -euo pipefail
+cd "$(dirname "$(readlink -f "$0")")/.."
+source scripts/environment.sh
+source scripts/deploy-tools.sh
+
+install_package() {
+  use_deploy_tools
+  CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} rattler-build build --recipe deploy/conda --channel conda-forge \
+    --output-dir "$scratch/channel" --test skip --package-format conda:3
+  "$(find_installer)" create --yes --prefix "$scratch/prefix" --override-channels \
+    --channel "file://$scratch/channel" --channel conda-forge "file://$scratch/channel::muster"
+  rm -rf "$scratch/channel"
+}
+
+install_clone() {
+  git clone --quiet "file://$PWD" "$scratch/clone"
+  (cd "$scratch/clone" && ./run build)
+  "$cache/env-cpu/bin/cmake" --install "$scratch/clone/build" --prefix "$scratch/prefix"
+  rm -rf "$scratch/clone"
+}
+
+# With none of the caller's variables, and neither the source nor the build to fall back on.
+as_new_user() { env --ignore-environment --chdir "$scratch/home" HOME="$scratch/home" PATH=/usr/bin:/bin "$@"; }
+
+train_example() {
+  local bin=$scratch/prefix/bin program
+  mkdir "$scratch/home"
+  for program in muster muster-coordinator muster-worker; do as_new_user "$bin/$program" --version; done
+  as_new_user timeout 900 "$bin/muster" run "$scratch/prefix/share/muster/examples/hunyuan-small.yaml" \
+    --set output_dir=run
+  compgen -G "$scratch/home/run/checkpoints/*/COMMITTED" >/dev/null || die "the example left no checkpoint"
+}
+
+[[ $# == 1 && $1 =~ ^(package|clone)$ ]] || die "usage: scripts/check-install.sh package|clone"
+scratch=$(mktemp --directory --tmpdir muster-install.XXXXXX)
+say "Working in $scratch"
+"install_$1"
+train_example
+rm -rf "$scratch"
+say "The $1 installs and trains"
