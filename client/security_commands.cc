@@ -175,9 +175,10 @@ absl::Status IssueHostFolders(const std::filesystem::path& folder, const std::ve
 
 absl::Status InitTls(const TlsArguments& arguments, const CommonArguments& common) {
   const std::filesystem::path folder = AbsolutePath(arguments.folder, ".");
-  ASSIGN_OR_RETURN(const std::vector<CertificateNames> hosts, HostsToCertify(arguments));
+  ASSIGN_OR_RETURN(std::vector<CertificateNames> hosts, HostsToCertify(arguments));
+  if (hosts.empty()) hosts.push_back({"localhost"});
   RETURN_IF_ERROR(CreateAuthority(folder));
-  return IssueHostFolders(folder, hosts.empty() ? std::vector{CertificateNames{"localhost"}} : hosts, common.json);
+  return IssueHostFolders(folder, hosts, common.json);
 }
 
 absl::Status IssueTls(const TlsArguments& arguments, const CommonArguments& common) {
