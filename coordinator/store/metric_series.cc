@@ -12,10 +12,6 @@
 #include "proto/status.h"
 
 namespace muster::coordinator {
-namespace {
-
-constexpr int64_t kBlockRows = 64;
-constexpr int64_t kNoLastStep = std::numeric_limits<int64_t>::max();
 
 // All the rows after the step `after`, up to and including the bucket's last. Blocks follow each other with no gap.
 struct RowBlock {
@@ -27,6 +23,11 @@ struct RowBlock {
   SeriesBucket bucket;
 };
 using RowBlocks = std::deque<RowBlock>;
+
+namespace {
+
+constexpr int64_t kBlockRows = 64;
+constexpr int64_t kNoLastStep = std::numeric_limits<int64_t>::max();
 
 SeriesBucket BucketOfRow(const v1::StepMetrics& row) {
   const std::array<std::optional<double>, kSeriesNames.size()> values = {
