@@ -11,9 +11,14 @@ const nearest = (points, step) =>
   points.reduce((best, point) => (Math.abs(point.step - step) < Math.abs(best.step - step) ? point : best), points[0]);
 
 function describe({ line, point }, cursor) {
-  const range = point.count > 1 ? `${number(point.min)} to ${number(point.max)} over ${count(point.count, "step")}` : "";
+  const range =
+    point.count > 1 ? `${number(point.min)} to ${number(point.max)} over ${count(point.count, "step")}` : "";
   return [
-    key(line.color, line.dots && point.step !== cursor ? `${line.label} at ${whole(point.step)}` : line.label, number(point.mean, 5)),
+    key(
+      line.color,
+      line.dots && point.step !== cursor ? `${line.label} at ${whole(point.step)}` : line.label,
+      number(point.mean, 5),
+    ),
     range && el("span.muted", range),
     point.notFinite > 0 && key("bad", `Not finite in ${count(point.notFinite, "step")}`),
   ];
@@ -29,7 +34,11 @@ export class Chart {
   constructor(group, title, large) {
     this.group = group;
     this.large = large;
-    this.canvas = el("canvas", { tabindex: 0, role: "img", "aria-label": `${title} by step. Arrows read values, + and - zoom.` });
+    this.canvas = el("canvas", {
+      tabindex: 0,
+      role: "img",
+      "aria-label": `${title} by step. Arrows read values, + and - zoom.`,
+    });
     this.tip = el("div.tip", { hidden: true, role: "status" });
     this.legend = el("span.row");
     const log = el("button.quiet.end", { "aria-pressed": "false", "aria-label": `Log scale for ${title}` }, "Log");
@@ -116,7 +125,11 @@ export class Chart {
     // A run's evaluation needs no entry where it has the run's own colour.
     const distinct = lines.filter((line) => lines.find((other) => other.color === line.color) === line);
     const kinds = Object.keys(MARK_COLORS).filter((kind) => this.group.marks.some((mark) => mark.kind === kind));
-    update(this.legend, distinct.map((line) => key(line.color, line.label)), kinds.map((kind) => key(MARK_COLORS[kind], kind)));
+    update(
+      this.legend,
+      distinct.map((line) => key(line.color, line.label)),
+      kinds.map((kind) => key(MARK_COLORS[kind], kind)),
+    );
   }
 
   #drawTip(picked) {
@@ -125,7 +138,12 @@ export class Chart {
     if (this.tip.hidden) return;
     const span = domain[1] - domain[0];
     const near = marks.filter((mark) => Math.abs(mark.step - cursor) <= span / 150).slice(0, 4);
-    update(this.tip, el("strong", `Step ${whole(cursor)}`), picked.map((one) => describe(one, cursor)), near.map((mark) => key(MARK_COLORS[mark.kind], mark.label)));
+    update(
+      this.tip,
+      el("strong", `Step ${whole(cursor)}`),
+      picked.map((one) => describe(one, cursor)),
+      near.map((mark) => key(MARK_COLORS[mark.kind], mark.label)),
+    );
     const width = this.canvas.clientWidth;
     const x = MARGIN.left + ((cursor - domain[0]) / span) * (width - MARGIN.left - MARGIN.right);
     this.tip.style.left = `${Math.max(0, x + 12 + this.tip.offsetWidth > width ? x - 12 - this.tip.offsetWidth : x + 12)}px`;
@@ -136,7 +154,8 @@ export class Chart {
     const lines = this.lines.filter((line) => line.points.length);
     // A run that has ended has no value beyond its last step.
     const reaches = (line) => line.dots || cursor <= line.points.at(-1).step + (domain[1] - domain[0]) / 100;
-    const picked = cursor === null ? [] : lines.filter(reaches).map((line) => ({ line, point: nearest(line.points, cursor) }));
+    const picked =
+      cursor === null ? [] : lines.filter(reaches).map((line) => ({ line, point: nearest(line.points, cursor) }));
     paint(this.canvas, { lines, marks, domain, log: this.#log, cursor, picked, selection: this.#selection });
     this.#drawLegend(lines, picked);
     this.#drawTip(picked);

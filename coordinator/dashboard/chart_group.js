@@ -4,11 +4,18 @@ import { get, jobRoute } from "./api.js";
 import { Chart } from "./chart.js";
 import { el } from "./dom.js";
 
-const TITLES = { loss: "Loss", grad_norm: "Global norm", lr: "Learning rate", loss_scale: "Loss scale", tokens_per_second: "Tokens a second" };
+const TITLES = {
+  loss: "Loss",
+  grad_norm: "Global norm",
+  lr: "Learning rate",
+  loss_scale: "Loss scale",
+  tokens_per_second: "Tokens a second",
+};
 const NAMES = [...Object.keys(TITLES), "eval_loss"].join(",");
 const FEWEST_STEPS = 4;
 
-const toPoints = (rows) => rows.map(([step, mean, min, max, count, notFinite]) => ({ step, mean, min, max, count, notFinite }));
+const toPoints = (rows) =>
+  rows.map(([step, mean, min, max, count, notFinite]) => ({ step, mean, min, max, count, notFinite }));
 
 export class ChartGroup {
   /** Each is {step, kind: "restart" or "checkpoint", label}. */
@@ -26,7 +33,10 @@ export class ChartGroup {
     this.onZoom = onZoom;
     this.resetButton = el("button.quiet", { onclick: () => this.resetZoom() });
     this.charts = Object.entries(TITLES).map(([name, title]) => [name, new Chart(this, title, name === "loss")]);
-    this.element = el("div.charts", this.charts.map(([, chart]) => chart.element));
+    this.element = el(
+      "div.charts",
+      this.charts.map(([, chart]) => chart.element),
+    );
     const observer = new ResizeObserver(() => this.#draw());
     observer.observe(this.element);
     signal.addEventListener("abort", () => observer.disconnect());
@@ -36,7 +46,12 @@ export class ChartGroup {
   /** Fetches and draws runs, each {id, label, color}. */
   async load(runs, marks = []) {
     const zoom = this.#zoom;
-    const parameters = { names: NAMES, points: this.element.clientWidth < 600 ? 300 : 800, from: zoom?.[0], to: zoom?.[1] };
+    const parameters = {
+      names: NAMES,
+      points: this.element.clientWidth < 600 ? 300 : 800,
+      from: zoom?.[0],
+      to: zoom?.[1],
+    };
     const all = await Promise.all(runs.map((run) => get(jobRoute(run.id, "series"), parameters)));
     if (zoom !== this.#zoom) return;
     const filled = all.filter((series) => series.last_step > 0);
@@ -47,7 +62,11 @@ export class ChartGroup {
     const alone = runs.length === 1;
     for (const [name, chart] of this.charts) {
       chart.lines = runs.flatMap(({ label, color }, i) => {
-        const line = { label: label ?? (name === "loss" ? "training" : TITLES[name]), color, points: toPoints(all[i][name]) };
+        const line = {
+          label: label ?? (name === "loss" ? "training" : TITLES[name]),
+          color,
+          points: toPoints(all[i][name]),
+        };
         if (name !== "loss") return [line];
         const evaluation = { label: alone ? "evaluation" : `${label}, evaluation`, color: alone ? "series-1" : color };
         return [line, { ...evaluation, points: toPoints(all[i].eval_loss), dots: true }];

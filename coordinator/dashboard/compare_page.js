@@ -36,7 +36,11 @@ export function showComparison(main, signal, ids) {
   function pick(job) {
     const checked = chosen.includes(job.id);
     const disabled = !checked && chosen.length >= MOST_RUNS;
-    return el("label.choice", el("input", { type: "checkbox", value: job.id, checked, disabled }), el("span.name", job.name));
+    return el(
+      "label.choice",
+      el("input", { type: "checkbox", value: job.id, checked, disabled }),
+      el("span.name", job.name),
+    );
   }
   const columns = [
     ["Run", "", pick],
@@ -48,9 +52,16 @@ export function showComparison(main, signal, ids) {
   const hurry = poll(signal, async () => {
     const jobs = (await get("jobs")).reverse();
     const byId = new Map(jobs.map((job) => [job.id, job]));
-    chosen = (chosen ?? jobs.filter((job) => job.step > 0).slice(0, 3).map((job) => job.id)).filter((id) => byId.has(id));
+    chosen = (
+      chosen ??
+      jobs
+        .filter((job) => job.step > 0)
+        .slice(0, 3)
+        .map((job) => job.id)
+    ).filter((id) => byId.has(id));
     const names = chosen.map((id) => byId.get(id).name);
-    const label = (id, i) => (names.indexOf(names[i]) === names.lastIndexOf(names[i]) ? names[i] : `${names[i]} (${id})`);
+    const label = (id, i) =>
+      names.indexOf(names[i]) === names.lastIndexOf(names[i]) ? names[i] : `${names[i]} (${id})`;
     const runs = chosen.map((id, i) => ({ id, label: label(id, i), color: `series-${i}` }));
     const specs = await Promise.all(runs.map((run) => get(jobRoute(run.id, "spec"))));
     const choice = jobs.length ? table(columns, jobs) : empty("No jobs yet");

@@ -9,8 +9,14 @@ const PHASES = ["detect", "place", "connect", "restore"];
 const SOURCES = { replica: "a live replica", snapshot: "a snapshot", checkpoint: "a checkpoint", start: "the start" };
 
 function incidentItem(incident, ended) {
-  const culprit = [incident.rank >= 0 && `rank ${incident.rank}`, incident.node && `node ${incident.node}`].filter(Boolean);
-  const phases = PHASES.map((name, i) => ({ name, color: `series-${[6, 1, 0, 2][i]}`, size: incident.phases?.[`${name}_ms`] ?? 0 }));
+  const culprit = [incident.rank >= 0 && `rank ${incident.rank}`, incident.node && `node ${incident.node}`].filter(
+    Boolean,
+  );
+  const phases = PHASES.map((name, i) => ({
+    name,
+    color: `series-${[6, 1, 0, 2][i]}`,
+    size: incident.phases?.[`${name}_ms`] ?? 0,
+  }));
   const source = incident.restored_from ? ` from ${SOURCES[incident.restored_from]}` : "";
   const outcome = `Back in ${duration(incident.recovery_ms / 1000)}${source}, ${count(incident.steps_lost, "step")} lost`;
   return el(
@@ -23,8 +29,12 @@ function incidentItem(incident, ended) {
     ),
     el("p.small.muted.wraps", incident.detail),
     shareBar(phases),
-    el("div.row", phases.map(({ name, color, size }) => key(color, name, size ? duration(size / 1000) : NONE))),
-    incident.log_tail.length > 0 && el("details", el("summary", "Last log lines"), el("pre", incident.log_tail.join("\n"))),
+    el(
+      "div.row",
+      phases.map(({ name, color, size }) => key(color, name, size ? duration(size / 1000) : NONE)),
+    ),
+    incident.log_tail.length > 0 &&
+      el("details", el("summary", "Last log lines"), el("pre", incident.log_tail.join("\n"))),
   );
 }
 
@@ -46,8 +56,16 @@ export function timeSplitCard(job) {
   if (!parts.some((part) => part.size > 0)) return card("Where the time goes", "", empty("Not measured"));
   return card(
     "Where the time goes",
-    job.model_flops_per_second > 0 && `${number(job.model_flops_per_second, 3).replace(/[a-z]?$/i, " $&")}FLOP/s of the model`,
-    el("div.stack", shareBar(parts), el("div.shares", parts.map(({ name, color, size }) => key(color, name, percent(size))))),
+    job.model_flops_per_second > 0 &&
+      `${number(job.model_flops_per_second, 3).replace(/[a-z]?$/i, " $&")}FLOP/s of the model`,
+    el(
+      "div.stack",
+      shareBar(parts),
+      el(
+        "div.shares",
+        parts.map(({ name, color, size }) => key(color, name, percent(size))),
+      ),
+    ),
   );
 }
 
@@ -67,6 +85,14 @@ export function checkpointsCard(job, checkpoints) {
 
 export function eventsCard(events) {
   const item = (event) =>
-    el("li", el("time", moment(event.time)), el(`span.${event.severity === "info" ? "" : toneOf(event.severity)}`, event.message));
-  return card("Events", "newest first", el("ol.events.scrolls", { tabindex: 0, "aria-label": "Events" }, events.toReversed().map(item)));
+    el(
+      "li",
+      el("time", moment(event.time)),
+      el(`span.${event.severity === "info" ? "" : toneOf(event.severity)}`, event.message),
+    );
+  return card(
+    "Events",
+    "newest first",
+    el("ol.events.scrolls", { tabindex: 0, "aria-label": "Events" }, events.toReversed().map(item)),
+  );
 }

@@ -13,8 +13,17 @@ import * as widgets from "./widgets.js";
 const MOST_EVENTS = 500;
 
 function heading(job) {
-  const facts = [job.id, job.owner, job.priority && `priority ${job.priority}`, job.generation && `generation ${job.generation}`];
-  return [el("h1", job.name), widgets.badge(job.state), el("span.small.muted.wraps", facts.filter(Boolean).join(" · "))];
+  const facts = [
+    job.id,
+    job.owner,
+    job.priority && `priority ${job.priority}`,
+    job.generation && `generation ${job.generation}`,
+  ];
+  return [
+    el("h1", job.name),
+    widgets.badge(job.state),
+    el("span.small.muted.wraps", facts.filter(Boolean).join(" · ")),
+  ];
 }
 
 function figures(job) {
@@ -28,14 +37,22 @@ function figures(job) {
       ? tile("Took", duration(job.end_time - job.submit_time), `ended ${moment(job.end_time)}`)
       : tile("Time left", widgets.timeLeftOf(job), `submitted ${moment(job.submit_time)}`),
     tile("Goodput", job.goodput ? percent(job.goodput) : NONE, count(job.incidents.length, "incident")),
-    tile("Last checkpoint", saved ? whole(saved) : NONE, saved > 0 && `${count(Math.max(0, job.step - saved), "step")} ago`),
+    tile(
+      "Last checkpoint",
+      saved ? whole(saved) : NONE,
+      saved > 0 && `${count(Math.max(0, job.step - saved), "step")} ago`,
+    ),
   ];
 }
 
 function marksOf(job, checkpoints) {
   return [
     ...checkpoints.map(({ step }) => ({ step, kind: "checkpoint", label: `Checkpoint of step ${whole(step)}` })),
-    ...job.incidents.map(({ step, steps_lost, cause }) => ({ step: step - steps_lost, kind: "restart", label: `Restart: ${words(cause)}` })),
+    ...job.incidents.map(({ step, steps_lost, cause }) => ({
+      step: step - steps_lost,
+      kind: "restart",
+      label: `Restart: ${words(cause)}`,
+    })),
   ];
 }
 
@@ -66,9 +83,14 @@ const TABS = { "": ["Overview", overviewTab], logs: ["Logs", logsTab], spec: ["R
 export function showJob(main, signal, id, tabName) {
   const current = Object.hasOwn(TABS, tabName) ? tabName : "";
   const tab = TABS[current][1](signal, () => hurry());
-  const link = ([name, [label]]) => el("a", { href: widgets.jobAddress(id, name), "aria-current": name === current && "page" }, label);
+  const link = ([name, [label]]) =>
+    el("a", { href: widgets.jobAddress(id, name), "aria-current": name === current && "page" }, label);
   const [title, notes, tiles] = [el("div.row"), el("div.stack"), el("dl.tiles")];
-  const top = el("div.row", title, el("nav.end", { "aria-label": "Parts of this job" }, Object.entries(TABS).map(link)));
+  const top = el(
+    "div.row",
+    title,
+    el("nav.end", { "aria-label": "Parts of this job" }, Object.entries(TABS).map(link)),
+  );
   const content = el("div.stack", { hidden: true }, top, notes, tiles, tab.element);
   const absent = el("section.card", widgets.empty("Loading…"));
   main.append(absent, content);
@@ -79,7 +101,11 @@ export function showJob(main, signal, id, tabName) {
     document.title = `${job.name} · ${words(job.state)} · Muster`;
     const reason = widgets.reasonOf(job);
     update(title, heading(job));
-    update(notes, reason && widgets.note(widgets.toneOf(job.state), reason), job.warnings.map((text) => widgets.note("warn", text)));
+    update(
+      notes,
+      reason && widgets.note(widgets.toneOf(job.state), reason),
+      job.warnings.map((text) => widgets.note("warn", text)),
+    );
     update(tiles, figures(job));
     [absent.hidden, content.hidden, notes.hidden] = [true, false, !notes.firstChild];
     await tab.refresh(job);

@@ -13,7 +13,11 @@ function sparkline(points = []) {
   const low = Math.min(...means);
   const span = Math.max(...means) - low || 1;
   const places = means.map((mean, i) => `${(110 * i) / (means.length - 1 || 1)},${26 - (24 * (mean - low)) / span}`);
-  return el("svg.spark", { viewBox: "0 0 110 28", "aria-hidden": "true" }, el("polyline", { points: places.join(" ") }));
+  return el(
+    "svg.spark",
+    { viewBox: "0 0 110 28", "aria-hidden": "true" },
+    el("polyline", { points: places.join(" ") }),
+  );
 }
 
 function summary(jobs) {
@@ -83,13 +87,15 @@ export function showJobs(main, signal) {
     update(tiles, summary(jobs));
     if (found.length) update(list, widgets.table(columns, found.slice(0, rows)));
     else if (jobs.length) update(list, widgets.empty("No job matches the filter"));
-    else update(list, widgets.empty("No jobs yet", "A job appears here once it is submitted.", "muster submit job.yaml"));
+    else
+      update(list, widgets.empty("No jobs yet", "A job appears here once it is submitted.", "muster submit job.yaml"));
   }
 
   async function refreshSparks() {
     for (const job of matching().slice(0, rows)) {
       const known = sparks.get(job.id);
-      if (job.step === (known?.step ?? 0) || Date.now() - known?.time < SPARK_SECONDS * 1000 || signal.aborted) continue;
+      if (job.step === (known?.step ?? 0) || Date.now() - known?.time < SPARK_SECONDS * 1000 || signal.aborted)
+        continue;
       const series = await get(jobRoute(job.id, "series"), { points: 60, names: "loss" });
       sparks.set(job.id, { step: job.step, time: Date.now(), points: series.loss });
     }

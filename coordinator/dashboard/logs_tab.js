@@ -12,7 +12,13 @@ export function logsTab(_signal, hurry) {
   const lines = el("ol.log.scrolls", { tabindex: 0, "aria-label": "Log lines" });
   const nothing = empty("No lines yet");
   const search = el("input", { type: "search", placeholder: "Filter", "aria-label": "Filter lines" });
-  const rank = el("input.end.rank-filter", { type: "number", min: 0, max: 65535, placeholder: "All ranks", "aria-label": "Rank" });
+  const rank = el("input.end.rank-filter", {
+    type: "number",
+    min: 0,
+    max: 65535,
+    placeholder: "All ranks",
+    "aria-label": "Rank",
+  });
   const chosenRank = () => (rank.value && rank.validity.valid ? rank.valueAsNumber : undefined);
   const sift = (line) => (line.hidden = !line.lastChild.textContent.toLowerCase().includes(search.value.toLowerCase()));
   search.addEventListener("input", () => [...lines.children].forEach(sift));

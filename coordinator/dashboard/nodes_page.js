@@ -13,7 +13,10 @@ const isOpen = (node) => node.state === "READY" && !node.cordoned;
 const taken = (node) => (isLost(node) ? 0 : node.slots - node.free_slots);
 const sum = (nodes, value) => nodes.reduce((total, node) => total + value(node), 0);
 
-const labelsOf = (node) => Object.entries(node.labels).map((pair) => pair.join("=")).join(", ");
+const labelsOf = (node) =>
+  Object.entries(node.labels)
+    .map((pair) => pair.join("="))
+    .join(", ");
 
 function slots(node) {
   const drawn = Array.from({ length: node.slots > MOST_SLOTS_DRAWN ? 0 : node.slots }, (_, slot) =>
@@ -43,14 +46,35 @@ export function showNodes(main, signal) {
     ["Node", "", (node) => [el("span.name", node.name), el("div.small.muted.wraps", node.reason || node.address)]],
     ["State", "", (node) => el("div.row", badge(node.state), node.cordoned && badge("CORDONED"))],
     ["Slots", "", slots],
-    ["Jobs", "wide-only", (node) => el("div.row", node.jobs.map((id) => jobLink({ id, name: names.get(id) })))],
-    ["Device", "wide-only", (node) => node.device.toUpperCase() + (node.gpu_memory_bytes ? `, ${bytes(node.gpu_memory_bytes)}` : "")],
+    [
+      "Jobs",
+      "wide-only",
+      (node) =>
+        el(
+          "div.row",
+          node.jobs.map((id) => jobLink({ id, name: names.get(id) })),
+        ),
+    ],
+    [
+      "Device",
+      "wide-only",
+      (node) => node.device.toUpperCase() + (node.gpu_memory_bytes ? `, ${bytes(node.gpu_memory_bytes)}` : ""),
+    ],
     ["Labels", "wide-only.muted.wraps", (node) => labelsOf(node) || NONE],
     ["Memory", "number.wide-only", (node) => bytes(node.memory_bytes)],
     ["Snapshots", "number.wide-only", (node) => bytes(node.snapshot_bytes)],
-    ["Last heard", "number.wide-only.muted", (node) => (node.last_heartbeat_time ? moment(node.last_heartbeat_time) : NONE)],
+    [
+      "Last heard",
+      "number.wide-only.muted",
+      (node) => (node.last_heartbeat_time ? moment(node.last_heartbeat_time) : NONE),
+    ],
   ];
-  const filter = el("input.end", { type: "search", placeholder: "Filter", "aria-label": "Filter nodes", oninput: draw });
+  const filter = el("input.end", {
+    type: "search",
+    placeholder: "Filter",
+    "aria-label": "Filter nodes",
+    oninput: draw,
+  });
   const tiles = el("dl.tiles");
   const list = el("section.card.listing");
   main.append(el("div.row", el("h1", "Nodes"), filter), tiles, list);
@@ -58,12 +82,20 @@ export function showNodes(main, signal) {
   function draw() {
     if (!nodes) return update(list, empty("Loading…"));
     const wanted = filter.value.toLowerCase();
-    const found = nodes.filter((node) => [node.name, node.state, labelsOf(node)].join(" ").toLowerCase().includes(wanted));
+    const found = nodes.filter((node) =>
+      [node.name, node.state, labelsOf(node)].join(" ").toLowerCase().includes(wanted),
+    );
     const rest = found.length - MOST_ROWS;
     update(tiles, summary(nodes));
-    if (!nodes.length) update(list, empty("No nodes yet", "Start a worker on each machine.", "muster-worker --coordinator HOST:PORT"));
+    if (!nodes.length)
+      update(list, empty("No nodes yet", "Start a worker on each machine.", "muster-worker --coordinator HOST:PORT"));
     else if (!found.length) update(list, empty("No node matches the filter"));
-    else update(list, table(columns, found.slice(0, MOST_ROWS)), rest > 0 && empty(`And ${count(rest, "more node")}`, "Use the filter to find one."));
+    else
+      update(
+        list,
+        table(columns, found.slice(0, MOST_ROWS)),
+        rest > 0 && empty(`And ${count(rest, "more node")}`, "Use the filter to find one."),
+      );
   }
 
   draw();

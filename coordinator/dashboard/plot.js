@@ -21,7 +21,11 @@ export function freshContext(canvas) {
 function tickLabels(ticks) {
   for (let digits = 3; ; digits++) {
     const labels = ticks.map((tick) => number(tick, digits));
-    if (digits === 9 || ticks.every((tick) => Math.abs(Number(tick.toPrecision(digits)) - tick) <= 1e-9 * Math.abs(tick))) return labels;
+    if (
+      digits === 9 ||
+      ticks.every((tick) => Math.abs(Number(tick.toPrecision(digits)) - tick) <= 1e-9 * Math.abs(tick))
+    )
+      return labels;
   }
 }
 
@@ -32,7 +36,9 @@ class Painter {
     this.right = canvas.clientWidth - MARGIN.right;
     this.bottom = canvas.clientHeight - MARGIN.bottom;
     this.x = (step) => MARGIN.left + ((step - first) / (last - first)) * (this.right - MARGIN.left);
-    const values = lines.flatMap((line) => line.points.flatMap((point) => (point.mean === null ? [] : [point.min, point.max])));
+    const values = lines.flatMap((line) =>
+      line.points.flatMap((point) => (point.mean === null ? [] : [point.min, point.max])),
+    );
     this.axis = valueAxis(values, log, this.bottom, MARGIN.top);
     this.stepTicks = roundTicks(first, last, Math.min(10, (this.right - MARGIN.left) / 64), 1);
   }
@@ -52,7 +58,10 @@ class Painter {
 
   upright(step) {
     const x = Math.round(this.x(step)) + 0.5;
-    this.trace([[x, MARGIN.top], [x, this.bottom]]).stroke();
+    this.trace([
+      [x, MARGIN.top],
+      [x, this.bottom],
+    ]).stroke();
   }
 
   dot(point, radius) {
@@ -65,10 +74,16 @@ class Painter {
     const { context, axis } = this;
     const heights = axis.ticks.map((tick) => Math.round(axis.place(tick)) + 0.5);
     this.use("line");
-    for (const y of [...heights, this.bottom + 0.5]) this.trace([[MARGIN.left, y], [this.right, y]]).stroke();
+    for (const y of [...heights, this.bottom + 0.5])
+      this.trace([
+        [MARGIN.left, y],
+        [this.right, y],
+      ]).stroke();
     this.use("muted");
     context.textAlign = "right";
-    tickLabels(axis.ticks).forEach((label, i) => context.fillText(label, MARGIN.left - 7, heights[i] + 4, MARGIN.left - 7));
+    tickLabels(axis.ticks).forEach((label, i) =>
+      context.fillText(label, MARGIN.left - 7, heights[i] + 4, MARGIN.left - 7),
+    );
     context.textAlign = "center";
     tickLabels(this.stepTicks).forEach((label, i) => {
       const edge = this.canvas.clientWidth - context.measureText(label).width / 2;
@@ -102,10 +117,18 @@ class Painter {
       this.context.setLineDash([4, 3]);
       this.upright(step);
       this.context.setLineDash([]);
-      this.trace([[x - 4, MARGIN.top - 6], [x + 4, MARGIN.top - 6], [x, MARGIN.top]]).fill();
+      this.trace([
+        [x - 4, MARGIN.top - 6],
+        [x + 4, MARGIN.top - 6],
+        [x, MARGIN.top],
+      ]).fill();
     } else {
       this.use("good");
-      this.trace([[x - 4.5, this.bottom], [x + 4.5, this.bottom], [x, this.bottom - 7]]).fill();
+      this.trace([
+        [x - 4.5, this.bottom],
+        [x + 4.5, this.bottom],
+        [x, this.bottom - 7],
+      ]).fill();
     }
   }
 }

@@ -13,10 +13,20 @@ const TONE_COLORS = { busy: "accent", idle: "muted" };
 function rankCard(rank) {
   return el(
     `li.rank.${toneOf(rank.health)}`,
-    { title: `Stage ${rank.stage}, data ${rank.dp}, tensor ${rank.tp}; slot ${rank.slot}, process ${rank.pid}; peak memory ${bytes(rank.peak_memory_bytes)}` },
-    el("div.row", el("strong", `Rank ${rank.rank}`), el("span.health.end", rank.health === "ok" ? "OK" : words(rank.health))),
+    {
+      title: `Stage ${rank.stage}, data ${rank.dp}, tensor ${rank.tp}; slot ${rank.slot}, process ${rank.pid}; peak memory ${bytes(rank.peak_memory_bytes)}`,
+    },
+    el(
+      "div.row",
+      el("strong", `Rank ${rank.rank}`),
+      el("span.health.end", rank.health === "ok" ? "OK" : words(rank.health)),
+    ),
     el("div", rank.node),
-    el("div.row.muted", bytes(rank.memory_bytes), el("span.end", rank.busy_step_seconds ? duration(rank.busy_step_seconds) : NONE)),
+    el(
+      "div.row.muted",
+      bytes(rank.memory_bytes),
+      el("span.end", rank.busy_step_seconds ? duration(rank.busy_step_seconds) : NONE),
+    ),
   );
 }
 
@@ -29,10 +39,19 @@ export class RankGrid {
   #picked = 0;
   #aside = el("span.end.small.muted");
   #cards = el("div.ranks");
-  #map = el("canvas.rank-map", { hidden: true, tabindex: 0, role: "img", "aria-label": "Ranks by stage. Arrows choose one." });
+  #map = el("canvas.rank-map", {
+    hidden: true,
+    tabindex: 0,
+    role: "img",
+    "aria-label": "Ranks by stage. Arrows choose one.",
+  });
 
   constructor() {
-    this.element = el("section.card", el("header.row", el("h2", "Ranks"), this.#aside), el("div.ranks", this.#map, this.#cards));
+    this.element = el(
+      "section.card",
+      el("header.row", el("h2", "Ranks"), this.#aside),
+      el("div.ranks", this.#map, this.#cards),
+    );
     this.#map.addEventListener("pointermove", (event) => this.#pickNear(event.offsetX, event.offsetY));
     this.#map.addEventListener("keydown", (event) => {
       const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1.4], ArrowDown: [0, 1.4] }[event.key];
@@ -45,12 +64,17 @@ export class RankGrid {
 
   show(job) {
     this.#ranks = job.ranks;
-    update(this.#aside, job.ranks.length > 0 && [count(job.ranks.length, "rank"), layout(job.parallel)].filter(Boolean).join(" · "));
+    update(
+      this.#aside,
+      job.ranks.length > 0 && [count(job.ranks.length, "rank"), layout(job.parallel)].filter(Boolean).join(" · "),
+    );
     this.#draw();
   }
 
   #pickNear(x, y) {
-    const distances = this.#places.map((place) => Math.hypot(place.x + place.size / 2 - x, place.y + place.size / 2 - y));
+    const distances = this.#places.map((place) =>
+      Math.hypot(place.x + place.size / 2 - x, place.y + place.size / 2 - y),
+    );
     this.#picked = distances.reduce((best, distance, i) => (distance < distances[best] ? i : best), 0);
     this.#draw();
   }
@@ -60,11 +84,21 @@ export class RankGrid {
     const stages = [...Map.groupBy(ranks, (rank) => rank.stage)];
     this.#map.hidden = ranks.length <= MOST_CARDS;
     if (!ranks.length) return update(this.#cards, empty("No ranks are placed"));
-    if (this.#map.hidden) return update(this.#cards, stages.map(([stage, members]) => stageRow(`Stage ${stage}`, members)));
+    if (this.#map.hidden)
+      return update(
+        this.#cards,
+        stages.map(([stage, members]) => stageRow(`Stage ${stage}`, members)),
+      );
     this.#picked = Math.min(this.#picked, ranks.length - 1);
     this.#drawMap(stages);
-    const troubled = ranks.filter((rank) => rank.health === "slow" || rank.health === "lost").slice(0, MOST_TROUBLED_CARDS);
-    update(this.#cards, stageRow("Chosen", [ranks[this.#picked]]), troubled.length > 0 && stageRow("Trouble", troubled));
+    const troubled = ranks
+      .filter((rank) => rank.health === "slow" || rank.health === "lost")
+      .slice(0, MOST_TROUBLED_CARDS);
+    update(
+      this.#cards,
+      stageRow("Chosen", [ranks[this.#picked]]),
+      troubled.length > 0 && stageRow("Trouble", troubled),
+    );
   }
 
   #drawMap(stages) {
@@ -72,7 +106,8 @@ export class RankGrid {
     const size = this.#ranks.length > 4096 ? 5 : this.#ranks.length > 512 ? 8 : 14;
     const columns = Math.max(1, Math.floor((this.#map.clientWidth - left) / size));
     const tops = [0];
-    for (const [, members] of stages) tops.push(tops.at(-1) + Math.max(12, size * Math.ceil(members.length / columns)) + 3);
+    for (const [, members] of stages)
+      tops.push(tops.at(-1) + Math.max(12, size * Math.ceil(members.length / columns)) + 3);
     this.#places = stages.flatMap(([, members], row) =>
       members.map((_, i) => ({ x: left + size * (i % columns), y: tops[row] + size * Math.floor(i / columns), size })),
     );

@@ -18,13 +18,24 @@ export function leavesOf(section, prefix = "") {
 export function specTab() {
   const element = el("div.sections");
   const section = ([title, leaves]) =>
-    leaves.length > 0 && card(title, "", el("dl.facts", leaves.map(([name, value]) => [el("dt", name), el("dd", value)])));
+    leaves.length > 0 &&
+    card(
+      title,
+      "",
+      el(
+        "dl.facts",
+        leaves.map(([name, value]) => [el("dt", name), el("dd", value)]),
+      ),
+    );
 
   async function refresh(job) {
     const entries = Object.entries(await get(jobRoute(job.id, "spec")));
     const plain = Object.fromEntries(entries.filter(([, value]) => !isSection(value)));
     const sections = [["job", plain], ...entries.filter(([, value]) => isSection(value))];
-    update(element, sections.map(([title, keys]) => section([title, leavesOf(keys)])));
+    update(
+      element,
+      sections.map(([title, keys]) => section([title, leavesOf(keys)])),
+    );
   }
   return { element, refresh };
 }

@@ -45,7 +45,11 @@ export function progressBar(job) {
 
 /** Each column is [heading, classes, the cell of a row]. */
 export function table(columns, rows) {
-  const line = (row) => el("tr", columns.map(([, classes, cell]) => el(`td.${classes}`, cell(row))));
+  const line = (row) =>
+    el(
+      "tr",
+      columns.map(([, classes, cell]) => el(`td.${classes}`, cell(row))),
+    );
   const headings = columns.map(([heading, classes]) => el(`th.${classes}`, { scope: "col" }, heading));
   return el("div.scrolls", el("table", el("thead", el("tr", headings)), el("tbody", rows.map(line))));
 }
