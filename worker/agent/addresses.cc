@@ -1,14 +1,23 @@
 #include "worker/agent/addresses.h"
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
+#include <atomic>
+#include <map>
+#include <random>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "proto/files.h"
 #include "proto/status.h"
@@ -16,6 +25,49 @@
 namespace muster::agent {
 
 namespace {
+
+// Below the range from which the kernel gives ports to outgoing connections, so that a free one stays free while a
+// program loads, and below the ports that launchers take by default.
+constexpr int kFirstPickedPort = 20000;
+constexpr int kPickedPorts = 9000;
+
+std::string NumericHost(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  return getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0 ? text.data() : "";
+}
+
+// The addresses at which other nodes could reach each interface, IPv4 first.
+std::map<std::string, std::vector<std::string>> ListInterfaces() {
+  std::map<std::string, std::vector<std::string>> interfaces;
+  ifaddrs* found = nullptr;
+  if (getifaddrs(&found) != 0) return interfaces;
+  const absl::Cleanup release = [&] { freeifaddrs(found); };
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
+      std::vector<std::string>& addresses = interfaces[entry->ifa_name];
+      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family || (entry->ifa_flags & IFF_UP) == 0)
+        continue;
+      // A link-local address ends with a zone, which means nothing on another node.
+      if (const std::string host = NumericHost(entry->ifa_addr); !absl::StrContains(host, '%'))
+        addresses.push_back(host);
+    }
+  }
+  return interfaces;
+}
+
+bool IsPortFree(int port) {
+  // Such a socket covers IPv4 too.
+  if (const Fd both(socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0)); both.valid()) {
+    const int off = 0;
+    setsockopt(both.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
+    const sockaddr_in6 any{.sin6_family = AF_INET6, .sin6_port = htons(port)};
+    return bind(both.get(), reinterpret_cast<const sockaddr*>(&any), sizeof(any)) == 0;
+  }
+  const Fd probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_in any{.sin_family = AF_INET, .sin_port = htons(port)};
+  return bind(probe.get(), reinterpret_cast<const sockaddr*>(&any), sizeof(any)) == 0;
+}
 
 std::string_view WithoutBrackets(std::string_view host) { return absl::StripSuffix(absl::StripPrefix(host, "["), "]"); }
 
@@ -37,11 +89,9 @@ absl::StatusOr<std::string> LocalAddressTowards(const HostPort& target) {
       sockaddr_storage local{};
       auto* local_address = reinterpret_cast<sockaddr*>(&local);
       socklen_t size = sizeof(local);
-      std::array<char, NI_MAXHOST> text{};
       if (connect(probe.get(), entry->ai_addr, entry->ai_addrlen) == 0 &&
-          getsockname(probe.get(), local_address, &size) == 0 &&
-          getnameinfo(local_address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0) {
-        return text.data();
+          getsockname(probe.get(), local_address, &size) == 0) {
+        return NumericHost(local_address);
       }
     }
   }
@@ -86,6 +136,38 @@ absl::StatusOr<PeerAddresses> ChoosePeerAddresses(std::string_view coordinator, 
     ASSIGN_OR_RETURN(addresses.advertised_host, LocalAddressTowards(*target));
   }
   return addresses;
+}
+
+std::string InterfaceOfHost(const std::string& host) {
+  // The route to one of this machine's own addresses starts at that address.
+  const std::string address = LocalAddressTowards({.host = host, .port = 1}).value_or("");
+  for (const auto& [name, addresses] : ListInterfaces()) {
+    if (std::ranges::count(addresses, address) > 0) return name;
+  }
+  return "";
+}
+
+absl::StatusOr<std::string> AddressOfInterface(const std::string& interface, std::string_view preferred) {
+  const std::map<std::string, std::vector<std::string>> interfaces = ListInterfaces();
+  if (!interfaces.contains(interface)) {
+    const auto add_name = [](std::string* text, const auto& entry) { text->append(entry.first); };
+    return absl::InvalidArgumentError(absl::StrCat("this node has no network interface \"", interface, "\"; it has ",
+                                                   absl::StrJoin(interfaces, ", ", add_name)));
+  }
+  const std::vector<std::string>& addresses = interfaces.at(interface);
+  if (addresses.empty()) {
+    return absl::UnavailableError(absl::StrCat("\"", interface, "\" is down or has no address on this node"));
+  }
+  return std::ranges::count(addresses, preferred) > 0 ? std::string(preferred) : addresses.front();
+}
+
+absl::StatusOr<int> PickFreePort() {
+  static std::atomic<uint64_t> next = std::random_device()();
+  for (int tried = 0; tried < kPickedPorts; ++tried) {
+    if (const int port = kFirstPickedPort + next++ % kPickedPorts; IsPortFree(port)) return port;
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("no port from ", kFirstPickedPort, " to ", kFirstPickedPort + kPickedPorts - 1, " is free"));
 }
 
 }  // namespace muster::agent

@@ -28,4 +28,14 @@ struct PeerAddresses {
 absl::StatusOr<PeerAddresses> ChoosePeerAddresses(std::string_view coordinator, std::string_view listen_flag,
                                                   std::string_view advertise_flag);
 
+// The interface that has the host's address, or else the one that leads to it, as behind NAT. Empty if there is none.
+// It sends nothing, but may wait for a name to be looked up.
+std::string InterfaceOfHost(const std::string& host);
+// `preferred` if the interface has that address, or else its first, with IPv4 before IPv6.
+// INVALID_ARGUMENT: there is no such interface. UNAVAILABLE: it is down or has no address.
+absl::StatusOr<std::string> AddressOfInterface(const std::string& interface, std::string_view preferred);
+
+// A TCP port that is free on all addresses, and that this process has not given out lately.
+absl::StatusOr<int> PickFreePort();
+
 }  // namespace muster::agent

@@ -14,9 +14,7 @@
 #include <cstring>
 #include <filesystem>
 #include <set>
-#include <string_view>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
 
@@ -27,41 +25,23 @@ namespace {
 // Older C libraries lack the name. The number is the same on every architecture.
 constexpr int kPidfdOpenCall = 434;
 
-std::vector<char*> AsCStrings(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-// Runs between fork and exec, where only async-signal-safe calls are allowed.
-[[noreturn]] void BecomeChild(pid_t parent, int input, int output, char** arguments, char** environment,
-                              std::string_view complaint) {
-  setpgid(0, 0);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);
-  dup2(input, STDIN_FILENO);
-  dup2(output, STDOUT_FILENO);
-  dup2(output, STDERR_FILENO);
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
-  execve(arguments[0], arguments, environment);
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, complaint.data(), complaint.size());
-  _exit(127);
-}
-
 }  // namespace
 
+absl::StatusOr<Pipe> MakePipe() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return Pipe{.reader = Fd(ends[0]), .writer = Fd(ends[1])};
+}
+
 absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const std::vector<std::string>& arguments,
-                                                                  const std::vector<std::string>& environment) {
+                                                                  const std::vector<std::string>& environment,
+                                                                  const ChildSetup& setup) {
   const std::string& program = arguments.front();
   ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return FileError("cannot make a pipe for", program);
-  Fd output(ends[0]);
-  const Fd child_output(ends[1]);
-  fcntl(output.get(), F_SETFL, O_NONBLOCK);
+  ASSIGN_OR_RETURN(Pipe output, MakePipe());
+  std::vector<int> given = {input.get(), output.writer.get(), output.writer.get()};
+  given.insert(given.end(), setup.descriptors.begin(), setup.descriptors.end());
   std::vector<char*> argv = AsCStrings(arguments);
   std::vector<char*> envp = AsCStrings(environment);
   const std::string complaint = absl::StrCat("cannot run ", program, "; it must stand beside muster-worker\n");
@@ -69,9 +49,18 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Start(const std::vec
   // Not vfork or posix_spawn, which would hold this thread for as long as the program's storage takes to answer.
   const pid_t pid = fork();
   if (pid < 0) return FileError("cannot start", program);
-  if (pid == 0) BecomeChild(parent, input.get(), child_output.get(), argv.data(), envp.data(), complaint);
+  if (pid == 0) {
+    // Only async-signal-safe calls are allowed here.
+    DetachFrom(parent, setup.outlives_parent ? 0 : SIGKILL);
+    // Out of the way first, since one may have the number that another is to get.
+    for (int& fd : given) fd = fcntl(fd, F_DUPFD_CLOEXEC, given.size());
+    for (int number = 0; number < given.size(); ++number) dup2(given[number], number);
+    execve(argv[0], argv.data(), envp.data());
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, complaint.data(), complaint.size());
+    _exit(127);
+  }
   setpgid(pid, pid);
-  return std::make_unique<ChildProcess>(pid, Fd(syscall(kPidfdOpenCall, pid, 0)), std::move(output));
+  return std::make_unique<ChildProcess>(pid, Fd(syscall(kPidfdOpenCall, pid, 0)), std::move(output.reader));
 }
 
 ChildProcess::~ChildProcess() {
@@ -120,10 +109,27 @@ absl::Status ChildProcess::Pin(const std::vector<int>& cpus) {
   return absl::OkStatus();
 }
 
-bool ChildProcess::IsRunnable() const {
-  const std::string stat = ReadFile(absl::StrCat("/proc/", pid_, "/task/", pid_, "/stat")).value_or("");
-  const size_t name_end = stat.rfind(')');
-  return name_end != std::string::npos && stat.compare(name_end, 3, ") R") == 0;
+void DetachFrom(pid_t parent, int death_signal) {
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, death_signal);
+  if (getppid() != parent) _exit(1);
+  for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
+std::vector<std::string> AsAssignments(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> assignments;
+  for (const auto& [name, value] : variables) assignments.push_back(absl::StrCat(name, "=", value));
+  return assignments;
+}
+
+std::vector<char*> AsCStrings(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  for (const std::string& text : strings) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
 }
 
 std::string DescribeExit(int wait_status) {
@@ -131,12 +137,8 @@ std::string DescribeExit(int wait_status) {
   return absl::StrCat("was ended by signal ", WTERMSIG(wait_status), " (", strsignal(WTERMSIG(wait_status)), ")");
 }
 
-std::vector<std::string> EnvironmentWithoutToken(const std::string& token) {
-  std::vector<std::string> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!absl::StartsWith(*entry, "MUSTER_TOKEN") && !absl::StrContains(*entry, token)) kept.emplace_back(*entry);
-  }
-  return kept;
+int ExitStatusOf(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
 }
 
 }  // namespace muster::agent

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,11 +15,26 @@
 
 namespace muster::agent {
 
+// Reading never blocks, and writing may.
+struct Pipe {
+  Fd reader;
+  Fd writer;
+};
+
+absl::StatusOr<Pipe> MakePipe();
+
+struct ChildSetup {
+  // They become its descriptors 3, 4 and so on.
+  std::vector<int> descriptors;
+  // Otherwise it is killed when the thread that started it ends, so that thread must last as long as the worker.
+  bool outlives_parent = false;
+};
+
 class ChildProcess {
  public:
-  // The child is killed when the calling thread ends, so that thread must last as long as the worker.
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Start(const std::vector<std::string>& arguments,
-                                                             const std::vector<std::string>& environment);
+                                                             const std::vector<std::string>& environment,
+                                                             const ChildSetup& setup = {});
 
   ChildProcess(pid_t pid, Fd pidfd, Fd output) : pid_(pid), pidfd_(std::move(pidfd)), output_(std::move(output)) {}
   // Kills it and waits for it.
@@ -35,8 +51,6 @@ class ChildProcess {
   void Kill();
   // Every thread that it has, and so all that it starts later.
   absl::Status Pin(const std::vector<int>& cpus);
-  // Its main thread is running or waiting for a core.
-  bool IsRunnable() const;
 
  private:
   const pid_t pid_;
@@ -45,10 +59,16 @@ class ChildProcess {
   std::optional<int> wait_status_;
 };
 
+// For use between fork and exec: a process group of its own, every signal as it is by default, and `death_signal`
+// (0: none) when the parent ends.
+void DetachFrom(pid_t parent, int death_signal);
+// These two give what execve takes. The pointers lead into `strings`.
+std::vector<std::string> AsAssignments(const std::map<std::string, std::string>& variables);
+std::vector<char*> AsCStrings(const std::vector<std::string>& strings);
+
 // "exited with status 3", "was ended by signal 11 (Segmentation fault)".
 std::string DescribeExit(int wait_status);
-
-// This process's environment, without what names or holds the token.
-std::vector<std::string> EnvironmentWithoutToken(const std::string& token);
+// As a shell gives it: 128 plus the signal if one ended the process.
+int ExitStatusOf(int wait_status);
 
 }  // namespace muster::agent

@@ -29,8 +29,9 @@ absl::Status AsRefusal(const grpc::Status& status, const std::string& address) {
       return WithContext(FromGrpc(status), "a newer worker with the same --name has replaced this one");
     case grpc::UNAUTHENTICATED:
     case grpc::PERMISSION_DENIED:
-      return absl::UnauthenticatedError(absl::StrCat(
-          "the coordinator at ", address, " refused the token; give --token-file a copy of its admin.token"));
+      return absl::UnauthenticatedError(absl::StrCat("the coordinator at ", address, " refused the token (",
+                                                     status.error_message(),
+                                                     "); give --token-file one with the role worker or admin"));
     case grpc::INVALID_ARGUMENT:
       return WithContext(FromGrpc(status), absl::StrCat("the coordinator at ", address, " refused this worker"));
     default:
@@ -45,8 +46,8 @@ std::unique_ptr<grpc::ClientContext> Caller::NewContext() const {
                             : std::make_unique<grpc::ClientContext>();
 }
 
-CoordinatorLink::CoordinatorLink(std::string address, std::string token, RowQueue& rows)
-    : address_(std::move(address)), token_(std::move(token)), rows_(rows) {}
+CoordinatorLink::CoordinatorLink(std::string address, std::string token, Tls tls, RowQueue& rows)
+    : address_(std::move(address)), token_(std::move(token)), tls_(std::move(tls)), rows_(rows) {}
 
 void CoordinatorLink::Start(Handlers handlers) {
   handlers_ = std::move(handlers);
@@ -87,14 +88,16 @@ void CoordinatorLink::Run(const std::stop_token& stop) {
     if (const std::lock_guard lock(mutex_); closing_) return;
     if (const absl::Status refusal = AsRefusal(status, address_); !refusal.ok()) return handlers_.on_refusal(refusal);
     if (!std::exchange(said_waiting_, true)) {
-      spdlog::warn("no connection to the coordinator at {} ({}); waiting for it", address_, status.error_message());
+      const std::string advice = TlsAdvice(status.error_message(), tls_);
+      spdlog::warn("no connection to the coordinator at {} ({}); waiting for it", address_,
+                   advice.empty() ? status.error_message() : advice);
     }
   } while (SleepFor(kReconnectDelay, stop));
 }
 
 grpc::Status CoordinatorLink::RunSession(const std::stop_token& stop) {
   // A channel of its own, since the one before may rest on a connection that is half dead.
-  const auto session = std::make_shared<Session>(v1::NodeService::NewStub(OpenChannel(address_, token_)));
+  const auto session = std::make_shared<Session>(v1::NodeService::NewStub(OpenChannel(address_, token_, tls_)));
   const std::stop_token ended = session->end.get_token();
   grpc::ClientContext context;
   // The first try fails at once, which tells the user why. Later ones leave the retrying to the channel.

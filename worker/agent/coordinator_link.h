@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 #include "muster/v1/node.grpc.pb.h"
+#include "proto/channel.h"
 #include "worker/agent/snapshot_store.h"
 #include "worker/agent/threads.h"
 
@@ -44,7 +45,7 @@ class CoordinatorLink {
   };
   using Rpc = std::function<grpc::Status(v1::NodeService::Stub&, grpc::ClientContext*)>;
 
-  CoordinatorLink(std::string address, std::string token, RowQueue& rows);
+  CoordinatorLink(std::string address, std::string token, Tls tls, RowQueue& rows);
 
   void Start(Handlers handlers);
   // Sends a last report, if that can be done promptly.
@@ -77,6 +78,7 @@ class CoordinatorLink {
 
   const std::string address_;
   const std::string token_;
+  const Tls tls_;
   RowQueue& rows_;
   Handlers handlers_;
   // Only the current session's threads use these two.

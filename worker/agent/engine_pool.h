@@ -2,10 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,43 +11,24 @@
 #include "absl/status/statusor.h"
 #include "muster/v1/worker.pb.h"
 #include "worker/agent/buffer_pool.h"
-#include "worker/agent/child_process.h"
 #include "worker/agent/event_loop.h"
 #include "worker/agent/log_book.h"
+#include "worker/agent/rank_process.h"
 #include "worker/agent/threads.h"
 
 namespace muster::agent {
 
-// Cuts an engine's output into lines, and passes them on once they belong to a rank.
-class EngineOutput {
- public:
-  explicit EngineOutput(LogBook& book) : book_(book) {}
-
-  // The first call also passes on what the engine said as a standby.
-  void BelongTo(const std::string& job_id, int rank);
-  void Add(std::string_view bytes);
-  void EndLine();
-  std::vector<std::string> Tail() const;
-
- private:
-  LogBook& book_;
-  std::string job_id_;
-  int rank_ = 0;
-  std::string open_line_;
-  std::deque<v1::LogLine> tail_;
-};
-
 using EngineOutbox = Mailbox<v1::EngineDirective>;
 
-struct Engine {
+struct Engine : RankProcess {
   struct Loan {
     std::shared_ptr<SharedBuffer> buffer;
     int64_t generation = 0;
   };
 
-  const std::string id;
-  const std::unique_ptr<ChildProcess> process;
-  EngineOutput output;
+  using RankProcess::RankProcess;
+
+  std::string id;
   // Closing it ends the engine's stream.
   const std::shared_ptr<EngineOutbox> outbox = std::make_shared<EngineOutbox>();
   // Empty for a standby.
@@ -60,10 +39,10 @@ struct Engine {
   Seconds heard{0};
   // By buffer id.
   std::map<int64_t, Loan> loans;
-  // Set once it is told to end.
-  std::optional<Seconds> kill_at;
-  // Set once it has ended.
-  std::optional<int> wait_status;
+
+ private:
+  void AskToEnd() override;
+  int Conclude(int child_status) override;
 };
 
 class EnginePool {
@@ -73,24 +52,20 @@ class EnginePool {
 
   // The readiest standby, or else an engine that is just starting.
   absl::StatusOr<std::shared_ptr<Engine>> Take(const std::string& job_id);
-  // Ends its stream, and kills it if it is still there after `grace`.
-  void Dismiss(Engine& engine, Seconds grace);
   void KillAll();
   // Null once it has ended.
   std::shared_ptr<Engine> Find(const std::string& id) const;
-  // Takes in what it has printed so far.
-  void ReadOutput(Engine& engine);
 
   // Starts standbys until there are `wanted`, unless engines are dying as they start.
   void KeepStandbys(int wanted, Seconds heartbeat);
   int loaded_standbys() const;
   bool empty() const { return engines_.empty(); }
-  // Acts on deadlines.
+  // Acts on exits and deadlines.
   void Tick();
 
  private:
   absl::StatusOr<std::shared_ptr<Engine>> Start();
-  void NoticeExit(const std::shared_ptr<Engine>& engine);
+  void BackOffIfStillborn(Engine& engine);
   void BackOff(std::string_view why);
 
   EventLoop& loop_;

@@ -7,50 +7,158 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/save_point.h"
 #include "proto/status.h"
 #include "spdlog/spdlog.h"
-#include "worker/storage/shard.h"
 
 namespace muster::agent {
 
 namespace {
 
-// The abort deadline, as a share of recovery.timeout_seconds: short enough to come before the coordinator's own.
-constexpr double kAbortDeadlineShare = 0.5;
-// Time counts this much towards the deadline while the engine computes or waits for a core.
-constexpr double kRunnableDiscount = 0.05;
-constexpr Seconds kExitGrace{2};
-// An engine that is still loading cannot report, so it is not called silent for this long.
-constexpr Seconds kLoadingGrace{30};
-constexpr Seconds kRowBatchDelay{0.1};
-constexpr size_t kMostLoans = 4;
-
-bool HasLeftItsGeneration(const v1::RankReport& report) {
-  return report.phase() == v1::PHASE_ABORTED || report.phase() == v1::PHASE_FAILED;
-}
-
-// What the coordinator acts on, as opposed to what rises all the time.
-auto Milestones(const v1::RankReport& report) {
-  return std::tuple(report.generation().generation(), report.phase(), report.failure().kind(), report.restored_from(),
-                    report.damaged_size(), report.total_steps(), report.secured().step());
-}
+constexpr Seconds kMemoryMeasurePeriod{0.1};
+// A program with many processes and threads is measured less often, so that it costs at most this share of a core.
+constexpr double kMemoryMeasureShare = 0.002;
+constexpr Seconds kLongestMemoryMeasurePeriod{2};
 
 }  // namespace
 
-HostedJob::HostedJob(const NodeFacilities& node, const v1::JobDirective& directive)
-    : node_(node),
-      directive_(directive),
-      buddy_(node.tasks, node.peers, node.rows, timeout(), [&loop = node.loop] { loop.Post([] {}); }) {
-  node_.snapshots.ListJob(id(), timeout());
-  Follow(directive);
+SlotUse& SlotUse::operator+=(const SlotUse& other) {
+  ranks += other.ranks;
+  engine_ranks += other.engine_ranks;
+  engines += other.engines;
+  recovering |= other.recovering;
+  return *this;
 }
 
-HostedJob::~HostedJob() {
-  for (auto& [slot, seat] : seats_) {
-    if (seat.engine != nullptr) node_.engines.Dismiss(*seat.engine, kExitGrace);
+Seat::Seat(const HostedJob& job, int slot) : job_(job), node_(job.node()), slot_(slot) {}
+
+Program::Place Seat::place() const { return {.generation = job_.directive().generation(), .slot = slot_}; }
+
+void Seat::Assign(int rank, bool new_generation) {
+  rank_ = rank;
+  if (!new_generation) return;
+  epitaph_.reset();
+  BeginGeneration();
+  if (process() != nullptr) process()->output().BelongTo(job_.id(), rank_);
+}
+
+void Seat::Reconcile(const absl::StatusOr<bool>& ready) {
+  if (epitaph_) return;
+  if (!ready.ok() && (process() != nullptr || WantsProcess())) return Refuse(ready.status());
+  if (process() != nullptr) Tend();
+  if (!epitaph_ && WantsProcess() && ready.value_or(false)) {
+    if (const absl::Status filled = FillWhenClear(); !filled.ok()) return Refuse(filled);
   }
-  node_.snapshots.ForgetJob(id());
+  MeasureMemory();
+}
+
+absl::Status Seat::FillWhenClear() {
+  ASSIGN_OR_RETURN(const bool clear, node_.programs.IsClear(place()));
+  if (!clear) return absl::OkStatus();
+  RETURN_IF_ERROR(Fill());
+  Tend();
+  return absl::OkStatus();
+}
+
+void Seat::Welcome(RankProcess& process) {
+  process.output().BelongTo(job_.id(), rank_);
+  for (const std::string& remark : job_.environment().remarks) process.output().Say(remark);
+  if (const absl::Status pinned = process.child().Pin(node_.plan.slots[slot_].cpus); !pinned.ok()) {
+    spdlog::warn("job {}: rank {} runs on any core: {}", job_.id(), rank_, pinned.message());
+  }
+  spdlog::info("job {}: rank {} of generation {} is process {}, on slot {}", job_.id(), rank_, job_.generation(),
+               process.child().pid(), slot_);
+  peak_memory_bytes_ = 0;
+  node_.link.ReportWithin(Seconds(0));
+}
+
+void Seat::EvictIfBlamed(int pid) {
+  const RankProcess* held = process();
+  if (held == nullptr || pid <= 0 || held->pid() != pid || held->wait_status()) return;
+  if (held->overdue() < Seconds::zero()) Evict("is blamed for a hang");
+}
+
+void Seat::Evict(std::string_view why) {
+  spdlog::warn("job {}: process {} {}, and is killed", job_.id(), process()->pid(), why);
+  process()->output().Say(absl::StrCat("this rank's process ", why, ", and is killed"));
+  process()->Dismiss(Seconds::zero());
+  node_.link.ReportWithin(Seconds(0));
+}
+
+void Seat::Refuse(const absl::Status& why) {
+  Bury(absl::IsInvalidArgument(why) ? v1::FAILURE_KIND_FATAL : v1::FAILURE_KIND_ERROR, AsValidUtf8(why.message()));
+}
+
+void Seat::BuryExited(std::string_view subject, std::string_view circumstance) {
+  const int status = *process()->wait_status();
+  const bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+  Bury(killed ? v1::FAILURE_KIND_KILLED : v1::FAILURE_KIND_EXITED,
+       absl::StrCat(subject, " ", DescribeExit(status), circumstance));
+}
+
+void Seat::Bury(v1::FailureKind kind, std::string_view message) {
+  spdlog::warn("job {}: rank {} of generation {}: {}", job_.id(), rank_, job_.generation(), message);
+  v1::RankReport report = Report();
+  // These two decide what comes next, however the process ended.
+  v1::Failure& failure = *report.mutable_failure();
+  if (failure.kind() != v1::FAILURE_KIND_FATAL && failure.kind() != v1::FAILURE_KIND_DRIFT) {
+    failure.Clear();
+    failure.set_kind(kind);
+    failure.set_message(message);
+  }
+  report.set_phase(v1::PHASE_FAILED);
+  report.set_runnable(false);
+  report.clear_log_tail();
+  if (RankProcess* held = process()) {
+    if (held->wait_status()) failure.set_exit_status(ExitStatusOf(*held->wait_status()));
+    for (std::string& line : held->output().Tail()) report.add_log_tail(std::move(line));
+  }
+  epitaph_ = std::move(report);
+  Vacate();
+  node_.link.ReportWithin(Seconds(0));
+}
+
+void Seat::MeasureMemory() {
+  const RankProcess* held = process();
+  if (held == nullptr || held->wait_status() || node_.loop.now() < next_measure_) return;
+  const Clock::time_point start = Clock::now();
+  memory_bytes_ = held->PrivateMemoryBytes();
+  peak_memory_bytes_ = std::max(peak_memory_bytes_, memory_bytes_);
+  const Seconds cost = Clock::now() - start;
+  next_measure_ =
+      node_.loop.now() + std::clamp(cost / kMemoryMeasureShare, kMemoryMeasurePeriod, kLongestMemoryMeasurePeriod);
+}
+
+v1::RankReport Seat::Report() const {
+  if (epitaph_) return *epitaph_;
+  v1::RankReport report = Account();
+  *report.mutable_generation() = job_.directive().generation();
+  report.set_rank(rank_);
+  report.set_slot(slot_);
+  report.set_phase(LivePhase());
+  RankProcess* held = process();
+  if (held == nullptr) return report;
+  report.set_pid(held->pid());
+  report.set_runnable(!held->wait_status() && held->IsRunnable());
+  if (node_.plan.device != v1::DEVICE_CUDA) {
+    report.set_memory_bytes(memory_bytes_);
+    report.set_peak_memory_bytes(peak_memory_bytes_);
+  }
+  if (report.phase() == v1::PHASE_FAILED) {
+    for (std::string& line : held->output().Tail()) report.add_log_tail(std::move(line));
+  }
+  return report;
+}
+
+SlotUse Seat::use() const {
+  const v1::Phase now = phase();
+  return {.ranks = 1, .recovering = now != v1::PHASE_STEPPING && now != v1::PHASE_STOPPED && now != v1::PHASE_FINISHED};
+}
+
+HostedJob::HostedJob(const NodeFacilities& node, const v1::JobDirective& directive)
+    : node_(node), directive_(directive), environment_(MakeJobEnvironment(node.environment, directive.spec())) {}
+
+HostedJob::~HostedJob() {
+  seats_.clear();
   node_.rows.ForgetJob(id());
 }
 
@@ -59,240 +167,48 @@ void HostedJob::Follow(const v1::JobDirective& directive) {
   if (directive.generation().generation() < generation()) return;
   const bool new_generation = directive.generation().generation() > generation();
   directive_ = directive;
-  node_.snapshots.KeepFrom(id(), directive_.keep_snapshots_from());
-  if (new_generation || aborted()) shards_.clear();
-  for (auto& [rank, queue] : shards_) queue.Settle(directive_.settled_step());
-  for (auto& [slot, seat] : seats_) {
-    if (seat.engine != nullptr && std::ranges::count(directive_.kill_pids(), seat.engine->process->pid()) > 0) {
-      Evict(seat, "is blamed for a hang");
-    }
+  if (new_generation) environment_ = MakeJobEnvironment(node_.environment, directive_.spec());
+  NoticeDirective(new_generation);
+  for (const int pid : directive_.kill_pids()) {
+    for (auto& [slot, seat] : seats_) seat->EvictIfBlamed(pid);
   }
   Reseat(new_generation);
 }
 
 void HostedJob::Reseat(bool new_generation) {
-  std::map<int, Seat> before = std::exchange(seats_, {});
+  std::map<int, std::unique_ptr<Seat>> before = std::exchange(seats_, {});
   for (const v1::RankAssignment& assignment : directive_.ranks()) {
     auto known = before.extract(assignment.slot());
-    Seat& seat = seats_[assignment.slot()] = known ? std::move(known.mapped()) : Seat();
-    seat.rank = assignment.rank();
-    if (!new_generation) continue;
-    seat.epitaph.reset();
-    if (seat.engine != nullptr && seat.engine->wait_status) seat.engine = nullptr;
-    if (seat.engine != nullptr) seat.engine->output.BelongTo(id(), seat.rank);
+    auto& seat = seats_[assignment.slot()] = known ? std::move(known.mapped()) : MakeSeat(assignment.slot());
+    seat->Assign(assignment.rank(), new_generation);
   }
-  for (auto& [slot, seat] : before) {
-    if (seat.engine != nullptr) node_.engines.Dismiss(*seat.engine, kExitGrace);
+}
+
+absl::StatusOr<bool> HostedJob::GetReady() {
+  RETURN_IF_ERROR(environment_.status());
+  for (const auto& [slot, seat] : seats_) {
+    if (slot < 0 || slot >= std::ssize(node_.plan.slots)) {
+      return absl::OutOfRangeError(absl::StrCat("this node has no slot ", slot));
+    }
   }
+  return Prepare();
 }
 
 void HostedJob::Reconcile(Seconds heartbeat) {
-  // Filling a new buddy waits until the ranks are back, since it would take cores from them. A node that has lost
-  // its ranks finishes the copies that it began.
-  if (!seats_.empty() && !slot_use().recovering) buddy_.SetBuddy(directive_.buddy_address());
-  for (auto& [slot, seat] : seats_) {
-    if (seat.engine != nullptr && seat.engine->wait_status) {
-      const int status = *seat.engine->wait_status;
-      const bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-      Bury(slot, seat, killed ? v1::FAILURE_KIND_KILLED : v1::FAILURE_KIND_EXITED,
-           absl::StrCat("the engine ", DescribeExit(status), seat.engine->attached ? "" : " as it started"));
-    }
-    if (seat.engine != nullptr) EnforceAbortDeadline(seat);
-    if (seat.engine == nullptr && !seat.epitaph && !aborted()) Fill(slot, seat);
-    if (seat.engine != nullptr) Direct(slot, seat, heartbeat);
-  }
-}
-
-void HostedJob::Fill(int slot, Seat& seat) {
-  if (slot < 0 || slot >= std::ssize(node_.plan.slots)) {
-    return Bury(slot, seat, v1::FAILURE_KIND_EXITED, absl::StrCat("this node has no slot ", slot));
-  }
-  const absl::StatusOr<std::shared_ptr<Engine>> engine = node_.engines.Take(id());
-  if (!engine.ok()) return Bury(slot, seat, v1::FAILURE_KIND_EXITED, std::string(engine.status().message()));
-  seat = {.rank = seat.rank, .engine = *engine, .counted = node_.loop.now()};
-  seat.engine->output.BelongTo(id(), seat.rank);
-  if (const absl::Status pinned = seat.engine->process->Pin(node_.plan.slots[slot].cpus); !pinned.ok()) {
-    spdlog::warn("job {}: rank {} runs on any core: {}", id(), seat.rank, pinned.message());
-  }
-  spdlog::info("job {}: rank {} of generation {} is process {}, on slot {}", id(), seat.rank, generation(),
-               seat.engine->process->pid(), slot);
-  node_.link.ReportWithin(Seconds(0));
-}
-
-void HostedJob::Bury(int slot, Seat& seat, v1::FailureKind kind, const std::string& message) {
-  spdlog::warn("job {}: rank {} of generation {}: {}", id(), seat.rank, generation(), message);
-  v1::RankReport report = ReportOf(slot, seat);
-  // These two decide what comes next, however the process ended.
-  const v1::FailureKind earlier = report.failure().kind();
-  if (earlier != v1::FAILURE_KIND_FATAL && earlier != v1::FAILURE_KIND_DRIFT) {
-    report.clear_failure();
-    report.mutable_failure()->set_kind(kind);
-    report.mutable_failure()->set_message(message);
-  }
-  report.set_phase(v1::PHASE_FAILED);
-  report.set_runnable(false);
-  report.clear_log_tail();
-  if (seat.engine != nullptr) {
-    for (std::string& line : seat.engine->output.Tail()) report.add_log_tail(std::move(line));
-  }
-  seat.epitaph = std::move(report);
-  seat.engine = nullptr;
-  node_.link.ReportWithin(Seconds(0));
-}
-
-void HostedJob::EnforceAbortDeadline(Seat& seat) {
-  const Engine& engine = *seat.engine;
-  const Seconds elapsed = node_.loop.now() - std::exchange(seat.counted, node_.loop.now());
-  const bool behind = aborted() || engine.report.generation().generation() < generation();
-  if (!engine.attached || !behind || HasLeftItsGeneration(engine.report)) {
-    seat.lateness = Seconds::zero();
-    return;
-  }
-  seat.lateness += elapsed * (engine.process->IsRunnable() ? kRunnableDiscount : 1);
-  if (seat.lateness > timeout() * kAbortDeadlineShare) Evict(seat, "missed the abort deadline");
-}
-
-void HostedJob::Evict(Seat& seat, std::string_view why) {
-  spdlog::warn("job {}: process {} {}, and is killed", id(), seat.engine->process->pid(), why);
-  seat.engine->output.EndLine();
-  seat.engine->output.Add(absl::StrCat("muster-worker: this engine ", why, ", and is killed\n"));
-  node_.engines.Dismiss(*seat.engine, Seconds::zero());
-  seat.engine = nullptr;
-  node_.link.ReportWithin(Seconds(0));
-}
-
-void HostedJob::Direct(int slot, Seat& seat, Seconds heartbeat) {
-  v1::EngineDirective directive;
-  v1::Assignment& assignment = *directive.mutable_assignment();
-  *assignment.mutable_generation() = directive_.generation();
-  assignment.set_rank(seat.rank);
-  assignment.set_oldest_usable_generation(directive_.oldest_usable_generation());
-  directive.set_command(directive_.command());
-  directive.set_heartbeat_seconds(heartbeat.count());
-  if (const std::optional<BuddySender::Held> held = buddy_.HeldOf(seat.rank)) {
-    *directive.mutable_held() = held->point;
-    directive.set_held_cost_seconds(held->cost_seconds);
-  }
-  if (shards_.contains(seat.rank)) directive.set_written_step(shards_.at(seat.rank).finished_step());
-  if (const std::string told = directive.SerializeAsString(); std::exchange(seat.told, told) == told) return;
-
-  // The rest stays the same within a generation.
-  *assignment.mutable_spec() = directive_.spec();
-  if (const std::optional<int> gpu = node_.plan.slots[slot].gpu) assignment.set_gpu(*gpu);
-  assignment.mutable_node_cpus()->Add(node_.plan.node_cpus.begin(), node_.plan.node_cpus.end());
-  assignment.set_host(node_.host);
-  assignment.set_cache_dir(node_.cache_dir);
-  seat.engine->outbox->Put(std::move(directive));
-}
-
-absl::Status HostedJob::Lend(Engine& engine, std::shared_ptr<SharedBuffer> buffer) {
-  if (engine.loans.size() >= kMostLoans) {
-    return absl::ResourceExhaustedError(absl::StrCat("the engine has ", kMostLoans, " buffers already"));
-  }
-  const int64_t buffer_id = buffer->id();
-  engine.loans[buffer_id] = {.buffer = std::move(buffer), .generation = generation()};
-  return absl::OkStatus();
-}
-
-void HostedJob::Hear(Engine& engine, const v1::EngineReport& report) {
-  for (const v1::StepRow& row : report.rows()) node_.rows.Add(row);
-  if (!report.rows().empty()) node_.link.ReportWithin(kRowBatchDelay);
-  if (report.rank().has_secured()) {
-    // Before the snapshot, which would otherwise displace the one that was just secured.
-    node_.snapshots.KeepFrom(id(), report.rank().secured());
-    buddy_.SetSecured(report.rank().secured());
-  }
-  if (report.has_snapshot()) {
-    const absl::Status kept = KeepSnapshot(engine, report.snapshot());
-    if (!kept.ok()) spdlog::error("job {}: a snapshot is dropped: {}", id(), kept.message());
-  }
-  if (!report.has_rank()) return;
-
-  const bool news = Milestones(engine.report) != Milestones(report.rank());
-  engine.report = report.rank();
-  // The engine may be writing into a buffer until it has left the generation that borrowed it.
-  const int64_t first_unleft = engine.report.generation().generation() + (HasLeftItsGeneration(engine.report) ? 1 : 0);
-  std::erase_if(engine.loans, [&](const auto& loan) { return loan.second.generation < first_unleft; });
-  if (!news) return;
-  node_.engines.ReadOutput(engine);
-  node_.link.ReportWithin(Seconds(0));
-}
-
-absl::Status HostedJob::KeepSnapshot(Engine& engine, const v1::FilledSnapshot& filled) {
-  auto loan = engine.loans.extract(filled.buffer_id());
-  if (!loan) return absl::NotFoundError(absl::StrCat("buffer ", filled.buffer_id(), " is not lent to its engine"));
-  const v1::Snapshot& description = filled.snapshot();
-  RETURN_IF_ERROR(storage::CheckSnapshot(description));
-  if (description.job_id() != id() || description.bytes() > loan.mapped().buffer->bytes()) {
-    return absl::InvalidArgumentError("it is of another job, or larger than its buffer");
-  }
-  // A step that is stopped at may come twice, the second time as a checkpoint. The first copy then serves.
-  SnapshotPtr snapshot = node_.snapshots.Find(id(), description.point(), description.rank());
-  if (snapshot == nullptr) {
-    snapshot = std::make_shared<const StoredSnapshot>(description, std::move(loan.mapped().buffer));
-    node_.snapshots.Add(snapshot);
-    buddy_.Offer(snapshot);
-    buddy_.SetBuddy(directive_.buddy_address());
-  }
-  if (filled.checkpoint() && description.point().generation() == generation() && !aborted()) {
-    const auto on_change = [&link = node_.link, &loop = node_.loop] {
-      link.ReportWithin(Seconds(0));
-      loop.Post([] {});
-    };
-    ShardQueue& queue =
-        shards_.try_emplace(description.rank(), node_.tasks, node_.files, directive_.spec().output_dir(), on_change)
-            .first->second;
-    queue.Add(snapshot);
-    queue.Settle(directive_.settled_step());
-  }
-  node_.link.ReportWithin(Seconds(0));
-  return absl::OkStatus();
-}
-
-v1::Phase HostedJob::PhaseOf(const Seat& seat) const {
-  if (seat.epitaph) return v1::PHASE_FAILED;
-  if (seat.engine == nullptr) return aborted() ? v1::PHASE_ABORTED : v1::PHASE_PREPARING;
-  const v1::RankReport& report = seat.engine->report;
-  return report.generation().generation() == generation() ? report.phase() : v1::PHASE_PREPARING;
-}
-
-v1::RankReport HostedJob::ReportOf(int slot, const Seat& seat) const {
-  if (seat.epitaph) return *seat.epitaph;
-  v1::RankReport report;
-  if (const Engine* engine = seat.engine.get()) {
-    if (engine->report.generation().generation() == generation()) report = engine->report;
-    report.set_progress(engine->report.progress());
-    report.set_pid(engine->process->pid());
-    const Seconds silence = node_.loop.now() - engine->heard - (engine->attached ? Seconds::zero() : kLoadingGrace);
-    report.set_silent_seconds(std::max(silence.count(), 0.0));
-    report.set_runnable(engine->process->IsRunnable());
-    if (report.phase() == v1::PHASE_FAILED) {
-      for (std::string& line : engine->output.Tail()) report.add_log_tail(std::move(line));
-    }
-  }
-  *report.mutable_generation() = directive_.generation();
-  report.set_rank(seat.rank);
-  report.set_slot(slot);
-  report.set_phase(PhaseOf(seat));
-  return report;
+  heartbeat_ = heartbeat;
+  if (seats_.empty()) return;
+  const absl::StatusOr<bool> ready = GetReady();
+  for (auto& [slot, seat] : seats_) seat->Reconcile(ready);
 }
 
 void HostedJob::AddTo(v1::NodeReport& report) const {
   *report.add_generations() = directive_.generation();
-  for (const auto& [slot, seat] : seats_) *report.add_ranks() = ReportOf(slot, seat);
-  for (const auto& [rank, queue] : shards_) {
-    for (v1::ShardReport& shard : queue.Reports()) *report.add_shards() = std::move(shard);
-  }
+  for (const auto& [slot, seat] : seats_) *report.add_ranks() = seat->Report();
 }
 
 SlotUse HostedJob::slot_use() const {
   SlotUse use;
-  for (const auto& [slot, seat] : seats_) {
-    ++use.ranks;
-    if (seat.engine != nullptr) ++use.engines;
-    const v1::Phase phase = PhaseOf(seat);
-    use.recovering |= phase != v1::PHASE_STEPPING && phase != v1::PHASE_STOPPED && phase != v1::PHASE_FINISHED;
-  }
+  for (const auto& [slot, seat] : seats_) use += seat->use();
   return use;
 }
 

@@ -8,14 +8,18 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "proto/channel.h"
 #include "proto/files.h"
@@ -24,6 +28,8 @@
 #include "spdlog/async.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
+#include "worker/agent/staging.h"
+#include "worker/agent/supervisor.h"
 #include "worker/agent/threads.h"
 #include "worker/agent/worker.h"
 
@@ -44,6 +50,9 @@ struct Flags {
   std::string listen;
   std::string advertise;
   std::string cache_dir;
+  std::vector<std::string> labels;
+  std::string tls_dir;
+  bool insecure = false;
 };
 
 std::string HostName() {
@@ -75,8 +84,15 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->type_name("HOST:PORT");
   app.add_option("--advertise", flags.advertise, "The host that other nodes are told to use. Default: that of --listen")
       ->type_name("HOST");
-  app.add_option("--cache-dir", flags.cache_dir, "Holds tokenised data. Default: $MUSTER_CACHE_DIR, or ~/.cache/muster")
+  app.add_option("--cache-dir", flags.cache_dir,
+                 "Holds tokenised data and staged inputs. Default: $MUSTER_CACHE_DIR, or ~/.cache/muster")
       ->type_name("DIR");
+  app.add_option("--label", flags.labels, "Something that a job's resources.labels can ask for. May be repeated")
+      ->allow_extra_args(false)
+      ->option_text("KEY=VALUE");
+  app.add_option("--tls-dir", flags.tls_dir, "This node's certificate, from `muster tls`. Default: $MUSTER_TLS_DIR")
+      ->type_name("DIR");
+  app.add_flag("--insecure", flags.insecure, "Listen beyond loopback without TLS");
 }
 
 absl::Status CheckName(const std::string& name) {
@@ -86,6 +102,21 @@ absl::Status CheckName(const std::string& name) {
   }
   return absl::InvalidArgumentError(
       absl::StrCat("--name: \"", name, "\" must be like a host name: letters, digits, '-', '_' and '.'"));
+}
+
+absl::StatusOr<std::map<std::string, std::string>> ParseLabels(const std::vector<std::string>& flags) {
+  std::map<std::string, std::string> labels;
+  for (const std::string& flag : flags) {
+    const size_t equals = flag.find('=');
+    if (equals == 0 || equals == std::string::npos || !std::ranges::all_of(flag, absl::ascii_isgraph)) {
+      return absl::InvalidArgumentError(absl::StrCat("--label: \"", absl::CHexEscape(flag),
+                                                     "\" must be KEY=VALUE in ASCII without spaces, such as gpu=h100"));
+    }
+    if (!labels.emplace(flag.substr(0, equals), flag.substr(equals + 1)).second) {
+      return absl::InvalidArgumentError(absl::StrCat("--label: \"", flag.substr(0, equals), "\" is given twice"));
+    }
+  }
+  return labels;
 }
 
 // Tries again for as long as it fails with `not_yet`, and says so once.
@@ -128,6 +159,8 @@ absl::Status Serve(const Flags& flags, const std::stop_token& leave) {
       .coordinator = CoordinatorAddress(flags.coordinator),
       .cache_dir = fs::absolute(flags.cache_dir.empty() ? DefaultDataCacheDir() : fs::path(flags.cache_dir)),
       .engine_program = SiblingProgram("muster-engine")};
+  ASSIGN_OR_RETURN(options.labels, ParseLabels(flags.labels));
+  ASSIGN_OR_RETURN(options.tls, LoadTls(flags.tls_dir, /*serves=*/true));
   std::optional<v1::Device> device;
   if (flags.device != "auto") device = flags.device == "cuda" ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
   ASSIGN_OR_RETURN(const Machine machine, ProbeMachine());
@@ -135,6 +168,7 @@ absl::Status Serve(const Flags& flags, const std::stop_token& leave) {
   ASSIGN_OR_RETURN(options.addresses, WaitFor("the coordinator's host", absl::StatusCode::kUnavailable, leave, [&] {
                      return ChoosePeerAddresses(options.coordinator, flags.listen, flags.advertise);
                    }));
+  RETURN_IF_ERROR(CheckListenAddress(options.addresses.listen.ToString(), options.tls, flags.insecure));
   const fs::path state_dir = flags.state_dir.empty() ? DefaultWorkerStateDir(flags.name) : fs::path(flags.state_dir);
   ASSIGN_OR_RETURN(StateFolder state, StateFolder::Claim(fs::absolute(state_dir)));
   ASSIGN_OR_RETURN(options.token, WaitFor("the token file", absl::StatusCode::kNotFound, leave,
@@ -153,6 +187,9 @@ absl::Status Serve(const Flags& flags, const std::stop_token& leave) {
 }  // namespace muster::agent
 
 int main(int argc, char** argv) {
+  const std::string_view mode = argc > 1 ? argv[1] : "";
+  if (mode == "fetch") return muster::agent::FetchMain(argc - 1, argv + 1);
+  if (mode == muster::agent::supervisor::kMode) return muster::agent::supervisor::Main();
   CLI::App app("Runs a Muster cluster's ranks on this node, and keeps their snapshots and checkpoints.",
                "muster-worker");
   muster::agent::Flags flags{.name = muster::agent::HostName()};

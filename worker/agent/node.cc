@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "spdlog/spdlog.h"
+#include "worker/agent/command_job.h"
 
 namespace muster::agent {
 
@@ -20,6 +21,11 @@ constexpr Seconds kLeaveLimit{600};
 constexpr Seconds kLeaveLimitWithoutCoordinator{20};
 constexpr Seconds kHandoverLimit{2};
 
+std::unique_ptr<HostedJob> HostJob(const NodeFacilities& node, const v1::JobDirective& directive) {
+  if (directive.spec().command().empty()) return std::make_unique<EngineJob>(node, directive);
+  return std::make_unique<CommandJob>(node, directive);
+}
+
 }  // namespace
 
 Node::Node(v1::NodeInfo info, NodeFacilities facilities, const BufferPool& buffers, ChoreRunner& chores)
@@ -32,8 +38,9 @@ void Node::Follow(const v1::NodeDirective& directive) {
                                 [&](const auto& listed) { return listed.generation().job_id() == job.first; });
   });
   for (const v1::JobDirective& listed : directive.jobs()) {
-    const auto [job, is_new] = jobs_.try_emplace(listed.generation().job_id(), node_, listed);
-    if (!is_new) job->second.Follow(listed);
+    std::unique_ptr<HostedJob>& job = jobs_[listed.generation().job_id()];
+    if (job == nullptr) job = HostJob(node_, listed);
+    job->Follow(listed);
   }
   chores_.Follow(directive);
   node_.link.ReportWithin(Seconds(0));
@@ -41,7 +48,8 @@ void Node::Follow(const v1::NodeDirective& directive) {
 
 void Node::Reconcile() {
   node_.engines.Tick();
-  for (auto& [id, job] : jobs_) job.Reconcile(heartbeat_);
+  node_.programs.Tick();
+  for (auto& [id, job] : jobs_) job->Reconcile(heartbeat_);
   const SlotUse use = TotalSlotUse();
   const Seconds now = node_.loop.now();
   if (!use.recovering) last_calm_ = now;
@@ -52,18 +60,14 @@ void Node::Reconcile() {
 
 SlotUse Node::TotalSlotUse() const {
   SlotUse total;
-  for (const auto& [id, job] : jobs_) {
-    const SlotUse use = job.slot_use();
-    total.ranks += use.ranks;
-    total.engines += use.engines;
-    total.recovering |= use.recovering;
-  }
+  for (const auto& [id, job] : jobs_) total += job->slot_use();
   return total;
 }
 
 void Node::KeepStandbys(const SlotUse& use) {
-  const int empty_seats = use.ranks - use.engines;
-  const int ideal = std::clamp(info_.slots() - use.engines, 0, kMostStandbysForFreeSlots) + (use.ranks > 0 ? 1 : 0);
+  const int empty_seats = use.engine_ranks - use.engines;
+  const int open_slots = info_.slots() - use.ranks + empty_seats;
+  const int ideal = std::clamp(open_slots, 0, kMostStandbysForFreeSlots) + (use.engine_ranks > 0 ? 1 : 0);
   const bool may_load = node_.loop.now() == last_calm_ || node_.loop.now() > last_calm_ + kLongestStandbyDelay;
   node_.engines.KeepStandbys(leaving_since_ ? 0 : may_load ? ideal : std::min(ideal, empty_seats), heartbeat_);
 }
@@ -74,7 +78,7 @@ v1::NodeReport Node::Report() {
   v1::NodeReport report;
   *report.mutable_info() = info_;
   report.set_leaving(leaving_since_.has_value());
-  for (const auto& [id, job] : jobs_) job.AddTo(report);
+  for (const auto& [id, job] : jobs_) job->AddTo(report);
   for (v1::HeldSnapshot& snapshot : node_.snapshots.List()) *report.add_snapshots() = std::move(snapshot);
   report.set_snapshot_bytes(buffers_.bytes());
   for (v1::ChoreResult& result : chores_.Results()) *report.add_chores() = std::move(result);
@@ -92,16 +96,16 @@ absl::StatusOr<std::shared_ptr<EngineOutbox>> Node::Attach(const std::string& en
   return engine->outbox;
 }
 
-HostedJob* Node::JobOf(const Engine* engine) {
-  if (engine == nullptr || engine->kill_at) return nullptr;
+EngineJob* Node::JobOf(const Engine* engine) {
+  if (engine == nullptr || engine->dismissed()) return nullptr;
   const auto job = jobs_.find(engine->job_id);
-  return job == jobs_.end() ? nullptr : &job->second;
+  return job == jobs_.end() ? nullptr : dynamic_cast<EngineJob*>(job->second.get());
 }
 
 void Node::Hear(const std::string& engine_id, const v1::EngineReport& report) {
   const std::shared_ptr<Engine> engine = node_.engines.Find(engine_id);
   if (engine != nullptr) engine->heard = node_.loop.now();
-  if (HostedJob* job = JobOf(engine.get())) return job->Hear(*engine, report);
+  if (EngineJob* job = JobOf(engine.get())) return job->Hear(*engine, report);
   // Steps that an engine finished just before its end still count.
   for (const v1::StepRow& row : report.rows()) {
     if (jobs_.contains(row.generation().job_id())) node_.rows.Add(row);
@@ -110,7 +114,7 @@ void Node::Hear(const std::string& engine_id, const v1::EngineReport& report) {
 
 absl::Status Node::Lend(const std::string& engine_id, std::shared_ptr<SharedBuffer> buffer) {
   const std::shared_ptr<Engine> engine = node_.engines.Find(engine_id);
-  HostedJob* job = JobOf(engine.get());
+  EngineJob* job = JobOf(engine.get());
   if (job == nullptr) return absl::FailedPreconditionError(absl::StrCat("engine ", engine_id, " holds no rank"));
   return job->Lend(*engine, std::move(buffer));
 }
@@ -128,12 +132,13 @@ void Node::Close() {
   Follow({});
   leaving_since_ = node_.loop.now();
   node_.engines.KillAll();
+  node_.programs.KillAll();
 }
 
 std::optional<absl::Status> Node::Departure() const {
   if (!leaving_since_) return std::nullopt;
   const Seconds now = node_.loop.now();
-  if (TotalSlotUse().ranks == 0 && chores_.empty()) {
+  if (TotalSlotUse().ranks == 0 && chores_.empty() && node_.programs.empty()) {
     const bool handing_over = node_.link.connected() && now < last_busy_ + kHandoverLimit &&
                               (!node_.rows.empty() || !node_.snapshots.List().empty());
     return handing_over ? std::nullopt : std::optional(absl::OkStatus());

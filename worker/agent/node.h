@@ -10,6 +10,7 @@
 #include "muster/v1/worker.pb.h"
 #include "worker/agent/buffer_pool.h"
 #include "worker/agent/chore_runner.h"
+#include "worker/agent/engine_job.h"
 #include "worker/agent/engine_pool.h"
 #include "worker/agent/hosted_job.h"
 #include "worker/agent/threads.h"
@@ -34,12 +35,12 @@ class Node {
   void Leave();
   // Set once the worker should exit. An error means that work is left on it.
   std::optional<absl::Status> Departure() const;
-  // Drops all work and kills every engine.
+  // Drops all work and kills every process.
   void Close();
 
  private:
   // Null unless the engine holds a rank.
-  HostedJob* JobOf(const Engine* engine);
+  EngineJob* JobOf(const Engine* engine);
   SlotUse TotalSlotUse() const;
   void KeepStandbys(const SlotUse& use);
 
@@ -47,7 +48,7 @@ class Node {
   const NodeFacilities node_;
   const BufferPool& buffers_;
   ChoreRunner& chores_;
-  std::map<std::string, HostedJob> jobs_;
+  std::map<std::string, std::unique_ptr<HostedJob>> jobs_;
   Seconds heartbeat_ = kFirstHeartbeat;
   // The latest times, on the loop's clock, at which each of these held.
   Seconds last_calm_{0};

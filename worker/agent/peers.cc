@@ -111,15 +111,15 @@ absl::StatusOr<SnapshotPtr> ReceiveBytes(Stream& stream, const v1::SnapshotPiece
 
 class PeerServer : public v1::PeerService::Service {
  public:
-  PeerServer(std::string token, BufferPool& buffers, SnapshotStore& snapshots, RowQueue& rows,
+  PeerServer(const PeerCredentials& credentials, BufferPool& buffers, SnapshotStore& snapshots, RowQueue& rows,
              std::function<void()> on_kept)
-      : token_(std::move(token)), buffers_(buffers), snapshots_(snapshots), rows_(rows), on_kept_(std::move(on_kept)) {
+      : credentials_(credentials), buffers_(buffers), snapshots_(snapshots), rows_(rows), on_kept_(std::move(on_kept)) {
     Replace("PutSnapshot", &PeerServer::Keep);
     Replace("GetSnapshot", &PeerServer::Give);
   }
 
   grpc::Status Ping(grpc::ServerContext* context, const v1::PingRequest*, v1::PingResponse*) override {
-    return CheckToken(*context, token_);
+    return CheckToken(*context, credentials_.token());
   }
 
  private:
@@ -127,7 +127,7 @@ class PeerServer : public v1::PeerService::Service {
   void Replace(std::string_view method,
                absl::Status (PeerServer::*handle)(grpc::ServerContext&, grpc::ServerReaderWriter<Out, In>&)) {
     const auto checked = [handle](PeerServer* self, grpc::ServerContext* context, auto* stream) {
-      const grpc::Status allowed = CheckToken(*context, self->token_);
+      const grpc::Status allowed = CheckToken(*context, self->credentials_.token());
       return allowed.ok() ? ToGrpc((self->*handle)(*context, *stream)) : allowed;
     };
     const auto* service = v1::PingRequest::descriptor()->file()->FindServiceByName("PeerService");
@@ -168,7 +168,7 @@ class PeerServer : public v1::PeerService::Service {
     return request.description_only() ? absl::OkStatus() : SendBytes(stream, snapshot, watchdog);
   }
 
-  const std::string token_;
+  const PeerCredentials& credentials_;
   BufferPool& buffers_;
   SnapshotStore& snapshots_;
   RowQueue& rows_;
@@ -177,9 +177,20 @@ class PeerServer : public v1::PeerService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakePeerService(std::string token, BufferPool& buffers, SnapshotStore& snapshots,
-                                               RowQueue& rows, std::function<void()> on_kept) {
-  return std::make_unique<PeerServer>(std::move(token), buffers, snapshots, rows, std::move(on_kept));
+void PeerCredentials::Follow(const v1::NodeDirective& directive) {
+  const std::lock_guard lock(mutex_);
+  if (!directive.peer_token().empty()) token_ = directive.peer_token();
+}
+
+std::string PeerCredentials::token() const {
+  const std::lock_guard lock(mutex_);
+  return token_;
+}
+
+std::unique_ptr<grpc::Service> MakePeerService(const PeerCredentials& credentials, BufferPool& buffers,
+                                               SnapshotStore& snapshots, RowQueue& rows,
+                                               std::function<void()> on_kept) {
+  return std::make_unique<PeerServer>(credentials, buffers, snapshots, rows, std::move(on_kept));
 }
 
 absl::StatusOr<double> PeerClient::Put(const std::string& address, const SnapshotPtr& snapshot, v1::SnapshotPiece first,
@@ -234,7 +245,7 @@ std::vector<std::string> PeerClient::FindUnreachable(const std::vector<std::stri
   for (size_t i = 0; i < addresses.size(); ++i) {
     Probe& probe = probes[i];
     // A new connection, as a new group of ranks would need.
-    probe.stub = v1::PeerService::NewStub(OpenChannel(addresses[i], token_));
+    probe.stub = v1::PeerService::NewStub(OpenChannel(addresses[i], credentials_.token(), credentials_.tls()));
     probe.stub->async()->Ping(&probe.context, &request, &probe.response, [&](const grpc::Status& status) {
       probe.answered = status.ok();
       pending.count_down();
@@ -250,9 +261,10 @@ std::vector<std::string> PeerClient::FindUnreachable(const std::vector<std::stri
 
 std::shared_ptr<grpc::Channel> PeerClient::ChannelTo(const std::string& address) {
   const std::lock_guard lock(mutex_);
-  if (channels_.size() > kMostCachedChannels) channels_.clear();
+  const std::string token = credentials_.token();
+  if (std::exchange(channels_token_, token) != token || channels_.size() > kMostCachedChannels) channels_.clear();
   std::shared_ptr<grpc::Channel>& channel = channels_[address];
-  if (channel == nullptr) channel = OpenChannel(address, token_);
+  if (channel == nullptr) channel = OpenChannel(address, token, credentials_.tls());
   return channel;
 }
 

@@ -8,10 +8,12 @@
 #include <mutex>
 #include <stop_token>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "muster/v1/worker.grpc.pb.h"
+#include "proto/channel.h"
 #include "worker/agent/buffer_pool.h"
 #include "worker/agent/coordinator_link.h"
 #include "worker/agent/snapshot_store.h"
@@ -19,14 +21,30 @@
 
 namespace muster::agent {
 
+// What workers show each other, and ask of each other. Thread-safe.
+class PeerCredentials {
+ public:
+  // `token` serves until the coordinator gives one.
+  PeerCredentials(std::string token, Tls tls) : tls_(std::move(tls)), token_(std::move(token)) {}
+
+  void Follow(const v1::NodeDirective& directive);
+  std::string token() const;
+  const Tls& tls() const { return tls_; }
+
+ private:
+  const Tls tls_;
+  mutable std::mutex mutex_;
+  std::string token_;
+};
+
 // `on_kept` is called after each snapshot that it takes in as a buddy.
-std::unique_ptr<grpc::Service> MakePeerService(std::string token, BufferPool& buffers, SnapshotStore& snapshots,
-                                               RowQueue& rows, std::function<void()> on_kept);
+std::unique_ptr<grpc::Service> MakePeerService(const PeerCredentials& credentials, BufferPool& buffers,
+                                               SnapshotStore& snapshots, RowQueue& rows, std::function<void()> on_kept);
 
 // Thread-safe. A call fails once it has made no progress for `timeout`.
 class PeerClient {
  public:
-  PeerClient(std::string token, BufferPool& buffers) : token_(std::move(token)), buffers_(buffers) {}
+  PeerClient(const PeerCredentials& credentials, BufferPool& buffers) : credentials_(credentials), buffers_(buffers) {}
 
   // `first` is the first piece, less the description. Returns what it cost both workers, in seconds of CPU.
   absl::StatusOr<double> Put(const std::string& address, const SnapshotPtr& snapshot, v1::SnapshotPiece first,
@@ -42,10 +60,12 @@ class PeerClient {
   // The call's own error if it has one. After any error the channel is dropped, since it may be half dead.
   absl::Status Conclude(const std::string& address, const grpc::Status& call, const absl::Status& transfer);
 
-  const std::string token_;
+  const PeerCredentials& credentials_;
   BufferPool& buffers_;
   std::mutex mutex_;
+  // By address, and the token that they all carry.
   std::map<std::string, std::shared_ptr<grpc::Channel>> channels_;
+  std::string channels_token_;
 };
 
 }  // namespace muster::agent

@@ -95,6 +95,9 @@ absl::StatusOr<Machine> ProbeMachine() {
     std::optional<std::string_view> visible;
     if (const char* value = std::getenv("CUDA_VISIBLE_DEVICES")) visible = value;
     machine.gpus = CountVisibleGpus(CountInstalledGpus(), visible);
+    for (const std::string_view entry : absl::StrSplit(visible.value_or(""), ',', absl::SkipWhitespace())) {
+      machine.visible_gpus.emplace_back(absl::StripAsciiWhitespace(entry));
+    }
   }
   return machine;
 }
@@ -138,8 +141,10 @@ absl::StatusOr<SlotPlan> PlanSlots(const Machine& machine, std::optional<v1::Dev
   plan.node_cpus = cpus_of(0, cores);
   for (int slot = 0; slot < slots; ++slot) {
     plan.slots.push_back({.cpus = slots <= cores ? cpus_of(slot * cores / slots, (slot + 1) * cores / slots)
-                                                 : machine.cores[slot % cores],
-                          .gpu = cuda ? std::optional(slot) : std::nullopt});
+                                                 : machine.cores[slot % cores]});
+    if (!cuda) continue;
+    plan.slots.back().gpu = slot;
+    plan.slots.back().gpu_name = machine.visible_gpus.empty() ? absl::StrCat(slot) : machine.visible_gpus.at(slot);
   }
   return plan;
 }

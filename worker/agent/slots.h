@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -17,11 +18,15 @@ struct Machine {
   // Those that the engine can use: none unless it was built with CUDA.
   int gpus = 0;
   bool cuda_build = false;
+  // The entries of CUDA_VISIBLE_DEVICES.
+  std::vector<std::string> visible_gpus;
 };
 
 struct Slot {
   std::vector<int> cpus;
   std::optional<int> gpu;
+  // That GPU as CUDA_VISIBLE_DEVICES would name it.
+  std::string gpu_name;
 };
 
 struct SlotPlan {

@@ -8,7 +8,9 @@
 #include <future>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -17,6 +19,7 @@
 #include "proto/status.h"
 #include "spdlog/spdlog.h"
 #include "worker/agent/engine_service.h"
+#include "worker/agent/gpu_memory.h"
 #include "worker/agent/node.h"
 
 namespace muster::agent {
@@ -37,21 +40,28 @@ class RunningWorker : public Worker {
 
   absl::Status Start() {
     peer_service_ =
-        MakePeerService(options_.token, buffers_, snapshots_, rows_, [this] { link_.ReportWithin(Seconds(0)); });
-    ASSIGN_OR_RETURN(peer_server_, StartServer(options_.addresses.listen.ToString(), {peer_service_.get()}));
+        MakePeerService(peer_credentials_, buffers_, snapshots_, rows_, [this] { link_.ReportWithin(Seconds(0)); });
+    ASSIGN_OR_RETURN(peer_server_,
+                     StartServer(options_.addresses.listen.ToString(), {peer_service_.get()}, options_.tls));
     ASSIGN_OR_RETURN(const v1::NodeInfo info, Describe());
     ASSIGN_OR_RETURN(const std::string socket, PrepareSocket());
 
+    environment_ = {.own = OwnVariables(),
+                    .inherited = WithoutCredentials(OwnVariables(), options_.token),
+                    .host = options_.addresses.advertised_host,
+                    .interface = InterfaceOfHost(options_.addresses.advertised_host)};
     logs_.emplace(state_.path / "logs", link_, info);
     engines_.emplace(loop_, *logs_,
                      std::vector<std::string>{options_.engine_program.string(), "rank", "--socket", socket},
-                     EnvironmentWithoutToken(options_.token));
+                     AsAssignments(environment_.inherited));
+    programs_.emplace(loop_, *logs_, options_.worker_program, AsAssignments(environment_.inherited));
     const NodeFacilities facilities{.plan = options_.plan,
-                                    .host = options_.addresses.advertised_host,
+                                    .environment = environment_,
                                     .cache_dir = options_.cache_dir.string(),
                                     .loop = loop_,
                                     .tasks = tasks_,
                                     .engines = *engines_,
+                                    .programs = *programs_,
                                     .snapshots = snapshots_,
                                     .rows = rows_,
                                     .link = link_,
@@ -70,6 +80,7 @@ class RunningWorker : public Worker {
     link_.Start({.make_report = [this] { return loop_.Call([this] { return node_->Report(); }); },
                  .on_directive =
                      [this](v1::NodeDirective directive) {
+                       peer_credentials_.Follow(directive);
                        loop_.Post([this, directive = std::move(directive)] { node_->Follow(directive); });
                      },
                  .on_refusal = [this](const absl::Status& why) { Finish(why); }});
@@ -90,7 +101,8 @@ class RunningWorker : public Worker {
       loop_.Call([this] { node_->Close(); });
       std::exchange(engine_server_.server, nullptr)->Shutdown(now);
       const Clock::time_point deadline = After(kEngineExitLimit);
-      while (Clock::now() < deadline && !loop_.Call([this] { return engines_->empty(); })) SleepFor(Seconds(0.002), {});
+      const auto all_gone = [this] { return engines_->empty() && programs_->empty(); };
+      while (Clock::now() < deadline && !loop_.Call(all_gone)) SleepFor(Seconds(0.002), {});
     }
     if (peer_server_.server) std::exchange(peer_server_.server, nullptr)->Shutdown(now + kPeerCallGrace);
     loop_.Stop();
@@ -108,6 +120,12 @@ class RunningWorker : public Worker {
     info.set_slots(options_.plan.slots.size());
     info.set_pid(getpid());
     info.set_memory_bytes(TotalMemoryBytes());
+    info.mutable_labels()->insert(options_.labels.begin(), options_.labels.end());
+    std::vector<std::string> gpus;
+    for (const Slot& slot : options_.plan.slots) {
+      if (slot.gpu) gpus.push_back(slot.gpu_name);
+    }
+    info.set_gpu_memory_bytes(SmallestGpuMemoryBytes(gpus));
     return info;
   }
 
@@ -132,16 +150,19 @@ class RunningWorker : public Worker {
   std::promise<absl::Status> promise_;
   const std::shared_future<absl::Status> outcome_ = promise_.get_future();
   Fd socket_folder_;
+  NodeEnvironment environment_;
   BufferPool buffers_;
   SnapshotStore snapshots_;
   RowQueue rows_;
   EventLoop loop_;
-  CoordinatorLink link_{options_.coordinator, options_.token, rows_};
-  PeerClient peers_{options_.token, buffers_};
+  CoordinatorLink link_{options_.coordinator, options_.token, options_.tls, rows_};
+  PeerCredentials peer_credentials_{options_.token, options_.tls};
+  PeerClient peers_{peer_credentials_, buffers_};
   std::optional<LogBook> logs_;
   ChoreRunner chores_{*options_.files, link_, peers_};
   TaskGroup tasks_;
   std::optional<EnginePool> engines_;
+  std::optional<ProgramPool> programs_;
   std::optional<Node> node_;
   std::unique_ptr<grpc::Service> peer_service_;
   std::unique_ptr<grpc::Service> engine_service_;

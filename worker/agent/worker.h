@@ -2,10 +2,12 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "proto/channel.h"
 #include "proto/files.h"
 #include "worker/agent/addresses.h"
 #include "worker/agent/slots.h"
@@ -27,10 +29,14 @@ struct WorkerOptions {
   std::string name;
   std::string coordinator;
   std::string token;
+  Tls tls;
+  std::map<std::string, std::string> labels;
   PeerAddresses addresses;
   SlotPlan plan;
   std::filesystem::path cache_dir;
   std::filesystem::path engine_program;
+  // muster-worker, to supervise programs. This path stays good while the file is being replaced by a newer one.
+  std::filesystem::path worker_program = "/proc/self/exe";
   storage::FileSystem* files = &storage::LocalFileSystem();
 };
 
@@ -45,7 +51,7 @@ class Worker {
   virtual void Leave() = 0;
   // Blocks until it has left, or the coordinator has turned it away.
   virtual absl::Status Wait() = 0;
-  // Says goodbye to the coordinator and kills the engines, within a few seconds whatever storage does.
+  // Says goodbye to the coordinator and kills the ranks, within a few seconds whatever storage does.
   virtual void Stop() = 0;
 };
 

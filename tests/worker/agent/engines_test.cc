@@ -6,6 +6,7 @@
 #include <csignal>
 #include <filesystem>
 #include <future>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -90,6 +91,7 @@ TEST_F(EnginesTest, AKilledEngineIsReportedWithItsLastLinesAndReplacedOnlyForANe
   kill(engine.pid(), SIGKILL);
   const v1::RankReport dead = AwaitRank("a", 1, v1::PHASE_FAILED);
   EXPECT_EQ(dead.failure().kind(), v1::FAILURE_KIND_KILLED);
+  EXPECT_EQ(dead.failure().exit_status(), 128 + SIGKILL);
   EXPECT_THAT(dead.log_tail(), ElementsAre("loaded as rank", "bad \uFFFD byte", "last words"));
   Direct(1, v1::COMMAND_ABORT);
   AwaitStandbys(1);
@@ -144,6 +146,74 @@ TEST_F(EnginesTest, AnEngineThatCannotStartFailsItsRankAndSaysWhy) {
   const v1::RankReport report = AwaitRank("a", 1, v1::PHASE_FAILED);
   EXPECT_THAT(report.failure().message(), HasSubstr("status 127 as it started"));
   EXPECT_THAT(report.log_tail(), ElementsAre(HasSubstr("absent")));
+}
+
+TEST_F(EnginesTest, AnEngineGetsItsJobsVariablesInterfaceAndProfileRequest) {
+  StartNode("a", 1, [](WorkerOptions& options) { options.addresses.advertised_host = "127.0.0.2"; });
+  v1::NodeDirective directive = Running(1, 1);
+  v1::JobDirective& job = *directive.mutable_jobs(0);
+  job.mutable_spec()->mutable_resources()->set_interface("lo");
+  (*job.mutable_spec()->mutable_env())["NCCL_DEBUG"] = "WARN";
+  coordinator_.Direct("a", directive);
+  FakeEngine& engine = farm().AwaitRank(1, 0);
+  const v1::Assignment assignment = engine.directive().assignment();
+  EXPECT_EQ(assignment.host(), "127.0.0.1");
+  const std::map<std::string, std::string> expected = {
+      {"GLOO_SOCKET_IFNAME", "lo"}, {"NCCL_DEBUG", "WARN"}, {"NCCL_SOCKET_IFNAME", "lo"}};
+  EXPECT_EQ(expected, decltype(expected)(assignment.env().begin(), assignment.env().end()));
+
+  job.mutable_profile()->set_id(7);
+  coordinator_.Direct("a", directive);
+  engine.AwaitDirective([](const auto& told) { return told.profile().id() == 7; });
+  v1::EngineReport report;
+  *report.mutable_rank()->mutable_generation() = job.generation();
+  report.mutable_rank()->set_phase(v1::PHASE_STEPPING);
+  report.mutable_rank()->mutable_profile()->set_path("trace.json");
+  engine.Send(report);
+  EXPECT_EQ(AwaitRank("a", 1, v1::PHASE_STEPPING).profile().path(), "trace.json");
+  coordinator_.AwaitReport("a", [](const auto& seen) { return seen.ranks(0).memory_bytes() > 0; });
+}
+
+TEST_F(EnginesTest, OnAGpuSlotTheEngineKnowsItsMemory) {
+  StartNode("a", 1, [](WorkerOptions& options) { options.plan.device = v1::DEVICE_CUDA; });
+  Direct(1);
+  FakeEngine& engine = farm().AwaitRank(1, 0);
+  v1::EngineReport report;
+  *report.mutable_rank()->mutable_generation() = engine.directive().assignment().generation();
+  report.mutable_rank()->set_phase(v1::PHASE_STEPPING);
+  report.mutable_rank()->set_peak_memory_bytes(77);
+  engine.Send(report);
+  EXPECT_EQ(AwaitRank("a", 1, v1::PHASE_STEPPING).peak_memory_bytes(), 77);
+}
+
+TEST_F(EnginesTest, AMissingInterfaceFailsTheRankForGood) {
+  StartNode("a", 1);
+  v1::NodeDirective directive = Running(1, 1);
+  directive.mutable_jobs(0)->mutable_spec()->mutable_resources()->set_interface("absent0");
+  coordinator_.Direct("a", directive);
+  const v1::Failure failure = AwaitRank("a", 1, v1::PHASE_FAILED).failure();
+  EXPECT_EQ(failure.kind(), v1::FAILURE_KIND_FATAL);
+  EXPECT_THAT(failure.message(), testing::ContainsRegex("resources.interface: .*\"absent0\"; it has .*lo"));
+}
+
+TEST_F(EnginesTest, PeersMustShowTheDirectivesToken) {
+  const std::string address = StartNode("a", 1).address;
+  v1::NodeDirective directive;
+  directive.set_peer_token("shared by peers");
+  v1::Chore& probe = *directive.add_chores();
+  probe.set_id("probe");
+  probe.mutable_probe_links()->add_addresses(address);
+  probe.mutable_probe_links()->set_timeout_seconds(60);
+  coordinator_.Direct("a", directive);
+  const v1::NodeReport report = coordinator_.AwaitReport("a", [](const auto& seen) { return seen.chores_size() == 1; });
+  EXPECT_EQ(report.chores(0).unreachable_size(), 0);
+  const auto ping = [&](const std::string& token) {
+    grpc::ClientContext context;
+    v1::PingResponse response;
+    return v1::PeerService::NewStub(OpenChannel(address, token))->Ping(&context, {}, &response).error_code();
+  };
+  EXPECT_EQ(ping("shared by peers"), grpc::OK);
+  EXPECT_EQ(ping(kTestToken), grpc::UNAUTHENTICATED);
 }
 
 TEST_F(EnginesTest, AnOlderGenerationIsNotFollowed) {
@@ -227,6 +297,7 @@ TEST_F(EnginesTest, TheRendezvousOutlivesTheCoordinator) {
   };
   const auto get = [&](grpc::ClientContext* context, const std::string& key) {
     v1::GetKeysRequest request;
+    *request.mutable_generation() = engine.directive().assignment().generation();
     request.add_keys(key);
     v1::GetKeysResponse response;
     return engine.stub().GetKeys(context, request, &response).ok() ? response.values(0) : "";
@@ -239,7 +310,7 @@ TEST_F(EnginesTest, TheRendezvousOutlivesTheCoordinator) {
   coordinator_.Start();
   set("late");
   EXPECT_EQ(late.get(), "value of late");
-  Await("the early key", [&] { return coordinator_.seen().keys.contains("early"); });
+  Await("the early key", [&] { return coordinator_.seen().keys.contains("job/1/early"); });
 
   grpc::ClientContext impatient;
   auto never = std::async(std::launch::async, get, &impatient, "never");

@@ -50,12 +50,15 @@ class WorkerProgramTest : public WorkerRig {
     dir_.Write("token", kTestToken);
   }
 
-  Program Launch(const std::vector<std::string>& flags = {"--slots", "1"}) {
+  Program Launch(const std::vector<std::string>& flags = {"--slots", "1"}, std::vector<std::string> environment = {}) {
     std::vector<std::string> command = {dir_ / "bin/muster-worker", "--name", "a", "--state-dir", deep_state_dir_};
     command.insert(command.end(), flags.begin(), flags.end());
-    return {.process = Must(ChildProcess::Start(
-                command, {"PATH=/usr/bin:/bin", "MUSTER_ADDR=" + coordinator_.address(), "HOME=" + dir_.path().string(),
-                          "MUSTER_TOKEN_FILE=" + (dir_ / "token").string(), "COPY=" + kTestToken, "KEPT=yes"}))};
+    environment.insert(environment.end(),
+                       {"PATH=/usr/bin:/bin", "MUSTER_ADDR=" + coordinator_.address(), "HOME=" + dir_.path().string(),
+                        "MUSTER_TOKEN_FILE=" + (dir_ / "token").string(), "COPY=" + kTestToken, "KEPT=yes",
+                        "AWS_ACCESS_KEY_ID=test-id", "AWS_SECRET_ACCESS_KEY=test-secret", "AWS_REGION=test-region",
+                        "AWS_EC2_METADATA_DISABLED=true"});
+    return {.process = Must(ChildProcess::Start(command, environment))};
   }
 
   FakeEngine& StartRank() {
@@ -97,9 +100,65 @@ TEST_F(WorkerProgramTest, EnginesLackTheTokenAndDieWithTheWorker) {
   Await("the environment",
         [&] { return !(environment = Must(ReadFile(absl::StrCat("/proc/", engine, "/environ")))).empty(); });
   EXPECT_THAT(environment, HasSubstr("KEPT=yes"));
-  EXPECT_THAT(environment, testing::Not(testing::AnyOf(HasSubstr(kTestToken), HasSubstr("MUSTER_TOKEN"))));
+  EXPECT_THAT(environment,
+              testing::Not(testing::AnyOf(HasSubstr(kTestToken), HasSubstr("MUSTER_TOKEN"), HasSubstr("test-secret"))));
   worker.Signal(SIGKILL);
   Await("the engine's end", [&] { return !IsAlive(engine); });
+}
+
+TEST_F(WorkerProgramTest, AProgramGetsOnlyTheCredentialsThatItsJobNames) {
+  Program worker = Launch();
+  v1::NodeDirective directive = RunningScript(1, 1, "env > draft; mv draft seen");
+  directive.mutable_jobs(0)->mutable_spec()->add_pass_env("AWS_ACCESS_KEY_ID");
+  directive.mutable_jobs(0)->mutable_spec()->add_pass_env("ABSENT_TOKEN");
+  coordinator_.Direct("a", directive);
+  const std::string seen = AwaitLine("seen");
+  for (const char* kept : {"KEPT=yes", "AWS_REGION=", "AWS_ACCESS_KEY_ID=test-id"}) EXPECT_THAT(seen, HasSubstr(kept));
+  EXPECT_THAT(seen, testing::Not(testing::AnyOf(HasSubstr(kTestToken), HasSubstr("TOKEN"), HasSubstr("test-secret"))));
+  Await("the remark", [&] { return !coordinator_.seen().logs.empty(); });
+  EXPECT_THAT(coordinator_.seen().logs[0].text(), HasSubstr("pass_env names ABSENT_TOKEN"));
+}
+
+TEST_F(WorkerProgramTest, AProgramsWholeTreeDiesWithAKilledWorker) {
+  Program worker = Launch();
+  coordinator_.Direct("a", RunningScript(1, 1, kDaemonScript + "sleep 600"));
+  const int program = AwaitRank("a", 1, v1::PHASE_STEPPING).pid();
+  const int daemon = std::stoi(AwaitLine("daemon"));
+  worker.Signal(SIGKILL);
+  Await("the tree's end", [&] { return !IsAlive(program) && !IsAlive(daemon); });
+}
+
+TEST_F(WorkerProgramTest, ARankWaitsForItsInputsAndFailsIfTheyCannotBeStaged) {
+  // The coordinator's port stands in for storage that gives no useful answer.
+  Program worker = Launch({"--slots", "1"}, {"AWS_ENDPOINT_URL=http://" + coordinator_.address()});
+  v1::NodeDirective directive = Running(1, 1);
+  directive.mutable_jobs(0)->mutable_spec()->mutable_data()->add_train("s3://bucket/train.txt");
+  coordinator_.Direct("a", directive);
+  const int64_t progress = AwaitRank("a", 1, v1::PHASE_PREPARING).progress();
+  const v1::NodeReport waiting =
+      coordinator_.AwaitReport("a", [&](const auto& report) { return report.ranks(0).progress() > progress; });
+  EXPECT_EQ(waiting.ranks(0).phase(), v1::PHASE_PREPARING);
+  EXPECT_EQ(waiting.ranks(0).pid(), 0);
+
+  directive.mutable_jobs(0)->mutable_generation()->set_job_id("other");
+  directive.mutable_jobs(0)->mutable_spec()->mutable_data()->set_train(0, "s3://bucket/../train.txt");
+  coordinator_.Direct("a", directive);
+  const v1::Failure failure = AwaitRank("a", 1, v1::PHASE_FAILED).failure();
+  EXPECT_EQ(failure.kind(), v1::FAILURE_KIND_FATAL);
+  EXPECT_THAT(failure.message(), HasSubstr("s3://bucket/../train.txt"));
+}
+
+TEST_F(WorkerProgramTest, LabelsReachTheCoordinator) {
+  Program worker = Launch({"--slots", "1", "--label", "gpu=h100", "--label", "rack=a=1"});
+  const v1::NodeInfo info = coordinator_.FreshReport("a").info();
+  EXPECT_EQ(info.labels().at("gpu"), "h100");
+  EXPECT_EQ(info.labels().at("rack"), "a=1");
+}
+
+TEST_F(WorkerProgramTest, ListeningBeyondLoopbackNeedsTlsOrAFlag) {
+  Program worker = Launch({"--listen", "0.0.0.0:0"});
+  EXPECT_EQ(worker.AwaitExit(), 2);
+  EXPECT_THAT(worker.Output(), HasSubstr("--insecure"));
 }
 
 TEST_F(WorkerProgramTest, StaysAfterASignalUntilItsRanksAreMoved) {
@@ -142,8 +201,13 @@ TEST_F(WorkerProgramTest, AStateFolderHasOneWorker) {
 }
 
 TEST_F(WorkerProgramTest, BadFlagsAreRefusedByName) {
-  for (const std::vector<std::string>& flags : std::vector<std::vector<std::string>>{
-           {"--slots", "0"}, {"--device", "tpu"}, {"--listen", "7471"}, {"--advertise", "127.0.0.1:1"}}) {
+  for (const std::vector<std::string>& flags :
+       std::vector<std::vector<std::string>>{{"--slots", "0"},
+                                             {"--device", "tpu"},
+                                             {"--listen", "7471"},
+                                             {"--advertise", "127.0.0.1:1"},
+                                             {"--label", "fast"},
+                                             {"--label", "a=1", "--label", "a=2"}}) {
     Program worker = Launch(flags);
     EXPECT_EQ(worker.AwaitExit(), 2);
     EXPECT_THAT(worker.Output(), HasSubstr(flags[0]));
@@ -213,6 +277,9 @@ TEST_F(SlotsTest, EachGpuIsOneSlot) {
   EXPECT_EQ(plan.device, v1::DEVICE_CUDA);
   ASSERT_EQ(plan.slots.size(), 2);
   EXPECT_EQ(plan.slots[1].gpu, 1);
+  EXPECT_EQ(plan.slots[1].gpu_name, "1");
+  machine_.visible_gpus = {"5", "GPU-8932f937"};
+  EXPECT_EQ(Must(PlanSlots(machine_, std::nullopt, 0)).slots[1].gpu_name, "GPU-8932f937");
   EXPECT_THAT(PlanSlots(machine_, std::nullopt, 3), FailsWith(absl::StatusCode::kInvalidArgument, "--device cpu"));
   EXPECT_EQ(Must(PlanSlots(machine_, v1::DEVICE_CPU, 3)).slots[0].gpu, std::nullopt);
 }

@@ -36,6 +36,10 @@ class FaultFolder : public testing::Environment {
   std::optional<ScratchDir> folder;
 };
 
+std::string FullKey(const v1::GenerationId& generation, std::string_view key) {
+  return absl::StrCat(generation.job_id(), "/", generation.generation(), "/", key);
+}
+
 auto* const fault_folder = static_cast<FaultFolder*>(testing::AddGlobalTestEnvironment(new FaultFolder));
 
 }  // namespace
@@ -140,7 +144,7 @@ grpc::Status FakeCoordinator::Connect(grpc::ServerContext* context, Stream* stre
 
 grpc::Status FakeCoordinator::SetKey(grpc::ServerContext*, const v1::SetKeyRequest* request, v1::SetKeyResponse*) {
   const std::lock_guard lock(mutex_);
-  seen_.keys[request->key()] = request->value();
+  seen_.keys[FullKey(request->generation(), request->key())] = request->value();
   return grpc::Status::OK;
 }
 
@@ -148,15 +152,15 @@ grpc::Status FakeCoordinator::GetKeys(grpc::ServerContext* context, const v1::Ge
                                       v1::GetKeysResponse* response) {
   std::unique_lock lock(mutex_);
   ++seen_.key_waiters;
-  while (!seen_.keys.contains(request->keys(0)) && !context->IsCancelled()) {
+  while (response->values_size() < request->keys_size() && !context->IsCancelled()) {
+    const auto found = seen_.keys.find(FullKey(request->generation(), request->keys(response->values_size())));
+    if (found != seen_.keys.end()) response->add_values(found->second);
     lock.unlock();
     SleepFor(kTestPollPeriod, {});
     lock.lock();
   }
   --seen_.key_waiters;
-  if (context->IsCancelled()) return grpc::Status::CANCELLED;
-  response->add_values(seen_.keys.at(request->keys(0)));
-  return grpc::Status::OK;
+  return context->IsCancelled() ? grpc::Status::CANCELLED : grpc::Status::OK;
 }
 
 grpc::Status FakeCoordinator::FindSources(grpc::ServerContext* context, const v1::GenerationId*,
@@ -302,7 +306,8 @@ WorkerRig::TestNode& WorkerRig::StartNode(const std::string& name, int slots,
                         .addresses = Must(ChoosePeerAddresses(coordinator_.address(), "", "")),
                         .plan = Must(PlanSlots(Must(ProbeMachine()), v1::DEVICE_CPU, slots)),
                         .cache_dir = dir_ / "cache",
-                        .engine_program = node.engines.program()};
+                        .engine_program = node.engines.program(),
+                        .worker_program = SiblingProgram("../bin/muster-worker")};
   if (adjust) adjust(options);
   node.worker = Must(Worker::Start(Must(StateFolder::Claim(dir_ / name / "state")), options));
   node.address = coordinator_.AwaitReport(name, [](const auto&) { return true; }).info().address();
@@ -323,6 +328,22 @@ v1::NodeDirective WorkerRig::Running(int64_t generation, int ranks, v1::Command 
     assignment.set_slot(rank);
   }
   return directive;
+}
+
+v1::NodeDirective WorkerRig::RunningScript(int64_t generation, int ranks, std::string_view script) const {
+  v1::NodeDirective directive = Running(generation, ranks);
+  v1::JobSpec& spec = *directive.mutable_jobs(0)->mutable_spec();
+  for (const std::string_view word : {std::string_view("sh"), std::string_view("-c"), script}) spec.add_command(word);
+  spec.set_work_dir(dir_.path().string());
+  spec.mutable_parallel()->set_data(ranks);
+  return directive;
+}
+
+std::string WorkerRig::AwaitLine(const std::string& file) const {
+  std::string text;
+  Await("a line in " + file, [&] { return (text = ReadFile(dir_ / file).value_or("")).ends_with('\n'); });
+  text.pop_back();
+  return text;
 }
 
 v1::RankReport WorkerRig::AwaitRank(const std::string& node, int64_t generation, v1::Phase phase, int rank) const {

@@ -22,6 +22,10 @@ namespace muster::agent {
 
 inline const std::string kTestToken = "0123456789abcdef0123456789abcdef";
 
+// Leaves a process that has forked twice, has a session of its own and ignores SIGTERM. Its id goes to `daemon`.
+inline const std::string kDaemonScript =
+    R"sh((setsid sh -c 'trap "" TERM; echo $$ > daemon; exec sleep 600' &); until [ -s daemon ]; do sleep 0.01; done; )sh";
+
 // Fails the test if it does not come true within a minute.
 void Await(std::string_view what, const std::function<bool()>& condition);
 bool IsAlive(int pid);
@@ -33,6 +37,7 @@ class FakeCoordinator : public v1::NodeService::Service {
   struct Seen {
     // By node.
     std::map<std::string, std::vector<v1::NodeReport>> reports;
+    // By JOB/GENERATION/KEY.
     std::map<std::string, std::string> keys;
     std::vector<v1::LogLine> logs;
     int streams = 0;
@@ -141,6 +146,10 @@ class WorkerRig : public testing::Test {
   TestNode& StartNode(const std::string& name, int slots, const std::function<void(WorkerOptions&)>& adjust = {});
   // The job "job", with rank i on slot i.
   v1::NodeDirective Running(int64_t generation, int ranks, v1::Command command = v1::COMMAND_RUN) const;
+  // The same as a `command` job, which runs a shell script in the scratch folder.
+  v1::NodeDirective RunningScript(int64_t generation, int ranks, std::string_view script) const;
+  // The text of a file in the scratch folder, once it ends a line, without that end.
+  std::string AwaitLine(const std::string& file) const;
   v1::RankReport AwaitRank(const std::string& node, int64_t generation, v1::Phase phase, int rank = 0) const;
 
   ScratchDir dir_;

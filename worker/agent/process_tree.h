@@ -1,0 +1,20 @@
+// What /proc says of other processes. No call waits for them, and one that has ended counts as nothing.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace muster::agent {
+
+// Parents come before their children. It may miss a process while others start or end.
+std::vector<pid_t> DescendantsOf(pid_t pid);
+
+// Its main thread is running or waiting for a core.
+bool IsRunnable(pid_t pid);
+
+// Resident memory that no file or shared mapping backs, so without snapshots, data files and libraries.
+int64_t PrivateMemoryBytes(pid_t pid);
+
+}  // namespace muster::agent
