@@ -21,10 +21,15 @@ void SaveCheckpoint(State& state, Job& job, const CheckpointRecord& record) {
   state.to_advance.insert(&job);
 }
 
-bool NamedByLiveJob(const State& state, const v1::Checkpoint& checkpoint) {
-  return std::ranges::any_of(state.active, [&](const Job* job) {
-    const std::string& from = job->record.spec().model().from();
-    return job->live() && !from.empty() && SamePath(from, checkpoint.path());
+// A fork that was paused before its first checkpoint will need its parent's again.
+bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint) {
+  return std::ranges::any_of(state.jobs, [&](const auto& entry) {
+    const Job& job = entry.second;
+    const v1::JobSpec& spec = job.record.spec();
+    const bool needs_start =
+        job.live() || (job.status().state() == v1::JOB_STATE_PAUSED && !job.record.has_committed());
+    const auto names_it = [&](const std::string& path) { return !path.empty() && SamePath(path, checkpoint.path()); };
+    return needs_start && (names_it(spec.model().from()) || names_it(spec.fork_from()));
   });
 }
 
@@ -185,7 +190,7 @@ void Prune(State& state, Job& job) {
   const std::set<v1::SavePoint> retained = Retained(job);
   for (auto& [point, record] : job.checkpoints) {
     if (record.withdrawn() || record.origin() || retained.contains(point) ||
-        NamedByLiveJob(state, record.checkpoint())) {
+        IsStartOfAnotherJob(state, record.checkpoint())) {
       continue;
     }
     record.set_withdrawn(true);

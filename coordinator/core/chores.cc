@@ -61,8 +61,11 @@ void WantMetrics(const Job& job, std::vector<WantedChore>& wanted) {
   if (follow && (!job.vouched || job.ranks_on.empty() || restore.generation() != job.generation().number())) return;
   // The file alone has the rows that the database lacks: an earlier job's, or those since a backup was made.
   const int64_t known = std::max(restore.step(), job.attempt.first_seen_step);
-  const int64_t keep = job.rows.last_step() < known ? known : job.rows.LastMissingStep();
-  wanted.push_back({absl::StrCat(follow ? "follow " : "metrics ", restore.generation(), " ", keep),
+  // A script need not report every step, so a gap in its rows is no sign of a loss.
+  const int64_t keep = job.runs_command()             ? std::max<int64_t>(0, job.rows.first_step() - 1)
+                       : job.rows.last_step() < known ? known
+                                                      : job.rows.LastMissingStep();
+  wanted.push_back({absl::StrCat(follow ? "follow " : "metrics ", restore.generation(), " ", restore.step(), " ", keep),
                     [follow, keep](v1::Chore& chore) {
                       chore.mutable_copy_metrics()->set_keep_through_step(keep);
                       chore.mutable_copy_metrics()->set_follow(follow);
@@ -86,7 +89,7 @@ void WantProbes(const Job& job, std::vector<WantedChore>& wanted) {
 std::vector<WantedChore> WantedChores(const Job& job) {
   std::vector<WantedChore> wanted;
   if (job.live()) WantProbes(job, wanted);
-  if (job.live() && !job.surveyed) {
+  if (job.live() && job.needs_survey()) {
     // Nothing else touches the folder meanwhile, so what the survey lists is still true when it arrives.
     wanted.push_back(
         {"survey", [&job](v1::Chore& chore) { *chore.mutable_survey()->mutable_spec() = job.record.spec(); }});
@@ -105,7 +108,7 @@ std::vector<WantedChore> WantedChores(const Job& job) {
 
 // An ended job may still owe the folder a marker, without which the survey would miss a committed checkpoint.
 bool AwaitsEarlierMarker(const State& state, const Job& job) {
-  return job.live() && !job.surveyed && std::ranges::any_of(state.active, [&](const Job* other) {
+  return job.live() && job.needs_survey() && std::ranges::any_of(state.active, [&](const Job* other) {
            return !other->live() && !other->failing_since && HasChoresLeft(*other) &&
                   SamePath(other->status().output_dir(), job.status().output_dir());
          });
@@ -256,6 +259,8 @@ void NoteChoreResult(State& state, Node& node, const v1::ChoreResult& result) {
     node.chores.erase(listed);
     state.Redirect(node);
     FinishChore(state, job, finished.mapped(), result);
+    // Every node of the job answers a probe, and only the last answer changes anything.
+    if (finished.mapped().chore.has_probe_links() && job.probe && !job.probe->unanswered.empty()) return;
   } else if (was_failing == !active.error.empty()) {
     return;
   } else if (!was_failing) {

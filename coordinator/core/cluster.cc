@@ -12,6 +12,7 @@
 #include "coordinator/core/generations.h"
 #include "coordinator/core/lifecycle.h"
 #include "coordinator/core/reports.h"
+#include "coordinator/core/scheduler.h"
 #include "proto/job/check.h"
 #include "proto/status.h"
 
@@ -20,6 +21,8 @@ namespace {
 
 constexpr double kLeastGraceSeconds = 3;
 constexpr double kWatchSeconds = 0.04;
+// Waiting jobs fall due, and quarantines end, with no event to say so.
+constexpr double kScheduleSeconds = 1;
 constexpr int kMostProfileSteps = 1000;
 
 absl::Status AlreadyEnded(const Job& job) {
@@ -81,8 +84,17 @@ Decision Cluster::Decide() {
     next_watch_ = state_.now + kWatchSeconds;
     Watch();
   }
+  if (state_.now >= next_schedule_) {
+    next_schedule_ = state_.now + kScheduleSeconds;
+    state_.schedule_stale = true;
+  }
   JobSet advanced;
-  while (!state_.to_advance.empty()) {
+  while (!state_.to_advance.empty() || state_.schedule_stale) {
+    if (state_.to_advance.empty()) {
+      state_.schedule_stale = false;
+      Schedule(state_);
+      continue;
+    }
     Job& job = *state_.to_advance.extract(state_.to_advance.begin()).value();
     Advance(state_, job);
     advanced.insert(&job);
@@ -160,8 +172,7 @@ absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::Subm
   status.set_total_steps(spec.train().steps());
   status.set_submit_time(state_.time);
   Enqueue(job);
-  state_.Tell(job, v1::SEVERITY_INFO,
-              absl::StrCat("Submitted as ", fresh_id, ", with ", DescribeLayout(spec.parallel())));
+  state_.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Submitted as ", fresh_id, ", with ", DescribeSize(job)));
   return fresh_id;
 }
 
@@ -198,8 +209,7 @@ absl::StatusOr<std::string> Cluster::Resume(const Caller& caller, const std::str
   } else {
     RETURN_IF_ERROR(CheckFolderIsFree(found->status().output_dir()));
     record.clear_device();
-    record.set_oldest_usable_generation(found->generation().number() + 1);
-    record.set_oldest_snapshot_generation(found->generation().number() + 1);
+    DisownMemory(*found);
     Enqueue(*found);
   }
   record.clear_budgets();
@@ -318,7 +328,7 @@ absl::StatusOr<Node*> Cluster::LookupNode(const std::string& name) {
 
 JobView Cluster::ViewJob(const std::string& id) const {
   const Job& job = state_.jobs.at(id);
-  return {.job = Summarize(job), .ranks = RankList(job)};
+  return {.job = Summarize(state_, job), .ranks = RankList(job)};
 }
 
 const v1::JobSpec& Cluster::Spec(const std::string& id) const { return state_.jobs.at(id).record.spec(); }
@@ -349,7 +359,7 @@ absl::StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest
     jobs.resize(request.limit());
     response.set_next(absl::StrCat(jobs.back()->record.order()));
   }
-  for (const Job* job : jobs) *response.add_jobs() = Summarize(*job);
+  for (const Job* job : jobs) *response.add_jobs() = Summarize(state_, *job);
   return response;
 }
 

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "coordinator/core/command_jobs.h"
 #include "coordinator/core/incidents.h"
 
 namespace muster::coordinator {
@@ -28,13 +29,6 @@ constexpr size_t kMostProbeTargets = 64;
 constexpr double kSlowRatio = 1.5;
 constexpr int kSlowWindows = 3;
 constexpr int64_t kWindowSteps = 5;
-
-// The time up to which every node of the job has reported. A node that has not is left to its own deadline.
-Uptime HeardFromAllAt(const Job& job) {
-  Uptime heard = std::numeric_limits<double>::infinity();
-  for (const auto& [node, ranks] : job.ranks_on) heard = std::min(heard, node->last_heard);
-  return heard;
-}
 
 bool HasStopped(const v1::RankReport& rank) {
   return rank.phase() == v1::PHASE_STOPPED || rank.phase() == v1::PHASE_FINISHED;
@@ -150,6 +144,21 @@ void WatchFailedCollective(State& state, Job& job) {
              job.attempt.victim_time);
 }
 
+void BlameHang(State& state, Job& job, const Suspect& suspect, double stalled) {
+  std::string who = "the job";
+  if (suspect.rank >= 0) {
+    Seat& seat = *job.generation().mutable_seats(suspect.rank);
+    seat.set_kill_pid(job.attempt.ranks[suspect.rank].report.pid());
+    seat.set_stateless(true);
+    who = absl::StrCat("rank ", suspect.rank, " on node ", seat.node());
+  }
+  v1::Incident incident =
+      MakeIncident(job, v1::CAUSE_HANG, suspect.rank,
+                   absl::StrFormat("%s made no progress for %.1f s: %s", who, stalled, suspect.evidence));
+  incident.mutable_phases()->set_detect_ms((state.now - job.attempt.last_progress) * 1000);
+  OpenIncident(state, job, std::move(incident));
+}
+
 void WatchForHang(State& state, Job& job) {
   const Uptime since = job.attempt.last_progress;
   if (state.now - since <= job.timeout()) return;
@@ -157,14 +166,33 @@ void WatchForHang(State& state, Job& job) {
   const Suspect suspect = FindSuspect(job);
   if (stalled <= HangLimit(job, suspect)) return;
   if (suspect.rank < 0) return BlameLinks(state, job, "all ranks wait for each other", since);
-  Seat& seat = *job.generation().mutable_seats(suspect.rank);
-  seat.set_kill_pid(job.attempt.ranks[suspect.rank].report.pid());
-  seat.set_stateless(true);
-  v1::Incident incident = MakeIncident(job, v1::CAUSE_HANG, suspect.rank,
-                                       absl::StrFormat("rank %d on node %s made no progress for %.1f s: %s",
-                                                       suspect.rank, seat.node(), stalled, suspect.evidence));
-  incident.mutable_phases()->set_detect_ms((state.now - since) * 1000);
-  OpenIncident(state, job, std::move(incident));
+  BlameHang(state, job, suspect, stalled);
+}
+
+// Only ranks that have reported in this generation, and still run, are expected to report again.
+void WatchForCommandHang(State& state, Job& job) {
+  const Attempt& attempt = job.attempt;
+  if (state.now - attempt.last_progress <= job.timeout()) return;
+  if (!job.generation().reached_running() || job.generation().command() != v1::COMMAND_RUN) return;
+  // Lines and rank.
+  std::vector<std::pair<int64_t, int>> reporters;
+  bool runnable = false;
+  for (const RankState& rank : attempt.ranks) {
+    if (rank.report.phase() != v1::PHASE_STEPPING) continue;
+    runnable |= rank.report.runnable();
+    if (rank.report.progress() > 0) reporters.emplace_back(rank.report.progress(), rank.report.rank());
+  }
+  if (reporters.empty()) return;
+  const auto [least, most] = std::ranges::minmax(reporters);
+  double limit = std::max(job.timeout(), kHangSteps * std::max(job.slowest_step_seconds, attempt.longest_silence));
+  // One line does not show how often they come.
+  if (most.first == 1) limit = std::max(kLeastStartSeconds, limit * kPatience);
+  const double stalled = HeardFromAllAt(job) - attempt.last_progress;
+  if (stalled <= (runnable ? limit * kPatience : limit)) return;
+  Suspect suspect{.evidence = "no rank reports any more"};
+  if (attempt.in_phase[v1::PHASE_STEPPING] == 1) suspect = {.rank = least.second, .evidence = "it reports no more"};
+  if (least.first < most.first) suspect = {.rank = least.second, .evidence = "it has reported less than the others"};
+  BlameHang(state, job, suspect, stalled);
 }
 
 // Probes the links that are known to be broken, and forgets those that have healed or lost an end.
@@ -224,6 +252,14 @@ void WatchSlowRanks(State& state, Job& job) {
 
 }  // namespace
 
+Uptime HeardFromAllAt(const Job& job) {
+  Uptime heard = std::numeric_limits<double>::infinity();
+  for (const auto& [node, ranks] : job.ranks_on) heard = std::min(heard, node->last_heard);
+  return heard;
+}
+
+bool IsSlow(const RankState& rank) { return rank.slow_windows >= kSlowWindows; }
+
 double SilenceLimit(const Node& node) {
   if (node.listed_jobs.empty()) return kIdleNodeTimeoutSeconds;
   return (*std::ranges::min_element(node.listed_jobs, {}, &Job::timeout))->timeout();
@@ -263,6 +299,7 @@ void WatchJob(State& state, Job& job) {
   if (!job.generation_open() || job.generation().has_stopped_step()) return;
   if (job.generation().reached_running()) WatchSlowRanks(state, job);
   if (state.now < state.grace_until && !job.vouched) return;
+  if (job.runs_command()) return job.attempt.victim ? WatchExits(state, job) : WatchForCommandHang(state, job);
   if (job.attempt.victim) return WatchFailedCollective(state, job);
   if (job.probe && job.probe->seeks_culprit && job.probe->start < job.attempt.last_progress) job.probe.reset();
   WatchForHang(state, job);

@@ -5,6 +5,10 @@
 
 namespace muster::coordinator {
 
+// The time up to which every node of the job has reported. A node that has not is left to its own deadline.
+Uptime HeardFromAllAt(const Job& job);
+bool IsSlow(const RankState& rank);
+
 // How long the node may be silent: the least timeout of its jobs.
 double SilenceLimit(const Node& node);
 void WatchNodes(State& state);

@@ -40,8 +40,10 @@ Node* ChooseBuddy(State& state, const Job& job, Node& node) {
 
 void SyncBuddies(State& state, Job& job) {
   NodeMap<Node*> buddies;
+  job.needs_outsider = false;
   for (const auto& [node, ranks] : job.ranks_on) {
     Node* buddy = ChooseBuddy(state, job, *node);
+    job.needs_outsider |= buddy == nullptr || !job.ranks_on.contains(buddy);
     if (buddy != nullptr) buddies.emplace_hint(buddies.end(), node, buddy);
     const auto had = job.buddies.find(node);
     // An outsider that was started again keeps its name but not its address.
@@ -69,7 +71,9 @@ NodeSet Members(const Job& job) {
 void DescribeJob(const Job& job, Node& node, v1::JobDirective& directive) {
   directive.mutable_generation()->set_job_id(job.id());
   directive.mutable_generation()->set_generation(job.announced.generation);
-  *directive.mutable_spec() = SpecOfGeneration(job);
+  *directive.mutable_spec() = job.announced_spec;
+  directive.set_restart_count(job.generation().restart_count());
+  if (job.record.has_profile_request()) *directive.mutable_profile() = job.record.profile_request();
   directive.set_command(job.announced.command);
   directive.set_oldest_usable_generation(job.announced.oldest_usable_generation);
   *directive.mutable_keep_snapshots_from() = job.announced.keep_snapshots_from;
@@ -105,7 +109,7 @@ v1::SavePoint KeepSnapshotsFrom(const Job& job) {
 
 void SyncMembers(State& state, Job& job) {
   if (std::exchange(job.members_stale, false)) {
-    SyncBuddies(state, job);
+    if (!job.runs_command()) SyncBuddies(state, job);
     NodeSet members = Members(job);
     for (Node* node : job.listed_on) {
       if (members.contains(node)) continue;
@@ -121,8 +125,10 @@ void SyncMembers(State& state, Job& job) {
                                .command = job.generation().command(),
                                .oldest_usable_generation = job.record.oldest_usable_generation(),
                                .settled_step = job.generation().settled_step(),
-                               .keep_snapshots_from = KeepSnapshotsFrom(job)};
+                               .keep_snapshots_from = KeepSnapshotsFrom(job),
+                               .profile_id = job.record.profile_request().id()};
   if (common == job.announced) return;
+  if (common.generation != job.announced.generation) job.announced_spec = SpecOfGeneration(job);
   job.announced = common;
   for (Node* node : job.listed_on) state.Redirect(*node);
 }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "coordinator/core/checkpoints.h"
+#include "coordinator/core/measures.h"
 #include "coordinator/core/views.h"
 #include "proto/layout.h"
 
@@ -32,6 +33,8 @@ void ReplaceGeneration(State& state, Job& job, GenerationRecord next, const std:
 v1::JobSpec SpecOfGeneration(const Job& job) {
   v1::JobSpec spec = job.record.spec();
   *spec.mutable_parallel() = job.generation().layout();
+  // The seats say the same in a size that does not grow with the job, and a rescue follows no pins.
+  if (spec.has_resources()) spec.mutable_resources()->clear_pins();
   return spec;
 }
 
@@ -42,13 +45,16 @@ void StartGeneration(State& state, Job& job, const Placement& placement, bool re
   next.set_command(rescue ? v1::COMMAND_STOP_TO_CHECKPOINT : v1::COMMAND_RUN);
   next.set_start_time(state.time);
   next.set_rescue(rescue);
+  next.set_restart_count(job.record.generations_run());
+  job.record.set_generations_run(next.restart_count() + 1);
   ReplaceGeneration(state, job, std::move(next), placement.seats);
   job.record.set_device(placement.device);
+  job.record.clear_unmeasured_incidents();
   job.vouched = true;
   state.decision.open_generations[job.id()] = job.generation().number();
 
-  std::string what = absl::StrCat("generation ", job.generation().number(), " with ", DescribeLayout(placement.layout),
-                                  " on ", DescribeNodes(job));
+  std::string what =
+      absl::StrCat("generation ", job.generation().number(), " with ", DescribeSize(job), " on ", DescribeNodes(job));
   if (rescue) {
     absl::StrAppend(&what, ", to save what the survivors hold");
   } else if (WorldSize(placement.layout) < WorldSize(job.record.spec().parallel())) {
@@ -68,6 +74,15 @@ void ResetAttempt(const State& state, Job& job) {
   job.probe.reset();
 }
 
+void GoBackTo(State& state, Job& job, const v1::SavePoint& restore) {
+  AddRestore(job.record, restore);
+  job.rows.RollBack(restore);
+  job.status().set_step(restore.step());
+  UncountStepsAfter(job, restore.step());
+  state.decision.changes.push_back({job.id(), RollBackRows{restore}});
+  state.Save(job);
+}
+
 void NoteRestore(State& state, Job& job, v1::RestoredFrom from, int64_t step) {
   job.generation().set_restored_from(from);
   job.generation().set_restored_step(step);
@@ -76,15 +91,11 @@ void NoteRestore(State& state, Job& job, v1::RestoredFrom from, int64_t step) {
   // A rescue that found nothing takes no step, so the rows that led up to the failure stay to be read.
   if (job.generation().rescue() && !from_memory && step < job.status().step()) return;
   if (from == v1::RESTORED_FROM_CHECKPOINT) NoteOrigin(state, job, step);
-  const v1::SavePoint restore = v1::MakeSavePoint(job.generation().number(), step);
-  AddRestore(job.record, restore);
-  job.rows.RollBack(restore);
+  GoBackTo(state, job, v1::MakeSavePoint(job.generation().number(), step));
   job.record.set_state_in_memory(true);
-  job.status().set_step(step);
   // Steps that came with the state are not this attempt's progress.
   Budgets& budgets = *job.record.mutable_budgets();
   if (budgets.failures_in_a_row() == 0) budgets.set_best_step(step);
-  state.decision.changes.push_back({job.id(), RollBackRows{restore}});
 }
 
 void EndGeneration(State& state, Job& job) {
@@ -113,6 +124,31 @@ void YieldTo(State& state, Job& job, int64_t generation) {
   job.vouched = false;
 }
 
+void OrderStop(State& state, Job& job, v1::Command command, const std::string& why) {
+  job.generation().set_command(command);
+  state.SetState(job, job.status().state(), absl::StrCat("stopping ", why));
+  state.Tell(job, v1::SEVERITY_INFO,
+             absl::StrCat(job.runs_command() ? "Stopping " : "Stopping at the next step boundary ", why));
+  state.Save(job);
+}
+
+void Wait(State& state, Job& job, const std::string& reason, bool worth_an_event) {
+  if (job.status().reason() == reason) return;
+  const bool first = job.status().state() == v1::JOB_STATE_PENDING || job.status().state() == v1::JOB_STATE_STARTING;
+  state.SetState(job, first ? v1::JOB_STATE_PENDING : v1::JOB_STATE_RECOVERING, reason);
+  if (worth_an_event) state.Tell(job, v1::SEVERITY_INFO, absl::StrCat("The job is ", reason));
+}
+
+bool HasUnsavedSteps(const Job& job) {
+  return job.record.state_in_memory() && job.status().step() > LastCheckpointStep(job);
+}
+
+void DisownMemory(Job& job) {
+  job.record.set_oldest_usable_generation(job.generation().number() + 1);
+  job.record.set_oldest_snapshot_generation(job.generation().number() + 1);
+  job.record.clear_state_in_memory();
+}
+
 void SetGoal(State& state, Job& job, v1::JobState goal, std::string_view reason) {
   job.record.set_goal(goal);
   job.record.set_goal_reason(reason);
@@ -123,7 +159,7 @@ void EndJob(State& state, Job& job) {
   const v1::JobState goal = job.record.goal();
   const int64_t saved = LastCheckpointStep(job);
   std::string reason = job.record.goal_reason();
-  if (goal != v1::JOB_STATE_COMPLETED && job.status().step() > saved) {
+  if (goal != v1::JOB_STATE_COMPLETED && !job.runs_command() && job.status().step() > saved) {
     absl::StrAppend(&reason, "; steps ", saved + 1, " to ", job.status().step(), " could not be saved");
   } else if (goal != v1::JOB_STATE_COMPLETED && saved > 0) {
     absl::StrAppend(&reason, "; step ", saved, " is saved");
@@ -140,6 +176,15 @@ void EndJob(State& state, Job& job) {
   job.record.clear_state_in_memory();
   job.record.clear_open_incidents();
   job.record.clear_broken_links();
+  job.record.clear_turn();
+  job.queued = false;
+  StopClock(state, job);
+  if (job.record.has_profile_request()) {
+    v1::Profile& profile = *job.status().mutable_profile() = v1::Profile();
+    profile.set_id(job.record.profile_request().id());
+    profile.set_error("the job ended before those steps were traced");
+    job.record.clear_profile_request();
+  }
   const char* word = goal == v1::JOB_STATE_COMPLETED ? "Completed"
                      : goal == v1::JOB_STATE_FAILED  ? "Failed"
                      : goal == v1::JOB_STATE_PAUSED  ? "Paused"

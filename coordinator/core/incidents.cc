@@ -14,6 +14,7 @@ namespace muster::coordinator {
 namespace {
 
 constexpr int kMostFruitlessAttempts = 3;
+constexpr double kSoundRunSeconds = 60;
 constexpr double kFirstBackoffSeconds = 0.1;
 constexpr int kFailuresToQuarantine = 3;
 // Both the time within which those failures must fall, and the time that the quarantine lasts.
@@ -39,13 +40,19 @@ void ChargeNode(State& state, Job& job, Node& node) {
   node.record.set_quarantined_until(state.time + kQuarantineSeconds);
 }
 
+// A script that reports no steps can show only that it outlived its start.
+bool MadeProgress(const State& state, const Job& job, const v1::Incident& incident) {
+  if (!job.runs_command() || job.rows.last_step() > 0) return incident.step() > job.record.budgets().best_step();
+  return job.generation().reached_running() && state.time - job.generation().running_time() >= kSoundRunSeconds;
+}
+
 // Returns why the job may not try again, or nothing.
 std::string ChargeJob(const State& state, Job& job, const v1::Incident& incident, bool ends_attempt) {
   Budgets& budgets = *job.record.mutable_budgets();
   const v1::RecoverySpec& limits = job.record.spec().recovery();
   const bool program_error = IsProgramError(incident.cause());
   if (ends_attempt) {
-    if (incident.step() > budgets.best_step()) {
+    if (MadeProgress(state, job, incident)) {
       budgets.set_best_step(incident.step());
       budgets.clear_failures_in_a_row();
       budgets.clear_fruitless_attempts();
@@ -69,7 +76,8 @@ std::string ChargeJob(const State& state, Job& job, const v1::Incident& incident
     return absl::StrCat("more machine losses than recovery.max_machine_losses (", limits.max_machine_losses(), ")");
   }
   if (budgets.fruitless_attempts() >= kMostFruitlessAttempts) {
-    return absl::StrCat(kMostFruitlessAttempts, " attempts in a row made no new step");
+    return absl::StrCat(kMostFruitlessAttempts, " attempts in a row ",
+                        job.runs_command() && job.rows.last_step() == 0 ? "ended within a minute" : "made no new step");
   }
   return "";
 }
@@ -154,10 +162,25 @@ void CloseIncidents(State& state, Job& job) {
     phases.set_restore_ms(std::max(0.0, state.time - connected) * 1000);
     incident.set_recovery_ms(phases.place_ms() + phases.connect_ms() + phases.restore_ms());
     incident.set_restored_from(generation.restored_from());
-    incident.set_steps_lost(std::max<int64_t>(0, incident.step() - generation.restored_step()));
+    if (!job.runs_command())
+      incident.set_steps_lost(std::max<int64_t>(0, incident.step() - generation.restored_step()));
     state.decision.changes.push_back({job.id(), record});
   }
+  if (job.runs_command()) {
+    *job.record.mutable_unmeasured_incidents() = job.record.open_incidents();
+    MeasureLostSteps(state, job);
+  }
   job.record.clear_open_incidents();
+}
+
+void MeasureLostSteps(State& state, Job& job) {
+  const auto& restores = job.record.restores();
+  if (restores.empty() || restores.rbegin()->generation() != job.generation().number()) return;
+  for (IncidentRecord& record : *job.record.mutable_unmeasured_incidents()) {
+    record.mutable_incident()->set_steps_lost(
+        std::max<int64_t>(0, record.incident().step() - restores.rbegin()->step()));
+    state.decision.changes.push_back({job.id(), record});
+  }
 }
 
 void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankReport& report) {
@@ -192,11 +215,7 @@ void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankRep
   if (latest && (cause == v1::CAUSE_ENGINE_KILLED || cause == v1::CAUSE_ENGINE_CRASHED)) {
     job.generation().mutable_seats(report.rank())->set_stateless(true);
   }
-  if (drift) {
-    job.record.set_oldest_usable_generation(job.generation().number() + 1);
-    job.record.set_oldest_snapshot_generation(job.generation().number() + 1);
-    job.record.clear_state_in_memory();
-  }
+  if (drift) DisownMemory(job);
   OpenIncident(state, job, std::move(incident), failure.kind() == v1::FAILURE_KIND_FATAL);
 }
 

@@ -13,6 +13,8 @@ v1::Incident MakeIncident(const Job& job, v1::Cause cause, int rank, std::string
 void OpenIncident(State& state, Job& job, v1::Incident incident, bool fatal = false);
 // Gives each open incident its outcome, now that every rank has its state.
 void CloseIncidents(State& state, Job& job);
+// Gives a `command` job's latest incidents their cost, if the current generation has reported a step.
+void MeasureLostSteps(State& state, Job& job);
 
 // Acts on a rank's own report of a failure, in the current generation or an earlier one.
 void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankReport& report);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -12,7 +13,9 @@
 #include "coordinator/core/detection.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/incidents.h"
+#include "coordinator/core/measures.h"
 #include "coordinator/core/placement.h"
+#include "coordinator/core/scheduler.h"
 
 namespace muster::coordinator {
 namespace {
@@ -30,10 +33,6 @@ Node* DepartingNode(const Job& job) {
   return found == job.ranks_on.end() ? nullptr : found->first;
 }
 
-bool HasUnsavedSteps(const Job& job) {
-  return job.record.state_in_memory() && job.status().step() > LastCheckpointStep(job);
-}
-
 bool StorageKeepsFailing(const State& state, const Job& job) {
   return job.failing_since && state.now - *job.failing_since > job.timeout();
 }
@@ -48,27 +47,35 @@ std::string DescribeRestore(const GenerationRecord& generation) {
     case v1::RESTORED_FROM_CHECKPOINT:
       return absl::StrCat("the checkpoint of step ", step);
     default:
-      return "the start";
+      return step > 0 ? absl::StrCat("step ", step, " of the run that it was forked from") : "the start";
   }
+}
+
+std::string DescribeRunning(const State& state, const Job& job) {
+  const GenerationRecord& generation = job.generation();
+  if (job.record.open_incidents().empty()) {
+    if (job.runs_command()) return "Every rank has started";
+    return absl::StrCat(generation.rescue() ? "Restored from " : "Running from ", DescribeRestore(generation));
+  }
+  const v1::Incident& first = job.record.open_incidents(0).incident();
+  const double ms = (state.time - first.time()) * 1000;
+  if (job.runs_command()) return absl::StrFormat("Restarted every rank in %.0f ms", ms);
+  return absl::StrFormat("Recovered in %.0f ms from %s; %s lost", ms, DescribeRestore(generation),
+                         Count(std::max<int64_t>(0, first.step() - generation.restored_step()), "step"));
 }
 
 void BecomeRunning(State& state, Job& job) {
   GenerationRecord& generation = job.generation();
   generation.set_reached_running(true);
+  generation.set_running_time(state.time);
   for (Seat& seat : *generation.mutable_seats()) seat.clear_kill_pid();
   job.record.set_oldest_usable_generation(generation.number());
   job.collective_failed = false;
   job.attempt.window_step = generation.restored_step();
   job.attempt.window_start = state.now;
-  std::string message =
-      absl::StrCat(generation.rescue() ? "Restored from " : "Running from ", DescribeRestore(generation));
-  if (!job.record.open_incidents().empty()) {
-    const v1::Incident& first = job.record.open_incidents(0).incident();
-    message = absl::StrFormat("Recovered in %.0f ms from %s; %s lost", (state.time - first.time()) * 1000,
-                              DescribeRestore(generation),
-                              Count(std::max<int64_t>(0, first.step() - generation.restored_step()), "step"));
-  }
-  state.Tell(job, v1::SEVERITY_INFO, message);
+  StartClock(state, job);
+  state.schedule_stale = true;
+  state.Tell(job, v1::SEVERITY_INFO, DescribeRunning(state, job));
   CloseIncidents(state, job);
   if (!generation.rescue()) {
     job.record.clear_rescue_tried();
@@ -97,30 +104,8 @@ void FollowPhases(State& state, Job& job) {
   if (!job.generation().reached_running() && RanksBetween(job, v1::PHASE_STEPPING, v1::PHASE_FINISHED) == world) {
     BecomeRunning(state, job);
   }
-  if (!job.generation().has_stopped_step() && RanksBetween(job, v1::PHASE_STOPPED, v1::PHASE_FINISHED) == world) {
-    NoteStop(state, job);
-  }
-}
-
-void OrderStop(State& state, Job& job, v1::Command command, const std::string& why) {
-  job.generation().set_command(command);
-  state.SetState(job, job.status().state(), absl::StrCat("stopping ", why));
-  state.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Stopping at the next step boundary ", why));
-  state.Save(job);
-}
-
-void ConsiderResize(State& state, Job& job) {
-  const v1::ParallelSpec& current = job.generation().layout();
-  std::string reason;
-  if (!SameLayout(current, job.record.spec().parallel())) {
-    const std::optional<v1::ParallelSpec> layout = LayoutThatFits(state, job, Purpose::kGrow);
-    if (layout && !SameLayout(*layout, current)) {
-      return OrderStop(state, job, v1::COMMAND_STOP_TO_MEMORY, absl::StrCat("to move to ", DescribeLayout(*layout)));
-    }
-    reason = absl::StrCat("running with ", DescribeLayout(current), " until there are slots for ",
-                          DescribeLayout(job.record.spec().parallel()));
-  }
-  state.SetState(job, v1::JOB_STATE_RUNNING, reason);
+  if (job.runs_command() || job.generation().has_stopped_step()) return;
+  if (RanksBetween(job, v1::PHASE_STOPPED, v1::PHASE_FINISHED) == world) NoteStop(state, job);
 }
 
 void ChooseCommand(State& state, Job& job) {
@@ -129,16 +114,20 @@ void ChooseCommand(State& state, Job& job) {
   // follows it instead.
   if (generation.command() != v1::COMMAND_RUN || generation.finished()) return;
   const Node* departing = DepartingNode(job);
-  if (job.has_goal() || departing != nullptr) {
-    // Ranks that are still starting, and hold nothing new, need not finish starting.
-    if (job.vouched && generation.restored_from() == v1::RESTORED_FROM_UNSPECIFIED && !HasUnsavedSteps(job)) {
-      return EndGeneration(state, job);
-    }
+  if (!job.has_goal() && !job.making_way() && departing == nullptr) return;
+  const std::string aim = job.has_goal()     ? ""
+                          : job.making_way() ? absl::StrCat("make way for ", job.record.turn().preempted_by())
+                                             : absl::StrCat("leave node ", departing->name());
+  if (job.runs_command()) {
     return OrderStop(state, job, v1::COMMAND_STOP_TO_CHECKPOINT,
-                     job.has_goal() ? "to save a checkpoint"
-                                    : absl::StrCat("to save a checkpoint and leave node ", departing->name()));
+                     aim.empty() ? "its ranks" : absl::StrCat("its ranks to ", aim));
   }
-  if (generation.reached_running()) ConsiderResize(state, job);
+  // Ranks that are still starting, and hold nothing new, need not finish starting.
+  if (job.vouched && generation.restored_from() == v1::RESTORED_FROM_UNSPECIFIED && !HasUnsavedSteps(job)) {
+    return EndGeneration(state, job);
+  }
+  OrderStop(state, job, v1::COMMAND_STOP_TO_CHECKPOINT,
+            absl::StrCat("to save a checkpoint", aim.empty() ? "" : " and ", aim));
 }
 
 void BeginClosing(State& state, Job& job) {
@@ -187,18 +176,26 @@ void FinishStop(State& state, Job& job) {
   if (!marking) EndGeneration(state, job);
 }
 
+// A `command` job has nothing to save, so its generation is over once its processes are.
+void FollowExits(State& state, Job& job) {
+  const int world = job.generation().seats_size();
+  if (job.attempt.in_phase[v1::PHASE_FINISHED] == world) {
+    job.generation().set_stopped_step(0);
+    job.generation().set_finished(true);
+    SetGoal(state, job, v1::JOB_STATE_COMPLETED, "every rank exited with status 0");
+    BeginClosing(state, job);
+  } else if (job.generation().command() != v1::COMMAND_RUN &&
+             RanksBetween(job, v1::PHASE_STOPPED, v1::PHASE_FAILED) == world) {
+    EndGeneration(state, job);
+  }
+}
+
 void SteerGeneration(State& state, Job& job) {
   FollowPhases(state, job);
   ChooseCommand(state, job);
+  if (job.runs_command()) return FollowExits(state, job);
   if (job.generation_open() && job.generation().has_stopped_step()) FinishStop(state, job);
   if (job.generation_open() && job.generation().rescue() && StorageKeepsFailing(state, job)) EndGeneration(state, job);
-}
-
-void Wait(State& state, Job& job, const std::string& reason, bool worth_an_event) {
-  if (job.status().reason() == reason) return;
-  const bool first = job.status().state() == v1::JOB_STATE_PENDING || job.status().state() == v1::JOB_STATE_STARTING;
-  state.SetState(job, first ? v1::JOB_STATE_PENDING : v1::JOB_STATE_RECOVERING, reason);
-  if (worth_an_event) state.Tell(job, v1::SEVERITY_INFO, absl::StrCat("The job is ", reason));
 }
 
 bool AnyNodeLives(const State& state) {
@@ -210,14 +207,14 @@ bool MayIssue(State& state, Job& job) {
   if (job.vouched) return true;
   if (state.now < job.doubt_until) {
     Wait(state, job, "waiting for workers to report to the restarted coordinator", true);
-  } else if (!job.surveyed && !AnyNodeLives(state)) {
+  } else if (job.needs_survey() && !AnyNodeLives(state)) {
     Wait(state, job, absl::StrCat("waiting for a worker: it ", ExplainShortage(state, job)), true);
-  } else if (!job.surveyed) {
+  } else if (job.needs_survey()) {
     const std::vector<std::string> errors = StorageErrors(job);
     Wait(state, job,
          errors.empty() ? absl::StrCat("looking for checkpoints in ", job.status().output_dir()) : errors[0], false);
   }
-  return job.surveyed && state.now >= job.doubt_until;
+  return !job.needs_survey() && state.now >= job.doubt_until;
 }
 
 // Returns false if there is nothing to save, or no way to.
@@ -233,20 +230,18 @@ bool TryRescue(State& state, Job& job) {
 }
 
 void FindNextGeneration(State& state, Job& job) {
-  if ((job.has_goal() || DepartingNode(job) != nullptr) && TryRescue(state, job)) return;
+  if ((job.has_goal() || job.making_way() || DepartingNode(job) != nullptr) && TryRescue(state, job)) return;
   if (job.has_goal()) return BeginClosing(state, job);
   while (Node* node = DepartingNode(job)) state.Vacate(job, *node);
   if (!MayIssue(state, job)) return;
+  if (job.making_way()) FinishMakingWay(state, job);
   if (state.now < job.backoff_until) {
     return Wait(
         state, job,
         absl::StrCat("backing off after ", Count(job.record.budgets().failures_in_a_row(), "failure"), " in a row"),
         false);
   }
-  if (const std::optional<Placement> placement = Place(state, job, Purpose::kRun)) {
-    return StartGeneration(state, job, *placement, /*rescue=*/false);
-  }
-  Wait(state, job, absl::StrCat("waiting for slots: it ", ExplainShortage(state, job)), true);
+  job.queued = true;
 }
 
 void Close(State& state, Job& job) {
@@ -266,6 +261,7 @@ void Close(State& state, Job& job) {
 }  // namespace
 
 void Advance(State& state, Job& job) {
+  const bool was_queued = std::exchange(job.queued, false);
   if (job.live() && !job.record.closing()) {
     BlameClosedStreams(state, job);
     if (job.generation_open()) SteerGeneration(state, job);
@@ -274,6 +270,7 @@ void Advance(State& state, Job& job) {
   if (job.live()) Prune(state, job);
   SyncChores(state, job);
   if (job.record.closing()) Close(state, job);
+  state.schedule_stale |= job.queued != was_queued;
 }
 
 }  // namespace muster::coordinator

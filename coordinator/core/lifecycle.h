@@ -4,7 +4,7 @@
 
 namespace muster::coordinator {
 
-// Takes the job as far as what is known allows: it places it, stops it, saves it or ends it. Harmless to repeat.
+// Takes the job as far as what is known allows: it queues it, stops it, saves it or ends it. Harmless to repeat.
 void Advance(State& state, Job& job);
 
 }  // namespace muster::coordinator

@@ -3,33 +3,49 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <string_view>
 #include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/core/seating.h"
 #include "proto/job/check.h"
 #include "proto/layout.h"
 
 namespace muster::coordinator {
 namespace {
 
-// A node that may take ranks of the job.
-struct Host {
-  Node* node = nullptr;
-  bool quarantined = false;
-  // The job's own slots come last, and slots are taken from the back.
-  std::vector<int> slots;
-  int ranks = 0;
-  int ranks_of_stage = 0;
-};
+bool IsPinned(const Job& job) { return !job.record.spec().resources().pins().empty(); }
 
-v1::Device DeviceFor(const State& state, const Job& job) {
+// One that the job asks for and the node lacks, as KEY=VALUE, or nothing.
+std::string MissingLabel(const Job& job, const Node& node) {
+  const auto& labels = node.record.info().labels();
+  std::string first;
+  for (const auto& [key, value] : job.record.spec().resources().labels()) {
+    if (const auto found = labels.find(key); found != labels.end() && found->second == value) continue;
+    if (std::string label = absl::StrCat(key, "=", value); first.empty() || label < first) first = std::move(label);
+  }
+  return first;
+}
+
+// The live nodes that the job's labels and pins allow.
+std::vector<Node*> AllowedNodes(State& state, const Job& job) {
+  std::set<std::string_view> pinned;
+  for (const v1::Pin& pin : job.record.spec().resources().pins()) pinned.insert(pin.host());
+  std::vector<Node*> allowed;
+  for (auto& [name, node] : state.nodes) {
+    if (node.lost() || !MissingLabel(job, node).empty()) continue;
+    if (pinned.empty() || pinned.contains(name) || pinned.contains(AddressHost(node))) allowed.push_back(&node);
+  }
+  return allowed;
+}
+
+v1::Device DeviceFor(State& state, const Job& job) {
   if (job.record.device() != v1::DEVICE_UNSPECIFIED) return job.record.device();
   const v1::Device asked = job.record.spec().resources().device();
   if (asked == v1::DEVICE_CPU || asked == v1::DEVICE_CUDA) return asked;
-  const bool any_gpu = std::ranges::any_of(state.nodes, [](const auto& entry) {
-    return !entry.second.lost() && entry.second.record.info().device() == v1::DEVICE_CUDA;
-  });
+  const bool any_gpu = std::ranges::any_of(
+      AllowedNodes(state, job), [](const Node* node) { return node->record.info().device() == v1::DEVICE_CUDA; });
   return any_gpu ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
 }
 
@@ -59,20 +75,32 @@ void KeepApart(const Job& job, std::vector<Host>& hosts) {
   }
 }
 
-std::vector<Host> FindHosts(State& state, const Job& job, Purpose purpose) {
+bool GivesNewSlots(const Host& host, const Job& job, Purpose purpose) {
+  const Node& node = *host.node;
+  if (!node.reachable() || node.departing() || node.record.cordoned()) return false;
+  // A rescue has a layout of its own, which no pin describes, so it stays off devices that were not the job's.
+  if (purpose == Purpose::kRescue) return !IsPinned(job) || job.ranks_on.empty();
+  return !(host.quarantined && purpose == Purpose::kGrow);
+}
+
+std::vector<Host> FindHosts(State& state, const Job& job, Purpose purpose, const JobSet& displaced = {}) {
   const v1::Device device = DeviceFor(state, job);
   std::vector<Host> hosts;
-  for (auto& [name, node] : state.nodes) {
-    if (node.lost() || !HasDevice(node, device) || (node.departing() && purpose != Purpose::kRescue)) continue;
-    Host host{.node = &node, .quarantined = state.Quarantined(node)};
-    const bool takes_more = node.reachable() && !node.departing() && !(host.quarantined && purpose == Purpose::kGrow);
-    const auto add_slots_of = [&](const Job* owner) {
-      for (int slot = static_cast<int>(node.owners.size()) - 1; slot >= 0; --slot) {
-        if (node.owners[slot] == owner) host.slots.push_back(slot);
+  for (Node* node : AllowedNodes(state, job)) {
+    if (!HasDevice(*node, device) || (node->departing() && purpose != Purpose::kRescue)) continue;
+    Host host{.node = node, .quarantined = state.Quarantined(*node)};
+    const auto add_slots = [&](const auto& wanted) {
+      for (int slot = static_cast<int>(node->owners.size()) - 1; slot >= 0; --slot) {
+        if (wanted(slot, node->owners[slot])) host.slots.push_back(slot);
       }
     };
-    if (takes_more) add_slots_of(nullptr);
-    add_slots_of(&job);
+    if (GivesNewSlots(host, job, purpose)) {
+      add_slots([&](int slot, Job* owner) {
+        const bool free = owner == nullptr || (owner != &job && displaced.contains(owner));
+        return free && (purpose == Purpose::kRescue || !node->promised.contains(slot));
+      });
+    }
+    add_slots([&](int, const Job* owner) { return owner == &job; });
     if (!host.slots.empty()) hosts.push_back(std::move(host));
   }
   KeepApart(job, hosts);
@@ -87,7 +115,9 @@ int Capacity(const std::vector<Host>& hosts) {
 
 std::optional<v1::ParallelSpec> Shrink(const Job& job, const v1::ParallelSpec& layout, int min_data, int capacity) {
   if (WorldSize(layout) <= capacity) return layout;
+  if (min_data * layout.tensor() * layout.pipeline() > capacity) return std::nullopt;
   v1::JobSpec spec = job.record.spec();
+  spec.mutable_resources()->clear_pins();
   for (int data = capacity / (layout.tensor() * layout.pipeline()); data >= min_data; --data) {
     *spec.mutable_parallel() = WithDataDegree(layout, data);
     if (CheckJob(spec).ok()) return spec.parallel();
@@ -108,144 +138,102 @@ std::optional<v1::ParallelSpec> ChooseLayout(const Job& job, Purpose purpose, in
   return Shrink(job, current, LeastData(current), capacity);
 }
 
-// Hands out slots one tensor group at a time.
-class Seating {
+// Why a node gives the job fewer slots than it has, or not that slot, or nothing.
+std::string Hindrance(const Node& node, const Job& job, v1::Device device, std::optional<int> only_slot = {}) {
+  if (node.lost()) return "is gone";
+  if (!HasDevice(node, device)) return "has another kind of device";
+  if (const std::string label = MissingLabel(job, node); !label.empty()) return absl::StrCat("lacks the label ", label);
+  if (only_slot && *only_slot >= node.owners.size()) return absl::StrCat("has no slot ", *only_slot);
+  if (node.leaving) return "is leaving";
+  if (node.record.drained()) return "is drained";
+  if (node.record.cordoned()) return "is cordoned";
+  if (!node.reachable() && node.seen) return "is not in touch";
+  for (int slot = 0; slot < node.owners.size(); ++slot) {
+    const Job* owner = node.owners[slot];
+    if (owner == nullptr || owner == &job || only_slot.value_or(slot) != slot) continue;
+    return absl::StrCat("runs ", owner->id(), only_slot ? absl::StrCat(" on slot ", slot) : "");
+  }
+  return node.promised.empty() ? "" : "keeps slots for a job that goes first";
+}
+
+// The first few reasons, each once, and a count of the rest.
+class Details {
  public:
-  Seating(std::vector<Host> hosts, const v1::ParallelSpec& layout)
-      : hosts_(std::move(hosts)), layout_(layout), seats_(WorldSize(layout)), host_of_(seats_.size()) {
-    for (Host& host : hosts_) by_name_[host.node->name()] = &host;
+  void Add(const std::string& detail) {
+    if (seen_.insert(detail).second && seen_.size() <= kMost) absl::StrAppend(&text_, "; ", detail);
   }
-
-  // Gives each new group the slots of an old one: that in the same place, else one of the same stage, else any.
-  void KeepSurvivors(const GenerationRecord& old) {
-    const int tensor = layout_.tensor();
-    if (old.layout().tensor() != tensor) return;
-    std::map<std::pair<int, int>, int> old_groups;
-    for (int rank = 0; rank < old.seats_size(); ++rank) {
-      const RankPlace place = PlaceOf(old.layout(), rank);
-      if (Keeps(old.seats(rank))) old_groups[{place.stage, place.dp}] = rank - place.tp;
-    }
-    std::set<int> settled;
-    for (int pass = 0; pass < 3; ++pass) {
-      for (int first = 0; first < seats_.size(); first += tensor) {
-        if (settled.contains(first)) continue;
-        const RankPlace place = PlaceOf(layout_, first);
-        const auto match = pass == 0   ? old_groups.find({place.stage, place.dp})
-                           : pass == 1 ? old_groups.lower_bound({place.stage, 0})
-                                       : old_groups.begin();
-        if (match == old_groups.end() || (pass == 1 && match->first.first != place.stage)) continue;
-        for (int tp = 0; tp < tensor; ++tp) {
-          const Seat& seat = old.seats(match->second + tp);
-          if (!Keeps(seat)) continue;
-          Take(first + tp, *by_name_.at(seat.node()), seat.slot());
-          seats_[first + tp].set_kill_pid(seat.kill_pid());
-        }
-        settled.insert(first);
-        old_groups.erase(match);
-      }
-    }
-  }
-
-  std::vector<Seat> FillTheRest() {
-    const int stage_size = layout_.data() * layout_.tensor();
-    for (int stage_start = 0; stage_start < seats_.size(); stage_start += stage_size) {
-      for (Host& host : hosts_) host.ranks_of_stage = 0;
-      for (int rank = stage_start; rank < stage_start + stage_size; ++rank) {
-        if (host_of_[rank] != nullptr) ++host_of_[rank]->ranks_of_stage;
-      }
-      for (int first = stage_start; first < stage_start + stage_size; first += layout_.tensor()) FillGroup(first);
-    }
-    return std::move(seats_);
+  std::string Text() const {
+    return seen_.size() > kMost ? absl::StrCat(text_, "; and ", seen_.size() - kMost, " more") : text_;
   }
 
  private:
-  bool Keeps(const Seat& seat) const {
-    const auto host = by_name_.find(seat.node());
-    return host != by_name_.end() && !(seat.stateless() && host->second->quarantined);
-  }
-
-  void Take(int rank, Host& host, int slot) {
-    std::erase(host.slots, slot);
-    ++host.ranks;
-    ++host.ranks_of_stage;
-    host_of_[rank] = &host;
-    seats_[rank].set_node(host.node->name());
-    seats_[rank].set_slot(slot);
-  }
-
-  void FillGroup(int first) {
-    std::vector<int> open;
-    const Host* mate = nullptr;
-    for (int rank = first + layout_.tensor() - 1; rank >= first; --rank) {
-      if (host_of_[rank] == nullptr) {
-        open.push_back(rank);
-      } else {
-        mate = host_of_[rank];
-      }
-    }
-    while (!open.empty()) {
-      Host& host = *std::ranges::min_element(hosts_, {}, [&](const Host& candidate) {
-        const size_t left_out = open.size() - std::min(open.size(), candidate.slots.size());
-        return std::tuple(candidate.slots.empty(), candidate.quarantined, &candidate != mate, left_out,
-                          candidate.ranks_of_stage, candidate.ranks);
-      });
-      for (; !open.empty() && !host.slots.empty(); open.pop_back()) Take(open.back(), host, host.slots.back());
-    }
-  }
-
-  std::vector<Host> hosts_;
-  std::map<std::string, Host*> by_name_;
-  const v1::ParallelSpec& layout_;
-  std::vector<Seat> seats_;
-  std::vector<Host*> host_of_;
+  static constexpr size_t kMost = 4;
+  std::set<std::string> seen_;
+  std::string text_;
 };
 
-// Why a node gives the job fewer slots than it has, or nothing.
-std::string Hindrance(const Node& node, const Job& job, v1::Device device) {
-  if (node.lost()) return "is gone";
-  if (!HasDevice(node, device)) return "has another kind of device";
-  if (node.leaving) return "is leaving";
-  if (node.record.drained()) return "is drained";
-  if (!node.reachable() && node.seen) return "is not in touch";
-  for (const Job* owner : node.owners) {
-    if (owner != nullptr && owner != &job) return absl::StrCat("runs ", owner->id());
+// Returns how many pins can be met.
+int ExplainPins(State& state, const Job& job, v1::Device device, Details& details) {
+  std::map<std::string_view, const Node*> named;
+  for (const auto& [name, node] : state.nodes) {
+    const Node*& known = named[AddressHost(node)];
+    if (known == nullptr || known->lost()) known = &node;
   }
-  return "";
+  for (const auto& [name, node] : state.nodes) named[name] = &node;
+  const std::vector<Seat> seats = SeatPinned(job, FindHosts(state, job, Purpose::kRun));
+  int met = 0;
+  for (int rank = 0; rank < seats.size(); ++rank) {
+    const v1::Pin& pin = job.record.spec().resources().pins(rank);
+    if (!seats[rank].node().empty()) {
+      ++met;
+    } else if (const Node* node = named[pin.host()]) {
+      const std::string why = Hindrance(*node, job, device, pin.has_slot() ? std::optional(pin.slot()) : std::nullopt);
+      details.Add(
+          absl::StrCat("node ", node->name(), " ", why.empty() ? "cannot take all ranks that are pinned to it" : why));
+    } else {
+      details.Add(absl::StrCat("no node has the name or address ", pin.host()));
+    }
+  }
+  return met;
 }
 
 }  // namespace
 
-std::optional<v1::ParallelSpec> LayoutThatFits(State& state, const Job& job, Purpose purpose) {
-  return ChooseLayout(job, purpose, Capacity(FindHosts(state, job, purpose)));
+std::optional<v1::ParallelSpec> LayoutThatFits(State& state, const Job& job, Purpose purpose, const JobSet& displaced) {
+  if (!IsPinned(job)) return ChooseLayout(job, purpose, Capacity(FindHosts(state, job, purpose, displaced)));
+  const std::optional<Placement> placement = Place(state, job, purpose, displaced);
+  return placement ? std::optional(placement->layout) : std::nullopt;
 }
 
-std::optional<Placement> Place(State& state, const Job& job, Purpose purpose) {
-  std::vector<Host> hosts = FindHosts(state, job, purpose);
+std::optional<Placement> Place(State& state, const Job& job, Purpose purpose, const JobSet& displaced) {
+  std::vector<Host> hosts = FindHosts(state, job, purpose, displaced);
   const std::optional<v1::ParallelSpec> layout = ChooseLayout(job, purpose, Capacity(hosts));
   if (!layout) return std::nullopt;
-  Seating seating(std::move(hosts), *layout);
-  seating.KeepSurvivors(job.generation());
-  return Placement{.device = DeviceFor(state, job), .layout = *layout, .seats = seating.FillTheRest()};
+  std::vector<Seat> seats = IsPinned(job) && purpose != Purpose::kRescue ? SeatPinned(job, std::move(hosts))
+                                                                         : SeatFreely(job, std::move(hosts), *layout);
+  if (std::ranges::any_of(seats, [](const Seat& seat) { return seat.node().empty(); })) return std::nullopt;
+  return Placement{.device = DeviceFor(state, job), .layout = *layout, .seats = std::move(seats)};
 }
 
 std::string ExplainShortage(State& state, const Job& job) {
-  constexpr int kMostDetails = 4;
   const v1::ParallelSpec& asked = job.record.spec().parallel();
   const v1::Device device = DeviceFor(state, job);
   const int needed = LeastData(asked) * asked.tensor() * asked.pipeline();
-  std::string text = absl::StrCat("needs ", needed < WorldSize(asked) ? "at least " : "",
-                                  Count(needed, device == v1::DEVICE_CUDA ? "GPU slot" : "CPU slot"), " and can have ",
-                                  Capacity(FindHosts(state, job, Purpose::kRun)));
-  int details = 0;
+  Details details;
   for (const Link& link : job.record.broken_links()) {
-    if (++details <= kMostDetails) absl::StrAppend(&text, "; node ", link.from(), " cannot reach node ", link.to());
+    details.Add(absl::StrCat("node ", link.from(), " cannot reach node ", link.to()));
+  }
+  if (IsPinned(job)) {
+    const int met = ExplainPins(state, job, device, details);
+    return absl::StrCat("needs ", Count(needed, "pinned slot"), " and can have ", met, details.Text());
   }
   for (const auto& [name, node] : state.nodes) {
-    const std::string hindrance = Hindrance(node, job, device);
-    if (!hindrance.empty() && ++details <= kMostDetails) absl::StrAppend(&text, "; node ", name, " ", hindrance);
+    if (const std::string why = Hindrance(node, job, device); !why.empty())
+      details.Add(absl::StrCat("node ", name, " ", why));
   }
-  if (details > kMostDetails) absl::StrAppend(&text, "; and ", details - kMostDetails, " more");
-  return text;
+  return absl::StrCat("needs ", needed < WorldSize(asked) ? "at least " : "",
+                      Count(needed, device == v1::DEVICE_CUDA ? "GPU slot" : "CPU slot"), " and can have ",
+                      Capacity(FindHosts(state, job, Purpose::kRun)), details.Text());
 }
 
 bool SameLayout(const v1::ParallelSpec& a, const v1::ParallelSpec& b) {

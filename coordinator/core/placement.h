@@ -1,4 +1,4 @@
-// Which layout fits the slots there are, and which slot each of its ranks gets.
+// Which layout fits the slots there are, and on which nodes.
 #pragma once
 
 #include <optional>
@@ -25,9 +25,10 @@ struct Placement {
 };
 
 // The layout that Place would choose.
-std::optional<v1::ParallelSpec> LayoutThatFits(State& state, const Job& job, Purpose purpose);
-// All ranks or none.
-std::optional<Placement> Place(State& state, const Job& job, Purpose purpose);
+std::optional<v1::ParallelSpec> LayoutThatFits(State& state, const Job& job, Purpose purpose,
+                                               const JobSet& displaced = {});
+// All ranks or none. The slots of `displaced` count as free.
+std::optional<Placement> Place(State& state, const Job& job, Purpose purpose, const JobSet& displaced = {});
 // Such as "needs 4 CPU slots and can have 2; node b is lost".
 std::string ExplainShortage(State& state, const Job& job);
 

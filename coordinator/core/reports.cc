@@ -8,8 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/chores.h"
+#include "coordinator/core/command_jobs.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/incidents.h"
+#include "coordinator/core/measures.h"
 
 namespace muster::coordinator {
 namespace {
@@ -61,7 +63,7 @@ Node* Admit(State& state, StreamId stream, const v1::NodeInfo& info) {
   node.acknowledged_row = 0;
   state.streams[stream] = &node;
   state.Redirect(node);
-  state.ClusterChanged();
+  state.ContactChanged();
   return &node;
 }
 
@@ -95,13 +97,16 @@ void CheckGenerations(State& state, Node& node, const v1::NodeReport& report, bo
 void AdoptSeat(State& state, Job& job, Node& node, const v1::RankReport& report) {
   const int slot = report.slot();
   if (slot < 0 || slot >= node.owners.size() || node.owners[slot] != nullptr || report.rank() >= kMostSlots) return;
-  std::vector<Seat> seats(job.generation().seats().begin(), job.generation().seats().end());
-  seats.resize(std::max<size_t>(seats.size(), report.rank() + 1));
-  if (!seats[report.rank()].node().empty()) return;
-  seats[report.rank()].set_node(node.name());
-  seats[report.rank()].set_slot(slot);
-  state.SetSeats(job, seats);
-  ResetAttempt(state, job);
+  while (job.generation().seats_size() <= report.rank()) {
+    job.generation().add_seats();
+    job.attempt.ranks.emplace_back();
+    ++job.attempt.in_phase[v1::PHASE_UNSPECIFIED];
+  }
+  Seat& seat = *job.generation().mutable_seats(report.rank());
+  if (!seat.node().empty()) return;
+  seat.set_node(node.name());
+  seat.set_slot(slot);
+  state.Occupy(job, report.rank());
 }
 
 bool Holds(const Job& job, const Node& node, int rank) {
@@ -116,27 +121,47 @@ void NoteLateStep(Job& job, const v1::SavePoint& point) {
   }
 }
 
+void NoteProfile(State& state, Job& job, const v1::Profile& profile) {
+  const v1::Profile& known = job.status().profile();
+  // The job file's range has the id 0, whenever it comes.
+  const bool is_new = profile.id() == 0 ? profile.path() != known.path() || profile.error() != known.error()
+                                        : profile.id() > known.id();
+  if (!is_new) return;
+  *job.status().mutable_profile() = profile;
+  if (profile.id() >= job.record.profile_request().id()) job.record.clear_profile_request();
+  state.Save(job);
+  if (profile.error().empty()) {
+    state.Tell(
+        job, v1::SEVERITY_INFO,
+        absl::StrCat("Traced steps ", profile.first_step(), " to ", profile.last_step(), " into ", profile.path()));
+  } else {
+    state.Tell(job, v1::SEVERITY_WARNING, absl::StrCat("Could not trace its steps: ", profile.error()));
+  }
+}
+
 void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
   Attempt& attempt = job.attempt;
   v1::RankReport& known = attempt.ranks[report.rank()].report;
   if (report.phase() != known.phase() || report.progress() != known.progress() || report.step() != known.step()) {
+    if (known.progress() > 0)
+      attempt.longest_silence = std::max(attempt.longest_silence, state.now - attempt.last_progress);
     attempt.last_progress = state.now;
   }
   if (report.phase() != known.phase()) {
     if (!job.vouched && report.phase() == v1::PHASE_STEPPING) attempt.first_seen_step = report.step();
-    --attempt.in_phase[known.phase()];
     ++attempt.in_phase[report.phase()];
-    state.to_advance.insert(&job);
+    // Every decision waits for all ranks to have left some phase, so the others' reports need not cost a look at the
+    // job.
+    if (--attempt.in_phase[known.phase()] == 0) state.to_advance.insert(&job);
     if (attempt.in_phase[v1::PHASE_UNSPECIFIED] == 0 && !job.generation().foreign()) job.vouched = true;
   }
-  attempt.stepping_seconds += report.stepping_seconds() - known.stepping_seconds();
-  attempt.protection_seconds += report.protection_seconds() - known.protection_seconds();
+  if (report.rank() == 0 && report.has_profile()) NoteProfile(state, job, report.profile());
+  CountRankTimes(job, attempt.ranks[report.rank()], report);
   known = report;
 
   v1::Job& status = job.status();
-  if (attempt.stepping_seconds > 0) status.set_protection_cost(attempt.protection_seconds / attempt.stepping_seconds);
   if (report.total_steps() > 0) status.set_total_steps(report.total_steps());
-  if (report.restored_from() == v1::RESTORED_FROM_UNSPECIFIED || !job.generation_open()) return;
+  if (report.restored_from() == v1::RESTORED_FROM_UNSPECIFIED || !job.generation_open() || job.runs_command()) return;
   if (job.generation().restored_from() == v1::RESTORED_FROM_UNSPECIFIED) {
     NoteRestore(state, job, report.restored_from(), report.restored_step());
   }
@@ -166,6 +191,7 @@ void TakeFailure(State& state, Node& node, const v1::RankReport& report) {
   Job* job = state.FindJob(report.generation().job_id());
   if (job == nullptr || !job->live() || !job->ranks_on.contains(&node)) return;
   if (report.generation().generation() == job->generation().number() && !Holds(*job, node, report.rank())) return;
+  if (job->runs_command()) return NoteCommandFailure(state, *job, node, report);
   NoteRankFailure(state, *job, node, report);
 }
 
@@ -174,10 +200,12 @@ void TakeRow(State& state, const v1::StepRow& row) {
   const v1::SavePoint point = v1::MakeSavePoint(row.generation().generation(), row.metrics().step());
   if (job == nullptr || job->status().state() == v1::JOB_STATE_COMPLETED || point.step() < 1) return;
   NoteLateStep(*job, point);
+  if (job->runs_command()) FollowCommandRow(state, *job, point);
   const int64_t last = job->rows.last_step();
   if (!InKeptHistory(job->record, point) || !job->rows.Add(point)) return;
   state.decision.changes.push_back({job->id(), PutRow{.generation = point.generation(), .metrics = row.metrics()}});
   if (point.step() >= last) ShowRow(*job, row.metrics());
+  if (job->runs_command()) return;
   // A gap opened or closed, which changes what metrics.jsonl is to keep.
   if (point.step() != last + 1 || point.step() == job->generation().restored_step()) state.to_advance.insert(job);
 }
@@ -245,7 +273,7 @@ void CloseStream(State& state, StreamId stream) {
   node.stream = 0;
   const bool idle = std::ranges::all_of(node.owners, [](const Job* owner) { return owner == nullptr; });
   if (node.leaving && idle && !node.lost()) LoseNode(state, node, v1::CAUSE_NODE_LOST, "was shut down");
-  state.ClusterChanged();
+  state.ContactChanged();
 }
 
 void ShowRow(Job& job, const v1::StepMetrics& row) {
@@ -259,6 +287,7 @@ void ShowRow(Job& job, const v1::StepMetrics& row) {
   status.set_grad_norm(row.grad_norm());
   status.set_step_seconds(blend(status.step_seconds(), row.step_seconds()));
   status.set_tokens_per_second(blend(status.tokens_per_second(), row.tokens_per_second()));
+  CountSteps(job, row);
   job.slowest_step_seconds = std::max(row.step_seconds(), blend(job.slowest_step_seconds, row.step_seconds()));
 }
 

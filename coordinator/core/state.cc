@@ -63,15 +63,20 @@ void State::SetState(Job& job, v1::JobState state, std::string_view reason) {
 void State::SetSeats(Job& job, const std::vector<Seat>& seats) {
   while (!job.ranks_on.empty()) Vacate(job, *job.ranks_on.begin()->first);
   job.generation().mutable_seats()->Assign(seats.begin(), seats.end());
-  for (int rank = 0; rank < seats.size(); ++rank) {
-    Node* node = FindNode(seats[rank].node());
-    if (node == nullptr) continue;
-    node->owners.at(seats[rank].slot()) = &job;
-    job.ranks_on[node].push_back(rank);
-    Redirect(*node);
-  }
+  for (int rank = 0; rank < seats.size(); ++rank) Occupy(job, rank);
   job.members_stale = true;
   schedule_stale = true;
+  Save(job);
+}
+
+void State::Occupy(Job& job, int rank) {
+  const Seat& seat = job.generation().seats(rank);
+  Node* node = FindNode(seat.node());
+  if (node == nullptr) return;
+  node->owners.at(seat.slot()) = &job;
+  job.ranks_on[node].push_back(rank);
+  job.members_stale = true;
+  Redirect(*node);
   Save(job);
 }
 
@@ -110,6 +115,11 @@ std::string DescribeLayout(const v1::ParallelSpec& layout) {
   if (layout.tensor() > 1) axes.push_back(absl::StrCat("tensor ", layout.tensor()));
   if (layout.pipeline() > 1) axes.push_back(absl::StrCat("pipeline ", layout.pipeline()));
   return axes.empty() ? "one rank" : absl::StrJoin(axes, " x ");
+}
+
+std::string DescribeSize(const Job& job) {
+  const v1::ParallelSpec& layout = job.generation().layout();
+  return job.runs_command() ? Count(layout.data(), "rank") : DescribeLayout(layout);
 }
 
 bool SamePath(const std::string& a, const std::string& b) {

@@ -163,6 +163,8 @@ struct Job {
   v1::SavePoint secured;
   NodeSet listed_on;
   CommonDirective announced;
+  // That of the announced generation.
+  v1::JobSpec announced_spec;
   // Its seats, its buddies or the holders of its snapshots may have changed.
   bool members_stale = true;
   // Some node of it finds no buddy among its others, so it matters which nodes are in touch.
@@ -250,6 +252,8 @@ struct State {
   void SetState(Job& job, v1::JobState state, std::string_view reason);
   // Gives the job exactly these slots.
   void SetSeats(Job& job, const std::vector<Seat>& seats);
+  // Gives the job the slot that its record names for the rank.
+  void Occupy(Job& job, int rank);
   void Vacate(Job& job, Node& node);
   // Drops an ended job, and every pointer to it.
   void Forget(Job& job);
@@ -259,6 +263,8 @@ struct State {
 std::string Count(int64_t count, std::string_view noun);
 // "data 2 x pipeline 2", or "one rank".
 std::string DescribeLayout(const v1::ParallelSpec& layout);
+// That of its generation, or "4 ranks" for a `command` job.
+std::string DescribeSize(const Job& job);
 bool SamePath(const std::string& a, const std::string& b);
 
 }  // namespace muster::coordinator

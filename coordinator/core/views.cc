@@ -8,6 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/chores.h"
+#include "coordinator/core/detection.h"
+#include "coordinator/core/measures.h"
 #include "proto/layout.h"
 
 namespace muster::coordinator {
@@ -34,7 +36,17 @@ std::pair<v1::NodeState, std::string> StateOfNode(const State& state, const Node
   if (state.Quarantined(node)) {
     return {v1::NODE_STATE_QUARANTINED, absl::StrCat("it failed ", Count(node.record.failure_times_size(), "time"))};
   }
-  return {v1::NODE_STATE_READY, node.stream == 0 ? "waiting for it to reconnect" : ""};
+  if (node.stream == 0) return {v1::NODE_STATE_READY, "waiting for it to reconnect"};
+  return {v1::NODE_STATE_READY, node.record.cordoned() ? "cordoned: it gets no new ranks" : ""};
+}
+
+v1::RankHealth HealthOf(const Job& job, const Seat& seat, const RankState& rank) {
+  const v1::Phase phase = rank.report.phase();
+  const bool culprit = phase == v1::PHASE_FAILED && rank.report.failure().kind() != v1::FAILURE_KIND_COLLECTIVE;
+  if (culprit || seat.stateless()) return v1::RANK_HEALTH_LOST;
+  if (phase > v1::PHASE_STEPPING || !job.generation_open()) return v1::RANK_HEALTH_STOPPED;
+  if (phase < v1::PHASE_STEPPING) return v1::RANK_HEALTH_STARTING;
+  return IsSlow(rank) ? v1::RANK_HEALTH_SLOW : v1::RANK_HEALTH_OK;
 }
 
 }  // namespace
@@ -42,6 +54,7 @@ std::pair<v1::NodeState, std::string> StateOfNode(const State& state, const Node
 std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
   // A completed job shows where it finished.
   std::vector<v1::Rank> ranks(job.status().ranks().begin(), job.status().ranks().end());
+  if (job.live()) ranks.reserve(job.generation().seats_size());
   for (int number = 0; job.live() && number < job.generation().seats_size(); ++number) {
     const Seat& seat = job.generation().seats(number);
     if (seat.node().empty()) continue;
@@ -50,7 +63,12 @@ std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
     rank.set_rank(number);
     rank.set_node(seat.node());
     rank.set_slot(seat.slot());
-    rank.set_pid(job.attempt.ranks[number].report.pid());
+    const RankState& known = job.attempt.ranks[number];
+    rank.set_pid(known.report.pid());
+    rank.set_health(HealthOf(job, seat, known));
+    rank.set_memory_bytes(known.report.memory_bytes());
+    rank.set_peak_memory_bytes(known.report.peak_memory_bytes());
+    rank.set_busy_step_seconds(known.busy_step_seconds);
     rank.set_stage(place.stage);
     rank.set_dp(place.dp);
     rank.set_tp(place.tp);
@@ -58,7 +76,7 @@ std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
   return std::make_shared<const std::vector<v1::Rank>>(std::move(ranks));
 }
 
-v1::Job Summarize(const Job& job) {
+v1::Job Summarize(const State& state, const Job& job) {
   v1::Job view = job.status();
   view.clear_ranks();
   view.set_generation(job.generation().number());
@@ -66,6 +84,7 @@ v1::Job Summarize(const Job& job) {
   view.set_last_checkpoint_step(LastCheckpointStep(job));
   if (view.state() != v1::JOB_STATE_COMPLETED) view.clear_weights_digest();
   AddWarnings(job, view);
+  AddMeasures(state, job, view);
   if (!job.live()) return view;
   if (InKeptHistory(job.record, job.secured)) view.set_last_snapshot_step(job.secured.step());
   for (const auto& [node, held] : job.snapshots) {
@@ -83,6 +102,9 @@ v1::Node Summarize(const State& state, const Node& node) {
   view.set_slots(info.slots());
   view.set_pid(info.pid());
   view.set_memory_bytes(info.memory_bytes());
+  view.set_gpu_memory_bytes(info.gpu_memory_bytes());
+  *view.mutable_labels() = info.labels();
+  view.set_cordoned(node.record.cordoned());
   view.set_last_heartbeat_time(node.last_heard_time);
   JobSet jobs;
   for (Job* owner : node.owners) {

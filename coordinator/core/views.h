@@ -18,7 +18,7 @@ struct JobView {
 
 std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job);
 // Without ranks and incidents.
-v1::Job Summarize(const Job& job);
+v1::Job Summarize(const State& state, const Job& job);
 v1::Node Summarize(const State& state, const Node& node);
 absl::StatusOr<v1::Sources> ListSources(const Job& job);
 

@@ -1,0 +1,70 @@
+#include "coordinator/core/command_jobs.h"
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "coordinator/core/detection.h"
+#include "coordinator/core/generations.h"
+#include "coordinator/core/incidents.h"
+
+namespace muster::coordinator {
+namespace {
+
+// The time that a culprit's report, or the end of its stream, may be behind those of its peers.
+constexpr double kExitEchoSeconds = 0.5;
+
+// How programs end when a collective breaks under them: an uncaught exception, an abort, or a broken pipe.
+bool IsTypicalOfVictims(int exit_status) {
+  return exit_status == 1 || exit_status == 128 + SIGABRT || exit_status == 128 + SIGPIPE;
+}
+
+void BlameRank(State& state, Job& job, const Node& node, const v1::RankReport& report) {
+  const bool had_goal = job.has_goal();
+  NoteRankFailure(state, job, node, report);
+  if (!had_goal && job.has_goal()) job.status().set_exit_status(report.failure().exit_status());
+}
+
+}  // namespace
+
+void FollowCommandRow(State& state, Job& job, const v1::SavePoint& row) {
+  const v1::SavePoint restore = v1::MakeSavePoint(row.generation(), row.step() - 1);
+  if (!job.record.restores().empty()) {
+    const v1::SavePoint& last = *job.record.restores().rbegin();
+    if (last.generation() > restore.generation() || (last.generation() == restore.generation() && last <= restore))
+      return;
+  }
+  GoBackTo(state, job, restore);
+  MeasureLostSteps(state, job);
+}
+
+void NoteCommandFailure(State& state, Job& job, const Node& node, const v1::RankReport& report) {
+  // Ranks that are told to stop get the signal at different times, and may fail for the loss of each other.
+  if (report.generation().generation() != job.generation().number() || job.generation().command() != v1::COMMAND_RUN)
+    return;
+  if (report.failure().kind() != v1::FAILURE_KIND_EXITED || job.generation().seats_size() == 1) {
+    return BlameRank(state, job, node, report);
+  }
+  Attempt& attempt = job.attempt;
+  attempt.exit_order.try_emplace(report.rank(), static_cast<int>(attempt.exit_order.size()));
+  if (attempt.victim) return;
+  attempt.victim = report;
+  attempt.victim_time = state.now;
+  // A node whose stream has closed is then the culprit.
+  job.collective_failed = true;
+  state.to_advance.insert(&job);
+}
+
+void WatchExits(State& state, Job& job) {
+  const Attempt& attempt = job.attempt;
+  const bool all_ended =
+      attempt.in_phase[v1::PHASE_FAILED] + attempt.in_phase[v1::PHASE_FINISHED] == attempt.ranks.size();
+  if (!all_ended && HeardFromAllAt(job) < attempt.victim_time + kExitEchoSeconds) return;
+  const int rank =
+      std::ranges::min_element(attempt.exit_order, {}, [&](const auto& entry) {
+        return std::pair(IsTypicalOfVictims(attempt.ranks[entry.first].report.failure().exit_status()), entry.second);
+      })->first;
+  BlameRank(state, job, *state.FindNode(job.generation().seats(rank).node()), attempt.ranks[rank].report);
+}
+
+}  // namespace muster::coordinator

@@ -1,0 +1,16 @@
+// What differs for a job that runs a `command`: its ranks only start, report lines and exit.
+#pragma once
+
+#include "coordinator/core/state.h"
+
+namespace muster::coordinator {
+
+// A generation's lowest row shows where its script took up the work, and replaces the older rows from there on.
+void FollowCommandRow(State& state, Job& job, const v1::SavePoint& row);
+
+// A kill or a failure to start is an incident at once. An exit may only be the echo of a peer's death, so it waits.
+void NoteCommandFailure(State& state, Job& job, const Node& node, const v1::RankReport& report);
+// Blames one of the ranks that have exited, once every node has had its say.
+void WatchExits(State& state, Job& job);
+
+}  // namespace muster::coordinator

@@ -1,0 +1,231 @@
+#include "coordinator/core/scheduler.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "coordinator/core/generations.h"
+#include "coordinator/core/placement.h"
+
+namespace muster::coordinator {
+namespace {
+
+int SlotsHeld(const Job& job) {
+  int slots = 0;
+  for (const auto& [node, ranks] : job.ranks_on) slots += static_cast<int>(ranks.size());
+  return slots;
+}
+
+// Its slots will come free without anyone asking.
+bool IsOnItsWayOut(const Job& job) { return job.has_goal() || job.making_way() || job.generation().finished(); }
+
+void PassOver(State& state, Job& job) {
+  if (job.record.turn().passed_time() > 0) return;
+  job.record.mutable_turn()->set_passed_time(state.time);
+  state.Save(job);
+}
+
+// A start that is preempted before it gains anything does not cost a job its age.
+void ForgetPassing(State& state, Job& job) {
+  const GenerationRecord& generation = job.generation();
+  const bool gained = job.runs_command() ? state.time - generation.running_time() >= kQueuePatienceSeconds
+                                         : job.status().step() > generation.restored_step();
+  if (!gained || job.record.turn().passed_time() == 0) return;
+  job.record.mutable_turn()->clear_passed_time();
+  state.Save(job);
+}
+
+// One pass over the queue.
+class QueuePass {
+ public:
+  explicit QueuePass(State& state) : state_(state) {
+    for (Job* job : state.active) {
+      if (job->queued) queue_.push_back(job);
+    }
+    FindSenior();
+    std::ranges::stable_sort(queue_, {}, [&](const Job* job) {
+      return std::tuple(!IsOverdue(*job), -job->priority(), job->ranks_on.empty());
+    });
+  }
+
+  void Run() {
+    for (Job* job : queue_) {
+      if (job->making_way()) continue;
+      if (const std::optional<Placement> placement = Place(state_, *job, Purpose::kRun)) {
+        Start(*job, *placement);
+      } else {
+        KeepWaiting(*job);
+      }
+    }
+  }
+
+ private:
+  double WaitingSince(const Job& job) const {
+    const double since = job.record.turn().waiting_since();
+    return since > 0 ? since : state_.time;
+  }
+
+  // Only one job ages at a time, so that a long queue of low priority does not all move ahead of an urgent job.
+  void FindSenior() {
+    std::vector<Job*> by_wait = queue_;
+    std::ranges::stable_sort(by_wait, {}, [&](const Job* job) {
+      const double passed = job->record.turn().passed_time();
+      return passed > 0 ? std::min(passed, WaitingSince(*job)) : WaitingSince(*job);
+    });
+    const auto found = std::ranges::find_if(by_wait, [&](const Job* job) {
+      return LayoutThatFits(state_, *job, Purpose::kRun, state_.active).has_value();
+    });
+    if (found != by_wait.end()) senior_ = *found;
+  }
+
+  static double DueTime(const Job& job) { return job.record.turn().passed_time() + kQueuePatienceSeconds; }
+  bool IsOverdue(const Job& job) const {
+    return &job == senior_ && job.record.turn().passed_time() > 0 && state_.time >= DueTime(job);
+  }
+
+  bool MayPreempt(const Job& job, Job& holder) const {
+    const Turn& turn = holder.record.turn();
+    if (state_.time < turn.shielded_until() || served_.contains(&holder)) return false;
+    // Slots that were taken after it fell due are only lent.
+    if (IsOverdue(job) && turn.seated_time() >= DueTime(job)) return true;
+    // Two recovering jobs could otherwise keep each other's slots idle for ever.
+    if (holder.queued && state_.time - WaitingSince(holder) >= kQueuePatienceSeconds) return true;
+    return job.priority() > holder.priority();
+  }
+
+  // Jobs whose slots would let `job` start, none of which it can do without. Empty if there is no such set.
+  JobSet ChooseVictims(const Job& job) const {
+    std::vector<Job*> candidates;
+    for (Job* holder : state_.active) {
+      // One whose writes fail could not save.
+      if (holder == &job || holder->ranks_on.empty() || holder->failing_since) continue;
+      if (IsOnItsWayOut(*holder) || MayPreempt(job, *holder)) candidates.push_back(holder);
+    }
+    JobSet victims(candidates.begin(), candidates.end());
+    const auto enough = [&] { return LayoutThatFits(state_, job, Purpose::kRun, victims).has_value(); };
+    if (victims.empty() || !enough()) return {};
+    // Each is spared if the others are enough, and the dearest is asked first.
+    std::ranges::stable_sort(candidates, {}, [](const Job* holder) {
+      return std::tuple(IsOnItsWayOut(*holder), holder->queued, -holder->priority(), -SlotsHeld(*holder));
+    });
+    for (Job* holder : candidates) {
+      victims.erase(holder);
+      if (!enough()) victims.insert(holder);
+    }
+    return victims;
+  }
+
+  void Preempt(Job& victim, const Job& job) {
+    victim.record.mutable_turn()->set_preempted_by(job.id());
+    state_.Tell(victim, v1::SEVERITY_INFO,
+                absl::StrCat("Preempted by ", job.id(), " (", job.status().name(), "), which ",
+                             job.priority() > victim.priority() ? "has a higher priority"
+                             : IsOverdue(job)                   ? "has been passed over for too long"
+                                                                : "can use the slots that stand idle"));
+    state_.Save(victim);
+  }
+
+  void KeepWaiting(Job& job) {
+    Turn& turn = *job.record.mutable_turn();
+    if (turn.waiting_since() == 0) {
+      turn.set_waiting_since(state_.time);
+      state_.Save(job);
+    }
+    const std::string past =
+        turn.preempted_by().empty() ? "" : absl::StrCat("preempted by ", turn.preempted_by(), " and ");
+    const JobSet victims = ChooseVictims(job);
+    const std::optional<Placement> placement =
+        victims.empty() ? std::nullopt : Place(state_, job, Purpose::kRun, victims);
+    if (!placement) {
+      return Wait(state_, job, absl::StrCat(past, "waiting for slots: it ", ExplainShortage(state_, job)), true);
+    }
+    for (const Seat& seat : placement->seats) state_.FindNode(seat.node())->promised.insert(seat.slot());
+    served_.insert(&job);
+    for (Job* victim : victims) {
+      if (!IsOnItsWayOut(*victim)) Preempt(*victim, job);
+    }
+    const std::string names =
+        absl::StrJoin(victims, ", ", [](std::string* out, const Job* victim) { *out += victim->id(); });
+    Wait(state_, job, absl::StrCat(past, "waiting for slots: it gets them from ", names), true);
+  }
+
+  void Start(Job& job, const Placement& placement) {
+    const bool newcomer = job.ranks_on.empty();
+    Turn& turn = *job.record.mutable_turn();
+    if (IsOverdue(job)) {
+      turn.set_shielded_until(state_.time + kQueuePatienceSeconds);
+      turn.clear_passed_time();
+    }
+    if (newcomer) turn.set_seated_time(state_.time);
+    turn.clear_waiting_since();
+    turn.clear_preempted_by();
+    job.queued = false;
+    served_.insert(&job);
+    StartGeneration(state_, job, placement, /*rescue=*/false);
+    if (newcomer && senior_ != nullptr && senior_->queued) PassOver(state_, *senior_);
+  }
+
+  State& state_;
+  std::vector<Job*> queue_;
+  // The job that has waited longest, of those that the cluster could hold.
+  Job* senior_ = nullptr;
+  // Started, or promised their slots.
+  JobSet served_;
+};
+
+void ConsiderResize(State& state, Job& job) {
+  const v1::ParallelSpec& current = job.generation().layout();
+  std::string reason;
+  if (!SameLayout(current, job.record.spec().parallel())) {
+    const std::optional<v1::ParallelSpec> layout = LayoutThatFits(state, job, Purpose::kGrow);
+    if (layout && !SameLayout(*layout, current)) {
+      return OrderStop(state, job, v1::COMMAND_STOP_TO_MEMORY, absl::StrCat("to move to ", DescribeLayout(*layout)));
+    }
+    reason = absl::StrCat("running with ", DescribeLayout(current), " until there are slots for ",
+                          DescribeLayout(job.record.spec().parallel()));
+  }
+  state.SetState(job, v1::JOB_STATE_RUNNING, reason);
+}
+
+}  // namespace
+
+void Schedule(State& state) {
+  for (auto& [name, node] : state.nodes) node.promised.clear();
+  QueuePass(state).Run();
+  for (Job* job : state.active) {
+    const GenerationRecord& generation = job->generation();
+    if (generation.command() == v1::COMMAND_RUN && generation.reached_running() && !IsOnItsWayOut(*job)) {
+      ForgetPassing(state, *job);
+      ConsiderResize(state, *job);
+    }
+  }
+}
+
+void FinishMakingWay(State& state, Job& job) {
+  Turn& turn = *job.record.mutable_turn();
+  const v1::RestoredFrom from = job.generation().restored_from();
+  const bool nothing_left =
+      job.generation().rescue() && (from == v1::RESTORED_FROM_CHECKPOINT || from == v1::RESTORED_FROM_START);
+  job.record.clear_rescue_tried();
+  state.schedule_stale = true;
+  if (HasUnsavedSteps(job) && !nothing_left) {
+    state.Tell(job, v1::SEVERITY_WARNING,
+               absl::StrCat("It could not save its steps, so it keeps its slots from ", turn.preempted_by()));
+    turn.clear_preempted_by();
+    turn.set_shielded_until(state.time + kQueuePatienceSeconds);
+    state.Save(job);
+    return;
+  }
+  // Its snapshots would take memory from the job that follows it.
+  DisownMemory(job);
+  PassOver(state, job);
+  while (!job.ranks_on.empty()) state.Vacate(job, *job.ranks_on.begin()->first);
+  state.SetState(job, v1::JOB_STATE_PENDING, absl::StrCat("preempted by ", turn.preempted_by()));
+}
+
+}  // namespace muster::coordinator
