@@ -1,2 +1,5 @@
 muster_library(muster_client FLAVOUR service FOLDERS . LIBRARIES muster_proto)
+if(MUSTER_CUDA)
+  set_source_files_properties(hardware.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_CUDA)
+endif()
 muster_program(muster FLAVOUR service SOURCES main.cc LIBRARIES muster_client CLI11::CLI11)

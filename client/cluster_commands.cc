@@ -1,6 +1,7 @@
-// jobs, nodes, drain and backup.
+// jobs, nodes, drain, cordon, uncordon and backup.
 #include <algorithm>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,6 +16,7 @@
 #include "client/terminal.h"
 #include "proto/files.h"
 #include "proto/job/draft.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -31,10 +33,18 @@ struct ClusterArguments {
 };
 
 absl::Status ShowJobs(Connection& coordinator, bool json) {
-  ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListJobs, v1::ListJobsRequest()));
-  Table table = {{"ID", "NAME", "STATE", "STEP", "LOSS", "SUBMITTED", "REASON"}};
+  constexpr int kJobsInAPage = 1000;
+  v1::ListJobsRequest request;
+  request.set_limit(kJobsInAPage);
+  v1::ListJobsResponse list;
+  do {
+    ASSIGN_OR_RETURN(const auto page, coordinator.Call(&Stub::ListJobs, request));
+    list.MergeFrom(page);
+    request.set_after(page.next());
+  } while (!request.after().empty());
+  Table table = {{"ID", "NAME", "OWNER", "PRIORITY", "STATE", "STEP", "LOSS", "SUBMITTED", "REASON"}};
   for (const v1::Job& job : list.jobs()) {
-    table.push_back({job.id(), job.name(), EnumName(job.state()), StepsOf(job),
+    table.push_back({job.id(), job.name(), job.owner(), StrCat(job.priority()), EnumName(job.state()), StepsOf(job),
                      job.step() > 0 ? absl::StrFormat("%.4f", job.loss()) : "-", FormatTime(job.submit_time()),
                      job.reason()});
   }
@@ -42,13 +52,26 @@ absl::Status ShowJobs(Connection& coordinator, bool json) {
   return absl::OkStatus();
 }
 
+std::string NodeStateText(const v1::Node& node) {
+  return StrCat(EnumName(node.state()), node.cordoned() ? ", cordoned" : "");
+}
+
+void PrintNodeBriefly(const v1::Node& node, bool json) {
+  json ? PrintJson(node)
+       : Print(Harmless(StrCat("Node ", node.name(), " is ", NodeStateText(node), node.reason().empty() ? "" : ": ",
+                               node.reason())));
+}
+
 absl::Status ShowNodes(Connection& coordinator, bool json) {
   ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest()));
-  Table table = {{"NAME", "STATE", "DEVICE", "FREE SLOTS", "MEMORY", "SNAPSHOTS", "ADDRESS", "JOBS", "REASON"}};
+  Table table = {
+      {"NAME", "STATE", "DEVICE", "FREE SLOTS", "MEMORY", "SNAPSHOTS", "ADDRESS", "LABELS", "JOBS", "REASON"}};
   for (const v1::Node& node : list.nodes()) {
-    table.push_back({node.name(), EnumName(node.state()), EnumName(node.device()),
+    const std::map labels(node.labels().begin(), node.labels().end());
+    table.push_back({node.name(), NodeStateText(node), EnumName(node.device()),
                      StrCat(node.free_slots(), "/", node.slots()), FormatBytes(node.memory_bytes()),
                      FormatBytes(node.snapshot_bytes()), node.address(),
+                     labels.empty() ? "-" : absl::StrJoin(labels, ",", absl::PairFormatter("=")),
                      node.jobs().empty() ? "-" : absl::StrJoin(node.jobs(), ","), node.reason()});
   }
   json ? PrintJsonArray(list.nodes()) : PrintTable(table);
@@ -71,14 +94,23 @@ absl::Status DrainNode(const ClusterArguments& arguments, Connection& coordinato
       return node.state() != v1::NODE_STATE_DRAINING;
     }));
   }
-  const std::string headline = Harmless(
-      StrCat("Node ", node.name(), " is ", EnumName(node.state()), node.reason().empty() ? "" : ": ", node.reason()));
-  json ? PrintJson(node) : Print(headline);
+  PrintNodeBriefly(node, json);
   if (!arguments.undo && node.state() == v1::NODE_STATE_READY) return absl::AbortedError("someone undid the drain");
   return absl::OkStatus();
 }
 
+template <bool kUndo>
+absl::Status CordonNode(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+  v1::CordonNodeRequest request;
+  request.set_node(arguments.node);
+  request.set_undo(kUndo);
+  ASSIGN_OR_RETURN(const v1::Node node, coordinator.Call(&Stub::CordonNode, request));
+  PrintNodeBriefly(node, json);
+  return absl::OkStatus();
+}
+
 absl::Status BackUp(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+  if (IsRemote(arguments.to)) return absl::InvalidArgumentError("--to: give a local file, and copy that to the bucket");
   const std::filesystem::path to = AbsolutePath(arguments.to, ".");
   std::error_code ignored;
   if (std::filesystem::exists(to, ignored) && !std::filesystem::is_regular_file(to, ignored)) {
@@ -99,16 +131,21 @@ absl::Status BackUp(const ClusterArguments& arguments, Connection& coordinator, 
 
 std::vector<Command> ClusterCommands() {
   const auto arguments = std::make_shared<ClusterArguments>();
+  const Flag node = Positional("NODE", "As `muster nodes` names it", &arguments->node);
   return {
       Connected({"jobs", "Lists the jobs, oldest first", {"muster jobs"}}, ShowJobs),
       Connected({"nodes", "Lists the nodes and their slots", {"muster nodes"}}, ShowNodes),
       Connected({"drain",
                  "Moves a node's ranks away, and places no more on it",
                  {"muster drain gpu-07", "muster drain gpu-07 --undo"},
-                 {Positional("NODE", "As `muster nodes` names it", &arguments->node),
-                  Switch("--undo", "Returns a drained or quarantined node to service", &arguments->undo),
+                 {node, Switch("--undo", "Returns a drained or quarantined node to service", &arguments->undo),
                   NoWaitFlag(&arguments->no_wait), TimeoutFlag(&arguments->timeout)}},
                 WithArguments(arguments, DrainNode)),
+      Connected(
+          {"cordon", "Places no more ranks on a node, and leaves those that it has", {"muster cordon gpu-07"}, {node}},
+          WithArguments(arguments, CordonNode<false>)),
+      Connected({"uncordon", "Lets a cordoned node take ranks again", {"muster uncordon gpu-07"}, {node}},
+                WithArguments(arguments, CordonNode<true>)),
       Connected({"backup",
                  "Copies the coordinator's database while it runs",
                  {"muster backup --to muster-backup.db"},

@@ -48,6 +48,7 @@ struct CommonArguments {
   bool json = false;
   std::string coordinator;
   std::string token_file;
+  std::string tls_dir;
 };
 
 struct Command {
@@ -56,11 +57,16 @@ struct Command {
   std::string summary;
   std::vector<std::string> examples;
   std::vector<Flag> flags;
-  // Whether it takes --coordinator and --token-file.
+  // Whether it takes --coordinator, --token-file and --tls-dir.
   bool calls_coordinator = false;
-  // It keeps the flags' targets alive. INVALID_ARGUMENT ends the program with status 2, and another error with 1.
+  // It keeps the flags' targets alive. INVALID_ARGUMENT ends the program with status 2, and another error with 1,
+  // unless it comes from WithExitStatus.
   std::function<absl::Status(const CommonArguments&)> run;
 };
+
+// The same error, which ends the program with this status.
+absl::Status WithExitStatus(absl::Status error, int exit_status);
+int ExitStatusOf(const absl::Status& status);
 
 // `action` with `*arguments` as its first parameter. The result keeps them alive.
 template <typename Arguments, typename Action>
@@ -71,6 +77,7 @@ auto WithArguments(std::shared_ptr<Arguments> arguments, Action action) {
 // One for each file of commands.
 std::vector<Command> StartCommands();
 std::vector<Command> InspectCommands();
+std::vector<Command> WatchCommands();
 std::vector<Command> ControlCommands();
 std::vector<Command> ClusterCommands();
 std::vector<Command> ModelCommands();

@@ -35,7 +35,8 @@ absl::StatusOr<Connection> Connection::Open(const CommonArguments& arguments) {
                      ". Start muster-coordinator, which writes admin.token in its state folder, or name that file "
                      "with --token-file or MUSTER_TOKEN_FILE"));
   }
-  connection.stub_ = v1::ClientService::NewStub(OpenChannel(connection.address_, *token));
+  ASSIGN_OR_RETURN(const Tls tls, LoadTls(arguments.tls_dir, /*serves=*/false));
+  connection.stub_ = v1::ClientService::NewStub(OpenChannel(connection.address_, *token, tls));
   return connection;
 }
 
@@ -50,20 +51,30 @@ absl::Status Connection::Explain(const grpc::Status& status) const {
     case grpc::StatusCode::CANCELLED:
       return absl::UnavailableError(
           absl::StrCat("no coordinator answers at ", address_,
-                       ". Start muster-coordinator, or give its address with --coordinator or MUSTER_ADDR (",
+                       ". Start muster-coordinator, or give its address with --coordinator or MUSTER_ADDR. One that "
+                       "uses TLS needs --tls-dir or MUSTER_TLS_DIR (",
                        status.error_message(), ")"));
     case grpc::StatusCode::DEADLINE_EXCEEDED:
       return absl::UnavailableError(
           absl::StrCat("the coordinator at ", address_, " did not answer in time; check its log and the network"));
     case grpc::StatusCode::UNAUTHENTICATED:
-      return absl::UnauthenticatedError(absl::StrCat("the coordinator at ", address_, " refuses the token in ",
-                                                     token_file_.string(),
-                                                     "; name its admin.token with --token-file or MUSTER_TOKEN_FILE"));
+      return absl::UnauthenticatedError(
+          absl::StrCat("the coordinator at ", address_, " refuses the token in ", token_file_.string(),
+                       "; name a live one, such as its admin.token, with --token-file or MUSTER_TOKEN_FILE"));
     case grpc::StatusCode::UNIMPLEMENTED:
       return absl::UnimplementedError(absl::StrCat(address_, " is not a coordinator, or is one of an older release"));
     default:
       return FromGrpc(status);
   }
+}
+
+absl::Status Connection::Watch(const v1::WatchJobRequest& request, const std::stop_token& stop,
+                               const std::function<void(const v1::WatchJobResponse&)>& take) {
+  grpc::ClientContext context;
+  const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
+  const auto reader = stub_->WatchJob(&context, request);
+  for (v1::WatchJobResponse update; reader->Read(&update);) take(update);
+  return Explain(reader->Finish());
 }
 
 absl::StatusOr<std::string> Connection::FetchBackup() {

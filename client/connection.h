@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -40,6 +41,24 @@ class Connection {
     if (!status.ok()) return Explain(status);
     return response;
   }
+
+  // For a call that is harmless to repeat. It waits a few seconds for a coordinator that does not answer.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> CallPatiently(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                                         const Request& request) {
+    absl::StatusOr<Response> response;
+    const absl::Status status = PollUntil("an answer", std::nullopt, [&]() -> absl::StatusOr<bool> {
+      response = Call(method, request);
+      if (!response.ok()) return response.status();
+      return true;
+    });
+    if (!status.ok()) return status;
+    return response;
+  }
+
+  // Hands over each update of one WatchJob stream, which lasts until the job ends or `stop` is requested.
+  absl::Status Watch(const v1::WatchJobRequest& request, const std::stop_token& stop,
+                     const std::function<void(const v1::WatchJobResponse&)>& take);
 
   // The whole of a database backup.
   absl::StatusOr<std::string> FetchBackup();

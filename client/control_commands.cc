@@ -1,4 +1,4 @@
-// cancel, pause, resume and resize.
+// cancel, pause, resume, resize and delete.
 #include <memory>
 #include <optional>
 #include <string>
@@ -68,6 +68,15 @@ absl::Status ResizeJob(const ControlArguments& arguments, Connection& coordinato
   return absl::OkStatus();
 }
 
+absl::Status DeleteJob(const ControlArguments& arguments, Connection& coordinator, bool json) {
+  ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(arguments.job)));
+  ASSIGN_OR_RETURN(const v1::DeleteJobResponse deleted, coordinator.Call(&Stub::DeleteJob, JobNamed(job.id())));
+  json ? PrintJson(deleted)
+       : Print(
+             Harmless(absl::StrCat("Deleted ", job.name(), " (", job.id(), "). Its files stay in ", job.output_dir())));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::vector<Command> ControlCommands() {
@@ -88,6 +97,8 @@ std::vector<Command> ControlCommands() {
                  {job, Required(ListFlag("--set", "parallel.KEY=VALUE", "Changes a key of the layout. May be repeated",
                                          &arguments->sets))}},
                 WithArguments(arguments, ResizeJob)),
+      Connected({"delete", "Forgets a job that has ended; its output_dir stays", {"muster delete shakespeare"}, {job}},
+                WithArguments(arguments, DeleteJob)),
   };
 }
 

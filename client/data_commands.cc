@@ -13,7 +13,7 @@
 #include "client/engine_tool.h"
 #include "client/terminal.h"
 #include "proto/channel.h"
-#include "proto/job/job_file.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -27,7 +27,7 @@ struct DataArguments {
 // Fills the keys that both requests have.
 template <typename Request>
 absl::Status DescribeData(const DataArguments& arguments, Request* request) {
-  ASSIGN_OR_RETURN(*request->mutable_spec(), LoadJobFile(arguments.job.file, arguments.job.sets));
+  ASSIGN_OR_RETURN(*request->mutable_spec(), LoadJobForTool(arguments.job));
   request->set_cache_dir(DefaultDataCacheDir().string());
   return absl::OkStatus();
 }
@@ -59,7 +59,10 @@ void PrintSamples(const v1::ShowDataResult& result) {
 absl::Status PrepareData(const DataArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
   RETURN_IF_ERROR(DescribeData(arguments, request.mutable_prepare_data()));
-  ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
+  ASSIGN_OR_RETURN(v1::ToolResponse response, RunEngineTool(request));
+  for (auto& corpus : *response.mutable_prepare_data()->mutable_corpora()) {
+    for (std::string& file : *corpus.mutable_files()) file = WithRemoteNames(file);
+  }
   common.json ? PrintJson(response.prepare_data()) : PrintCorpora(response.prepare_data());
   return absl::OkStatus();
 }
@@ -68,7 +71,8 @@ absl::Status ShowData(const DataArguments& arguments, const CommonArguments& com
   v1::ToolRequest request;
   RETURN_IF_ERROR(DescribeData(arguments, request.mutable_show_data()));
   request.mutable_show_data()->set_step(*arguments.step);
-  ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
+  ASSIGN_OR_RETURN(v1::ToolResponse response, RunEngineTool(request));
+  for (auto& sample : *response.mutable_show_data()->mutable_samples()) sample.set_file(WithRemoteNames(sample.file()));
   common.json ? PrintJson(response.show_data()) : PrintSamples(response.show_data());
   return absl::OkStatus();
 }

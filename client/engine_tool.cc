@@ -9,10 +9,25 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/child.h"
+#include "client/hardware.h"
 #include "proto/files.h"
+#include "proto/job/check_launch.h"
+#include "proto/job/job_file.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster::client {
+
+absl::StatusOr<v1::JobSpec> LoadJobForTool(const JobFileArguments& job) {
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets));
+  if (RunsCommand(spec)) {
+    return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`; give a job with a model and data"));
+  }
+  if (spec.parallel().auto_()) {
+    ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, 1, ProbeLocalMachine())));
+  }
+  return FetchRemoteInputs(spec);
+}
 
 absl::StatusOr<v1::ToolResponse> RunEngineTool(const v1::ToolRequest& request) {
   // Files in memory rather than pipes, so neither side ever waits for the other to read.
@@ -34,7 +49,7 @@ absl::StatusOr<v1::ToolResponse> RunEngineTool(const v1::ToolRequest& request) {
   lseek(response_file.get(), 0, SEEK_SET);
   const bool whole = response.ParseFromFileDescriptor(response_file.get());
   if (whole && response.code() != 0)
-    return absl::Status(static_cast<absl::StatusCode>(response.code()), response.error());
+    return absl::Status(static_cast<absl::StatusCode>(response.code()), WithRemoteNames(response.error()));
   if (whole && response.kind_case() != v1::ToolResponse::KIND_NOT_SET) return response;
   const bool killed = WIFSIGNALED(ending) && WTERMSIG(ending) == SIGKILL;
   return absl::InternalError(absl::StrCat("muster-engine ", DescribeExit(ending), " before it gave a result",

@@ -9,11 +9,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/command.h"
 #include "client/connection.h"
 #include "client/job_view.h"
 #include "client/terminal.h"
+#include "proto/job/keys.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -28,6 +30,7 @@ constexpr absl::Duration kLateLogLimit = absl::Seconds(1);
 struct InspectArguments {
   std::string job;
   bool follow = false;
+  bool csv = false;
   std::optional<int64_t> rank;
   std::optional<int64_t> after;
   std::optional<double> timeout;
@@ -112,7 +115,21 @@ Table MetricsTable(const std::vector<v1::StepMetrics>& rows) {
   return table;
 }
 
+// Cells hold only numbers and flags, so none needs quotes. A list's items are parted by spaces.
+void PrintMetricsCsv(const std::vector<v1::StepMetrics>& rows) {
+  const auto fields = FieldsOf(*v1::StepMetrics::descriptor());
+  Print(absl::StrJoin(fields, ",", [](std::string* out, const auto* field) { out->append(field->name()); }));
+  for (const v1::StepMetrics& row : rows) {
+    Print(absl::StrJoin(fields, ",", [&](std::string* out, const auto* field) {
+      const int count = field->is_repeated() || field->has_presence() ? CountValues(row, *field) : 1;
+      for (int i = 0; i < count; ++i)
+        absl::StrAppend(out, i > 0 ? " " : "", FormatValue(*field, GetValue(row, *field, i)));
+    }));
+  }
+}
+
 absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordinator, bool json) {
+  if (json && arguments.csv) return absl::InvalidArgumentError("give either --csv or --json");
   ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(arguments.job)));
   v1::ListMetricsRequest request;
   request.set_job(job.id());
@@ -125,7 +142,7 @@ absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordina
     rows.insert(rows.end(), page.metrics().begin(), page.metrics().end());
     request.set_after_step(rows.back().step());
   } while (request.after_step() < job.step());
-  json ? PrintJsonArray(rows) : PrintTable(MetricsTable(rows));
+  json ? PrintJsonArray(rows) : arguments.csv ? PrintMetricsCsv(rows) : PrintTable(MetricsTable(rows));
   return absl::OkStatus();
 }
 
@@ -172,9 +189,11 @@ std::vector<Command> InspectCommands() {
                 with(ShowLogs)),
       Connected({"metrics",
                  "Prints each step's loss, gradient norm, rate and speed",
-                 {"muster metrics shakespeare --after 100", "muster metrics shakespeare --json"},
-                 {job, IntegerFlag("--after", "Only later steps than this", 0, std::numeric_limits<int64_t>::max(),
-                                   &arguments->after)}},
+                 {"muster metrics shakespeare --after 100", "muster metrics shakespeare --csv > metrics.csv"},
+                 {job,
+                  IntegerFlag("--after", "Only later steps than this", 0, std::numeric_limits<int64_t>::max(),
+                              &arguments->after),
+                  Switch("--csv", "Prints every key as CSV, with all its digits", &arguments->csv)}},
                 with(ShowMetrics)),
       Connected({"events", "Prints what has happened to a job, and why", {"muster events shakespeare"}, {job}},
                 with(ShowEvents)),

@@ -1,6 +1,5 @@
 #include "client/job_view.h"
 
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,8 +8,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "client/terminal.h"
+#include "client/screen.h"
+#include "proto/field_value.h"
 #include "proto/json.h"
 #include "proto/status.h"
 
@@ -23,10 +24,6 @@ using absl::StrFormat;
 constexpr size_t kPastEventsShown = 10;
 constexpr size_t kLogLinesShown = 20;
 
-double SecondsLeft(const v1::Job& job) {
-  return static_cast<double>(std::max<int64_t>(job.total_steps() - job.step(), 0)) * job.step_seconds();
-}
-
 std::string SpeedOf(const v1::Job& job) {
   return StrCat(FormatCount(static_cast<int64_t>(job.tokens_per_second())), " tokens/s");
 }
@@ -35,27 +32,31 @@ std::string ProgressText(const v1::Job& job) {
   std::string text = StrCat("step ", StepsOf(job));
   if (job.step() > 0) absl::StrAppendFormat(&text, "  loss %.4f", job.loss());
   if (job.state() != v1::JOB_STATE_RUNNING) return StrCat(text, "  ", EnumName(job.state()));
-  if (job.step_seconds() > 0) absl::StrAppend(&text, "  ", FormatDuration(SecondsLeft(job)), " left  ", SpeedOf(job));
+  if (job.seconds_left() > 0) absl::StrAppend(&text, "  ", FormatDuration(job.seconds_left()), " left");
+  if (job.tokens_per_second() > 0) absl::StrAppend(&text, "  ", SpeedOf(job));
   return text;
 }
 
 void DrawProgressBar(const v1::Job& job) {
-  winsize window{};
-  const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
-  const int width = std::clamp(columns - 65, 10, 40);
-  const double share = job.total_steps() > 0 ? static_cast<double>(job.step()) / job.total_steps() : 0;
-  const int filled = std::clamp(static_cast<int>(share * width), 0, width);
-  const std::string line =
-      StrCat("[", std::string(filled, '#'), std::string(width - filled, '.'), "] ", ProgressText(job));
-  std::fputs(StrCat("\r", line.substr(0, columns - 1), "\033[K").c_str(), stderr);
+  const int columns = WindowSizeOf(STDERR_FILENO).columns;
+  std::fputs(StrCat("\r", ProgressBar(job, columns).substr(0, columns - 1), "\033[K").c_str(), stderr);
 }
 
-std::string LayoutText(const v1::ParallelSpec& layout) {
-  std::string text = StrFormat("data %d x tensor %d x pipeline %d", layout.data(), layout.tensor(), layout.pipeline());
-  if (layout.pipeline() > 1) absl::StrAppend(&text, ", ", EnumName(layout.schedule()));
-  if (layout.expert() > 1) absl::StrAppend(&text, ", expert ", layout.expert());
-  if (layout.zero() > 0) absl::StrAppend(&text, ", ZeRO ", layout.zero());
-  return text;
+// "forward 31%, backward 52%, ...", without what rounds to nothing.
+std::string TimeSplitText(const v1::TimeSplit& split) {
+  std::vector<std::string> parts;
+  for (const auto* field : FieldsOf(*v1::TimeSplit::descriptor())) {
+    const double percent = std::get<double>(GetValue(split, *field)) * 100;
+    if (percent >= 0.5) parts.push_back(StrFormat("%s %.0f%%", field->name(), percent));
+  }
+  return absl::StrJoin(parts, ", ");
+}
+
+std::string FlopsText(double per_second) {
+  constexpr std::string_view kPrefixes = "MGTPE";
+  size_t prefix = 0;
+  for (per_second /= 1e6; per_second >= 1000 && prefix + 1 < kPrefixes.size(); ++prefix) per_second /= 1000;
+  return StrFormat("%.1f %cFLOP/s over all ranks", per_second, kPrefixes[prefix]);
 }
 
 Table JobFacts(const v1::Job& job) {
@@ -65,16 +66,33 @@ Table JobFacts(const v1::Job& job) {
   };
   add(job.step() > 0, "Loss", StrFormat("%.4f, gradient norm %.4g", job.loss(), job.grad_norm()));
   add(job.loss_scale() > 1, "Loss scale", StrCat(job.loss_scale()));
-  add(job.step_seconds() > 0, "Speed", StrCat(FormatDuration(job.step_seconds()), " a step, ", SpeedOf(job)));
-  add(job.state() == v1::JOB_STATE_RUNNING && job.step_seconds() > 0, "Time left", FormatDuration(SecondsLeft(job)));
+  add(job.step_seconds() > 0, "Speed",
+      StrCat(FormatDuration(job.step_seconds()), " a step", job.tokens_per_second() > 0 ? ", " + SpeedOf(job) : ""));
+  add(job.model_flops_per_second() > 0, "Model FLOP/s", FlopsText(job.model_flops_per_second()));
+  add(job.model_flops_per_second() > 0, "",
+      "= tokens/s x (6 x active parameters + 12 x layers x heads x head_dim x seq_len)");
+  const std::string split = TimeSplitText(job.time_split());
+  add(!split.empty(), "Time split", split);
+  add(job.goodput() > 0, "Goodput",
+      StrFormat("%.1f%% of the time went into steps that were kept", job.goodput() * 100));
+  add(job.state() == v1::JOB_STATE_RUNNING && job.seconds_left() > 0, "Time left", FormatDuration(job.seconds_left()));
   add(job.skipped_steps() > 0, "Skipped steps", StrCat(job.skipped_steps(), ", for gradients that were not finite"));
   add(job.empty_steps() > 0, "Empty steps", StrCat(job.empty_steps(), ", with no supervised token"));
-  add(job.has_parallel(), "Layout", StrCat(LayoutText(job.parallel()), ", generation ", job.generation()));
-  add(true, "Checkpoint", job.last_checkpoint_step() > 0 ? StrCat("step ", job.last_checkpoint_step()) : "none");
+  // The layout of a `command` job has only `data`.
+  const bool runs_command = job.has_parallel() && !job.parallel().has_tensor();
+  add(job.has_parallel(), "Layout",
+      StrCat(runs_command ? StrCat("world size ", job.parallel().data()) : LayoutText(job.parallel()), ", generation ",
+             job.generation()));
+  add(job.exit_status() != 0, "Exit status", StrCat(job.exit_status()));
+  add(!runs_command, "Checkpoint",
+      job.last_checkpoint_step() > 0 ? StrCat("step ", job.last_checkpoint_step()) : "none");
   add(job.snapshot_bytes() > 0, "Snapshot",
       StrFormat("step %d, %s, costing %.1f%% of training time", job.last_snapshot_step(),
                 FormatBytes(job.snapshot_bytes()), job.protection_cost() * 100));
   add(true, "Output", job.output_dir());
+  add(!job.profile().path().empty(), "Profile", job.profile().path());
+  add(!job.owner().empty(), "Owner", job.owner());
+  add(true, "Priority", StrCat(job.priority()));
   add(true, "Submitted", FormatTime(job.submit_time()));
   add(job.end_time() > 0, "Ended",
       StrCat(FormatTime(job.end_time()), ", after ", FormatDuration(job.end_time() - job.submit_time())));
@@ -135,17 +153,46 @@ std::string JobHeadline(const v1::Job& job) {
                             job.reason().empty() ? "" : ": ", job.reason()));
 }
 
+std::string ProgressBar(const v1::Job& job, int columns) {
+  if (job.total_steps() == 0) return ProgressText(job);
+  const int width = std::clamp(columns - 65, 10, 40);
+  const int filled =
+      std::clamp(static_cast<int>(static_cast<double>(job.step()) / job.total_steps() * width), 0, width);
+  return StrCat("[", std::string(filled, '#'), std::string(width - filled, '.'), "] ", ProgressText(job));
+}
+
+std::string LayoutText(const v1::ParallelSpec& layout) {
+  std::string text = StrFormat("data %d x tensor %d x pipeline %d", layout.data(), layout.tensor(), layout.pipeline());
+  if (layout.pipeline() > 1) absl::StrAppend(&text, ", ", EnumName(layout.schedule()));
+  if (layout.expert() > 1) absl::StrAppend(&text, ", expert ", layout.expert());
+  if (layout.zero() > 0) absl::StrAppend(&text, ", ZeRO ", layout.zero());
+  return text;
+}
+
+Table RankTable(const std::vector<v1::Rank>& ranks) {
+  Table table = {{"RANK", "NODE", "SLOT", "PID", "STAGE", "DP", "TP", "HEALTH", "MEMORY", "BUSY A STEP"}};
+  for (const v1::Rank& rank : ranks) {
+    table.push_back({StrCat(rank.rank()), rank.node(), StrCat(rank.slot()), rank.pid() > 0 ? StrCat(rank.pid()) : "-",
+                     StrCat(rank.stage()), StrCat(rank.dp()), StrCat(rank.tp()), EnumName(rank.health()),
+                     rank.memory_bytes() > 0 ? FormatBytes(rank.memory_bytes()) : "-",
+                     rank.busy_step_seconds() > 0 ? FormatDuration(rank.busy_step_seconds()) : "-"});
+  }
+  return table;
+}
+
+std::string EventLine(const v1::Event& event) { return StrCat(FormatTime(event.time()), "  ", event.message()); }
+
+Colour SeverityColour(v1::Severity severity) {
+  if (severity == v1::SEVERITY_ERROR) return Colour::kRed;
+  return severity == v1::SEVERITY_WARNING ? Colour::kYellow : Colour::kNone;
+}
+
 void PrintJobStatus(const v1::Job& job) {
   Print(JobHeadline(job));
   PrintTable(JobFacts(job));
   if (!job.ranks().empty()) {
-    Table table = {{"RANK", "NODE", "SLOT", "PID", "STAGE", "DP", "TP"}};
-    for (const v1::Rank& rank : job.ranks()) {
-      table.push_back({StrCat(rank.rank()), rank.node(), StrCat(rank.slot()), rank.pid() > 0 ? StrCat(rank.pid()) : "-",
-                       StrCat(rank.stage()), StrCat(rank.dp()), StrCat(rank.tp())});
-    }
     Print("");
-    PrintTable(table);
+    PrintTable(RankTable({job.ranks().begin(), job.ranks().end()}));
   }
   if (!job.incidents().empty()) PrintIncidents(job);
 }
@@ -162,13 +209,21 @@ absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, cons
   }
 }
 
+absl::Status OutcomeOf(const v1::Job& job) {
+  constexpr int kLargestExitStatus = 255;
+  if (job.state() == v1::JOB_STATE_COMPLETED) return absl::OkStatus();
+  const absl::Status error = absl::AbortedError(JobHeadline(job));
+  const bool rank_failed =
+      job.state() == v1::JOB_STATE_FAILED && job.exit_status() > 0 && job.exit_status() <= kLargestExitStatus;
+  return rank_failed ? WithExitStatus(error, job.exit_status()) : error;
+}
+
 absl::Status ReportOutcome(Connection& coordinator, const v1::Job& job, bool json) {
   if (IsFancy(stderr)) std::fputs("\r\033[K", stderr);
   if (job.state() == v1::JOB_STATE_FAILED) ShowLastLogLines(coordinator, job);
   if (json) PrintJson(job);
-  if (job.state() != v1::JOB_STATE_COMPLETED) return absl::AbortedError(JobHeadline(job));
-  if (!json) PrintJobStatus(job);
-  return absl::OkStatus();
+  if (!json && job.state() == v1::JOB_STATE_COMPLETED) PrintJobStatus(job);
+  return OutcomeOf(job);
 }
 
 absl::StatusOr<v1::Job> JobFollower::Refresh() {
@@ -179,10 +234,7 @@ absl::StatusOr<v1::Job> JobFollower::Refresh() {
   if (last_event_ == 0 && events.size() > kPastEventsShown)
     events.erase(events.begin(), events.end() - kPastEventsShown);
   for (const v1::Event& event : events) {
-    const Colour colour = event.severity() == v1::SEVERITY_ERROR     ? Colour::kRed
-                          : event.severity() == v1::SEVERITY_WARNING ? Colour::kYellow
-                                                                     : Colour::kNone;
-    Note(StrCat(FormatTime(event.time()), "  ", event.message()), colour);
+    Note(EventLine(event), SeverityColour(event.severity()));
     last_event_ = event.id();
   }
   ShowProgress(job);

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/connection.h"
+#include "client/terminal.h"
 
 namespace muster::client {
 
@@ -19,12 +20,22 @@ bool IsAtRest(const v1::Job& job);
 std::string StepsOf(const v1::Job& job);
 // "tiny (job-79a8edada5) is PAUSED at step 120/200: the reason"
 std::string JobHeadline(const v1::Job& job);
+// "[###.......] step 60/200  loss 2.1043  1m10s left  8,120 tokens/s", for a terminal of this width.
+std::string ProgressBar(const v1::Job& job, int columns);
+// "data 2 x tensor 1 x pipeline 2, 1f1b"
+std::string LayoutText(const v1::ParallelSpec& layout);
+Table RankTable(const std::vector<v1::Rank>& ranks);
+std::string EventLine(const v1::Event& event);
+Colour SeverityColour(v1::Severity severity);
 void PrintJobStatus(const v1::Job& job);
 
 // Every event after `after_id`.
 absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, const std::string& job, int64_t after_id);
 
-// Prints how a job at rest ended, with the culprit's last log lines if it failed. OK only if it completed.
+// OK only if the job completed. The error of a failed `command` job ends the program with the failed rank's status.
+absl::Status OutcomeOf(const v1::Job& job);
+
+// Gives that, and prints how a job at rest ended, with the culprit's last log lines if it failed.
 absl::Status ReportOutcome(Connection& coordinator, const v1::Job& job, bool json);
 
 // Shows a job's events and progress on standard error.

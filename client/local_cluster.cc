@@ -18,7 +18,10 @@
 #include "absl/time/clock.h"
 #include "client/terminal.h"
 #include "client/worker_plan.h"
+#include "proto/channel.h"
+#include "proto/checkpoint_folder.h"
 #include "proto/json.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -29,6 +32,7 @@ using absl::StrCat;
 
 constexpr std::string_view kCoordinatorName = "coordinator";
 constexpr std::string_view kWorkerPrefix = "worker-";
+constexpr const char* kAnyPort = "127.0.0.1:0";
 constexpr absl::Duration kSoundLifetime = absl::Seconds(5);
 constexpr absl::Duration kRestartPause = absl::Milliseconds(200);
 constexpr absl::Duration kReapLimit = absl::Seconds(10);
@@ -40,6 +44,10 @@ std::string EndOfLog(const fs::path& log) {
   std::vector<std::string_view> lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
   lines.erase(lines.begin(), lines.end() - std::min(lines.size(), kDaemonLogLinesShown));
   return lines.empty() ? "" : StrCat("; ", log.string(), " ends:\n  ", absl::StrJoin(lines, "\n  "));
+}
+
+std::vector<std::string> CoordinatorArguments(const fs::path& state, const std::string& grpc, const std::string& http) {
+  return {"--state-dir", state, "--listen", grpc, "--http", http};
 }
 
 // Workers on one machine would each take its first GPUs.
@@ -56,14 +64,15 @@ std::string VisibleGpusFor(const WorkerShare& share) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Claim(const fs::path& output_dir) {
+absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Claim(const std::string& output_dir) {
   std::unique_ptr<LocalCluster> cluster(new LocalCluster);
-  cluster->folder_ = output_dir / ".muster";
+  cluster->folder_ =
+      IsRemote(output_dir) ? DefaultDataCacheDir() / "runs" / Checksum(output_dir) : fs::path(output_dir) / ".muster";
   RETURN_IF_ERROR(MakeFolders(cluster->folder_));
   absl::StatusOr<Fd> lock = LockFile(cluster->folder_ / "lock");
   if (absl::IsFailedPrecondition(lock.status())) {
     return absl::FailedPreconditionError(
-        StrCat("another `muster run` is using ", output_dir.string(), "; end it, or choose another output_dir"));
+        StrCat("another `muster run` is using ", output_dir, "; end it, or choose another output_dir"));
   }
   ASSIGN_OR_RETURN(cluster->lock_, std::move(lock));
   for (const fs::directory_entry& entry : fs::directory_iterator(cluster->folder_)) {
@@ -88,29 +97,32 @@ absl::Status LocalCluster::StartCoordinator() {
   contact_.token_file = (state / "admin.token").string();
   return Launch(&daemons_.emplace_back(Daemon{
       .name = std::string(kCoordinatorName),
-      .options = {.program = "muster-coordinator", .arguments = {"--state-dir", state, "--listen", "127.0.0.1:0"}}}));
+      .options = {.program = "muster-coordinator", .arguments = CoordinatorArguments(state, kAnyPort, kAnyPort)}}));
 }
 
 bool LocalCluster::LearnAddress() {
-  const std::string text = ReadFile(folder_ / kCoordinatorName / "address").value_or("");
-  contact_.coordinator = absl::StripAsciiWhitespace(text);
-  if (contact_.coordinator.empty()) return false;
-  // A restart must listen where the workers look for it.
-  daemons_.front().options.arguments.back() = contact_.coordinator;
+  const fs::path state = folder_ / kCoordinatorName;
+  const auto address_in = [&](const char* file) {
+    return std::string(absl::StripAsciiWhitespace(ReadFile(state / file).value_or("")));
+  };
+  contact_.coordinator = address_in("address");
+  const std::string http = address_in("http-address");
+  if (contact_.coordinator.empty() || http.empty()) return false;
+  // A restart must listen where the workers and the browser look for it.
+  daemons_.front().options.arguments = CoordinatorArguments(state, contact_.coordinator, http);
   return true;
 }
 
-absl::Status LocalCluster::StartWorkers(const v1::JobSpec& spec, int count) {
-  const v1::Device device = spec.resources().device();
+absl::Status LocalCluster::StartWorkers(const v1::ParallelSpec& layout, int count, v1::Device device) {
   int number = 0;
-  for (const WorkerShare& share : PlanWorkers(spec.parallel(), count, UsableCores())) {
+  for (const WorkerShare& share : PlanWorkers(layout, count, UsableCores())) {
     const std::string name = StrCat(kWorkerPrefix, number++);
-    ChildOptions options{.program = "muster-worker",
-                         .arguments = {"--coordinator", contact_.coordinator, "--token-file", contact_.token_file,
-                                       "--name", name, "--slots", StrCat(share.slots), "--state-dir", folder_ / name},
-                         .cpus = share.cpus};
-    if (device != v1::DEVICE_AUTO) options.arguments.insert(options.arguments.end(), {"--device", EnumName(device)});
-    if (device != v1::DEVICE_CPU && count > 1) options.environment = {VisibleGpusFor(share)};
+    ChildOptions options{
+        .program = "muster-worker",
+        .arguments = {"--coordinator", contact_.coordinator, "--token-file", contact_.token_file, "--name", name,
+                      "--slots", StrCat(share.slots), "--state-dir", folder_ / name, "--device", EnumName(device)},
+        .cpus = share.cpus};
+    if (device == v1::DEVICE_CUDA && count > 1) options.environment = {VisibleGpusFor(share)};
     RETURN_IF_ERROR(Launch(&daemons_.emplace_back(Daemon{.name = name, .options = std::move(options)})));
   }
   return absl::OkStatus();

@@ -17,11 +17,12 @@
 
 namespace muster::client {
 
-// Its state and logs are in OUTPUT_DIR/.muster. It reaps every child of this process, and is for the main thread only.
+// Its state and logs are in OUTPUT_DIR/.muster, or in the cache folder if that is remote.
+// It reaps every child of this process, and is for the main thread only.
 class LocalCluster {
  public:
   // Locks the folder, and clears what an earlier run left there. FAILED_PRECONDITION: that run is still live.
-  static absl::StatusOr<std::unique_ptr<LocalCluster>> Claim(const std::filesystem::path& output_dir);
+  static absl::StatusOr<std::unique_ptr<LocalCluster>> Claim(const std::string& output_dir);
 
   // Kills whatever still runs, and waits for it and for its engines.
   ~LocalCluster();
@@ -29,7 +30,7 @@ class LocalCluster {
   absl::Status StartCoordinator();
   // False until the coordinator has written its address.
   bool LearnAddress();
-  absl::Status StartWorkers(const v1::JobSpec& spec, int count);
+  absl::Status StartWorkers(const v1::ParallelSpec& layout, int count, v1::Device device);
   // From now on a daemon that dies is started again. Before, it is an error.
   void KeepAlive() { keep_alive_ = true; }
 

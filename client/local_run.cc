@@ -1,8 +1,8 @@
 #include "client/local_run.h"
 
-#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -13,6 +13,7 @@
 #include "client/job_view.h"
 #include "client/local_cluster.h"
 #include "client/terminal.h"
+#include "proto/job/check_launch.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -20,6 +21,7 @@ namespace {
 
 using absl::StrCat;
 
+constexpr const char* kTlsVariable = "MUSTER_TLS_DIR";
 constexpr absl::Duration kStartLimit = absl::Minutes(2);
 constexpr absl::Duration kWindDownLimit = absl::Seconds(3);
 constexpr absl::Duration kQuickPoll = absl::Milliseconds(10);
@@ -46,12 +48,15 @@ class LocalRun {
  public:
   LocalRun(const v1::JobSpec& spec, LocalCluster* cluster) : spec_(spec), cluster_(*cluster) {}
 
-  absl::Status Start(int workers) {
+  absl::Status Start(int workers, v1::Device device) {
+    // A cluster's authority has signed nothing for this one, which listens on loopback alone.
+    const bool shell_has_tls = std::getenv(kTlsVariable) != nullptr;
+    unsetenv(kTlsVariable);
     RETURN_IF_ERROR(cluster_.StartCoordinator());
     RETURN_IF_ERROR(AwaitStart("the coordinator", [&] { return cluster_.LearnAddress(); }));
     ASSIGN_OR_RETURN(coordinator_, Connection::Open(cluster_.contact()));
     coordinator_->set_call_limit(kLocalCallLimit);
-    RETURN_IF_ERROR(cluster_.StartWorkers(spec_, workers));
+    RETURN_IF_ERROR(cluster_.StartWorkers(spec_.parallel(), workers, device));
     // With all of them there, an elastic job starts at its full size.
     RETURN_IF_ERROR(AwaitStart("the workers", [&] { return AllJoined(workers); }));
     cluster_.KeepAlive();
@@ -60,10 +65,13 @@ class LocalRun {
       ASSIGN_OR_RETURN(job_, coordinator_->Call(&Stub::SubmitJob, submission));
       return true;
     }));
-    Note(StrCat("Running ", job_.name(), " (", job_.id(),
-                "). Ctrl-C saves a checkpoint and stops. For other commands:"));
-    Note(StrCat("  export MUSTER_ADDR=", cluster_.contact().coordinator,
-                " MUSTER_TOKEN_FILE=", ShellQuoted(cluster_.contact().token_file)));
+    Note(StrCat("Running ", job_.name(), " (", job_.id(), "). Ctrl-C ",
+                RunsCommand(spec_) ? "stops it" : "saves a checkpoint and stops", ". For other commands:"));
+    Note(StrCat("  export MUSTER_ADDR=", cluster_.contact().coordinator, " MUSTER_TOKEN_FILE=",
+                ShellQuoted(cluster_.contact().token_file), shell_has_tls ? " MUSTER_TLS_DIR=" : ""));
+    const auto link = coordinator_->Call(&Stub::GetDashboardLink, v1::GetDashboardLinkRequest());
+    Note(link.ok() ? StrCat("Dashboard: ", link->url())
+                   : StrCat("No link to the dashboard: ", link.status().message()));
     return absl::OkStatus();
   }
 
@@ -98,10 +106,7 @@ class LocalRun {
 
   absl::StatusOr<bool> AllJoined(int workers) {
     ASSIGN_OR_RETURN(const auto list, coordinator_->Call(&Stub::ListNodes, v1::ListNodesRequest()));
-    if (list.nodes_size() < workers) return false;
-    if (std::ranges::count(list.nodes(), list.nodes(0).device(), &v1::Node::device) == workers) return true;
-    return absl::FailedPreconditionError(
-        "this machine has fewer GPUs than the workers have slots; use a smaller layout, or --set resources.device=cpu");
+    return list.nodes_size() >= workers;
   }
 
   // Until the job has ended, or is paused at our own request. One that another command paused may yet be resumed.
@@ -137,7 +142,8 @@ class LocalRun {
     if (pausing()) return absl::CancelledError("stopped at once. The same command continues from the last checkpoint");
     absl::SleepFor(kSignalEcho);
     signals_heeded_ = stop_signals;
-    Note("Saving a checkpoint and stopping. Ctrl-C again stops at once.", Colour::kYellow);
+    Note(StrCat(RunsCommand(spec_) ? "Stopping" : "Saving a checkpoint and stopping", ". Ctrl-C again stops at once."),
+         Colour::kYellow);
     return absl::OkStatus();
   }
 
@@ -153,11 +159,11 @@ class LocalRun {
 
 }  // namespace
 
-absl::Status RunLocally(const v1::JobSpec& spec, int workers, bool json) {
+absl::Status RunLocally(const v1::JobSpec& spec, int workers, v1::Device device, bool json) {
   CountStopSignals();
   ASSIGN_OR_RETURN(const std::unique_ptr<LocalCluster> cluster, LocalCluster::Claim(spec.output_dir()));
   LocalRun run(spec, cluster.get());
-  RETURN_IF_ERROR(run.Start(workers));
+  RETURN_IF_ERROR(run.Start(workers, device));
   return run.Finish(json);
 }
 

@@ -8,6 +8,6 @@ namespace muster::client {
 
 // Returns once every process that it started is gone. OK only if the job completed. It takes over SIGINT, SIGTERM and
 // SIGHUP: the first pauses the job, which saves a checkpoint, and the second ends everything at once.
-absl::Status RunLocally(const v1::JobSpec& spec, int workers, bool json);
+absl::Status RunLocally(const v1::JobSpec& spec, int workers, v1::Device device, bool json);
 
 }  // namespace muster::client

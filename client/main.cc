@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/command.h"
+#include "client/completion.h"
 #include "client/terminal.h"
 #include "proto/channel.h"
 #include "proto/files.h"
@@ -17,9 +18,6 @@
 
 namespace muster::client {
 namespace {
-
-constexpr int kFailure = 1;
-constexpr int kBadUsage = 2;
 
 class CommandLine {
  public:
@@ -30,9 +28,10 @@ class CommandLine {
               "Start with:\n  muster check job.yaml\n  muster run job.yaml\n\n"
               "`muster COMMAND --help` gives a command's flags and examples.\n"
               "Exit status: 0 for success, 1 for a failed job or call, 2 for bad usage or a bad job file.");
-    AddCommonFlags(&root_, true);
+    for (const Flag& flag : CommonFlags(true)) AddFlag(&root_, flag);
     Add("Start a job", StartCommands());
     Add("Look at a job", InspectCommands());
+    Add("Look at a job", WatchCommands());
     Add("Steer a job", ControlCommands());
     Add("The cluster", ClusterCommands());
     Add("Models", ModelCommands());
@@ -40,6 +39,7 @@ class CommandLine {
     Add("Start a job", PlanCommands());
     Add("From other launchers", ImportCommands());
     Add("Access", SecurityCommands());
+    Add("The shell", CompletionCommands(&commands_));
   }
 
   absl::Status Run(int argc, char** argv) {
@@ -57,8 +57,8 @@ class CommandLine {
         if (!taken.ok()) return UsageError(taken.message());
       }
     }
-    for (const auto& [app, command] : commands_) {
-      if (app->parsed()) return command.run(common_);
+    for (size_t i = 0; i < commands_.size(); ++i) {
+      if (apps_[i]->parsed()) return commands_[i].run(common_);
     }
     return UsageError("a command is missing");
   }
@@ -87,14 +87,16 @@ class CommandLine {
     flags_.emplace_back(option, flag);
   }
 
-  void AddCommonFlags(CLI::App* app, bool calls_coordinator) {
-    AddFlag(app, Switch("--json", "Prints the result as JSON", &common_.json));
-    if (!calls_coordinator) return;
-    AddFlag(app,
+  std::vector<Flag> CommonFlags(bool calls_coordinator) {
+    const Flag json = Switch("--json", "Prints the result as JSON", &common_.json);
+    if (!calls_coordinator) return {json};
+    return {json,
             TextFlag("--coordinator", "HOST:PORT",
-                     absl::StrCat("Default: $MUSTER_ADDR, or ", kDefaultCoordinatorAddress), &common_.coordinator));
-    AddFlag(app, TextFlag("--token-file", "FILE", "Default: $MUSTER_TOKEN_FILE, or that of this user's coordinator",
-                          &common_.token_file));
+                     absl::StrCat("Default: $MUSTER_ADDR, or ", kDefaultCoordinatorAddress), &common_.coordinator),
+            TextFlag("--token-file", "FILE", "Default: $MUSTER_TOKEN_FILE, or that of this user's coordinator",
+                     &common_.token_file),
+            TextFlag("--tls-dir", "DIR", "Holds the cluster's authority. Default: $MUSTER_TLS_DIR, or no TLS",
+                     &common_.tls_dir)};
   }
 
   void Add(const std::string& heading, std::vector<Command> commands) {
@@ -110,9 +112,10 @@ class CommandLine {
       }
       CLI::App* app = parent->add_subcommand(command.name.substr(space + 1), command.summary)->group(heading);
       SetFooter(app, absl::StrCat("Examples:\n  ", absl::StrJoin(command.examples, "\n  ")));
+      for (const Flag& flag : CommonFlags(command.calls_coordinator)) command.flags.push_back(flag);
       for (const Flag& flag : command.flags) AddFlag(app, flag);
-      AddCommonFlags(app, command.calls_coordinator);
-      commands_.emplace_back(app, std::move(command));
+      apps_.push_back(app);
+      commands_.push_back(std::move(command));
     }
   }
 
@@ -120,7 +123,9 @@ class CommandLine {
   CommonArguments common_;
   std::map<std::string, CLI::App*> groups_;
   std::vector<std::pair<CLI::Option*, Flag>> flags_;
-  std::vector<std::pair<CLI::App*, Command>> commands_;
+  std::vector<Command> commands_;
+  // One for each command.
+  std::vector<CLI::App*> apps_;
 };
 
 int Main(int argc, char** argv) {
@@ -131,9 +136,8 @@ int Main(int argc, char** argv) {
     status = absl::InternalError(error.what());
   }
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) status.Update(FileError("cannot write", "standard output"));
-  if (status.ok()) return 0;
-  PrintError(status.message());
-  return absl::IsInvalidArgument(status) ? kBadUsage : kFailure;
+  if (!status.ok()) PrintError(status.message());
+  return ExitStatusOf(status);
 }
 
 }  // namespace

@@ -20,6 +20,7 @@
 #include "proto/job/draft.h"
 #include "proto/job/job_file.h"
 #include "proto/job/scalars.h"
+#include "proto/remote.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 
@@ -73,7 +74,7 @@ void PrintVerification(const v1::VerifyResult& result) {
 
 absl::Status Verify(const ModelArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_verify()->mutable_spec(), LoadJobFile(arguments.job.file, arguments.job.sets));
+  ASSIGN_OR_RETURN(*request.mutable_verify()->mutable_spec(), LoadJobForTool(arguments.job));
   request.mutable_verify()->set_steps(arguments.steps.value_or(3));
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   common.json ? PrintJson(response.verify()) : PrintVerification(response.verify());
@@ -97,7 +98,8 @@ absl::StatusOr<int64_t> ParseFileSize(std::string_view text) {
 absl::Status Export(const ModelArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
   v1::ExportRequest* wanted = request.mutable_export_model();
-  wanted->set_checkpoint(AbsolutePath(arguments.inference.weights, ".").string());
+  if (IsRemote(arguments.to))
+    return absl::InvalidArgumentError("--to: give a local folder, and copy that to the bucket");
   wanted->set_to(AbsolutePath(arguments.to, ".").string());
   const auto* field = v1::ExportRequest::descriptor()->FindFieldByNumber(v1::ExportRequest::kPrecisionFieldNumber);
   const absl::StatusOr<FieldValue> precision = ParseValue(*field, arguments.precision);
@@ -105,6 +107,9 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   PutValue(wanted, *field, *precision);
   ASSIGN_OR_RETURN(const int64_t max_file_bytes, ParseFileSize(arguments.max_file_size));
   wanted->set_max_file_bytes(max_file_bytes);
+  const std::string weights = AbsolutePathOrUrl(arguments.inference.weights, ".");
+  ASSIGN_OR_RETURN(*wanted->mutable_checkpoint(),
+                   IsRemote(weights) ? MirrorWhole(weights, RemoteInput::kWeights) : weights);
 
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   const v1::ExportResult& result = response.export_model();
@@ -118,11 +123,16 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   return absl::OkStatus();
 }
 
+absl::StatusOr<v1::JobSpec> LoadForInference(const InferenceOptions& options) {
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveForInference(options));
+  return FetchRemoteInputs(spec);
+}
+
 absl::Status Evaluate(const ModelArguments& arguments, const CommonArguments& common) {
   InferenceOptions options = arguments.inference;
   if (arguments.seq_len) options.sets.push_back(StrCat("data.seq_len=", *arguments.seq_len));
   v1::ToolRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), ResolveForInference(options));
+  ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), LoadForInference(options));
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   const v1::EvalResult& result = response.eval();
   common.json ? PrintJson(result)
@@ -158,7 +168,7 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
   if (arguments.top_p == 0.0) return absl::InvalidArgumentError("--top-p: 0 leaves no token; use a share above 0");
   v1::ToolRequest request;
   v1::GenerateRequest* wanted = request.mutable_generate();
-  ASSIGN_OR_RETURN(*wanted->mutable_spec(), ResolveForInference(arguments.inference));
+  ASSIGN_OR_RETURN(*wanted->mutable_spec(), LoadForInference(arguments.inference));
   if (const int vocab = wanted->spec().model().vocab(); arguments.end_token >= vocab) {
     return absl::InvalidArgumentError(
         StrCat("--end-token: ", *arguments.end_token, " is not below the model's vocabulary of ", vocab));

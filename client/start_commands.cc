@@ -1,16 +1,24 @@
-// run, check and submit.
+// run, check, submit and fork.
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
+#include <ranges>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "client/command.h"
 #include "client/connection.h"
+#include "client/hardware.h"
+#include "client/job_view.h"
 #include "client/local_run.h"
 #include "client/terminal.h"
+#include "proto/job/check_launch.h"
 #include "proto/job/job_file.h"
 #include "proto/job/keys.h"
 #include "proto/layout.h"
@@ -21,10 +29,13 @@ namespace muster::client {
 namespace {
 
 constexpr int64_t kMostLocalWorkers = 256;
+constexpr int kMostForksOfAStep = 100;
 
 struct StartArguments {
   JobFileArguments job;
   std::optional<int64_t> workers;
+  std::string parent;
+  std::optional<int64_t> from_step;
 };
 
 absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
@@ -35,36 +46,112 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
   return spec;
 }
 
+// With its layout settled for this machine.
+absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine) {
+  const auto workers = static_cast<int>(arguments.workers.value_or(1));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job));
+  ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, workers, machine)));
+  WarnOfSize(spec, LocalHardware(spec, workers, machine), "on this machine");
+  return spec;
+}
+
 absl::Status Run(const StartArguments& arguments, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobToStart(arguments.job));
-  return RunLocally(spec, static_cast<int>(arguments.workers.value_or(1)), common.json);
+  const auto workers = static_cast<int>(arguments.workers.value_or(1));
+  const LocalMachine machine = ProbeLocalMachine();
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobForHere(arguments, machine));
+  if (!spec.resources().pins().empty() || !spec.resources().labels().empty()) {
+    return absl::InvalidArgumentError(
+        "resources.hostfile, resources.pins and resources.labels choose among a cluster's nodes, and `run` has only "
+        "its "
+        "own; use `muster submit`, or unset the key, as in --set resources.hostfile=null");
+  }
+  const bool gpu = LocalHardware(spec, workers, machine).gpu;
+  if (!gpu && machine.gpus > 0 && spec.resources().device() == v1::DEVICE_AUTO) {
+    Note(absl::StrCat("The job needs more slots than this machine has GPUs (", machine.gpus,
+                      "), so it runs on the CPU."),
+         Colour::kYellow);
+  }
+  return RunLocally(spec, workers, gpu ? v1::DEVICE_CUDA : v1::DEVICE_CPU, common.json);
 }
 
 absl::Status Check(const StartArguments& arguments, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobToStart(arguments.job));
-  const int64_t parameters = CountParameters(spec.model());
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobForHere(arguments, ProbeLocalMachine()));
+  const int64_t parameters = RunsCommand(spec) ? 0 : CountParameters(spec.model());
   if (common.json) {
     const std::string object = ToJson(spec, JsonStyle::kIndented);
     PrintJson(absl::StrCat(absl::StripSuffix(object, "\n}"), ",\n  \"parameters\": ", parameters, "\n}"));
     return absl::OkStatus();
   }
   const int ranks = WorldSize(spec.parallel());
-  Print(absl::StrCat(ToYaml(spec), "# ", FormatCount(parameters), " parameters, on ", ranks,
-                     ranks == 1 ? " rank" : " ranks"));
+  Print(absl::StrCat(ToYaml(spec), "# ", RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters",
+                     ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
   return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Job> SubmitToCluster(Connection& coordinator, v1::JobSpec spec) {
+  if (spec.parallel().auto_()) {
+    ASSIGN_OR_RETURN(const auto nodes, coordinator.CallPatiently(&Stub::ListNodes, v1::ListNodesRequest()));
+    const std::optional<Hardware> hardware = ClusterHardware(spec, nodes);
+    if (!hardware) {
+      return absl::FailedPreconditionError(
+          "parallel: auto finds no ready node that suits the job; see `muster nodes`, or give a layout");
+    }
+    ASSIGN_OR_RETURN(spec, SettleLayout(spec, *hardware));
+  }
+  ASSIGN_OR_RETURN(v1::Job job, coordinator.CallPatiently(&Stub::SubmitJob, NewSubmission(spec)));
+  // The job stands whether or not this call succeeds.
+  const auto nodes = coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest());
+  if (const auto hardware = nodes.ok() ? ClusterHardware(spec, *nodes) : std::nullopt) {
+    WarnOfSize(spec, *hardware, "on the cluster's smallest slot");
+  }
+  return job;
 }
 
 absl::Status Submit(const StartArguments& arguments, const CommonArguments& common) {
   ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobToStart(arguments.job));
   ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
-  const v1::SubmitJobRequest submission = NewSubmission(spec);
-  v1::Job job;
-  const absl::Status submitted = coordinator.PollUntil("the submit", std::nullopt, [&]() -> absl::StatusOr<bool> {
-    ASSIGN_OR_RETURN(job, coordinator.Call(&Stub::SubmitJob, submission));
-    return true;
-  });
-  RETURN_IF_ERROR(submitted);
+  ASSIGN_OR_RETURN(const v1::Job job, SubmitToCluster(coordinator, spec));
   common.json ? PrintJson(job) : Print(job.id());
+  return absl::OkStatus();
+}
+
+// The job's newest checkpoint of that step, or of any.
+absl::StatusOr<v1::Checkpoint> CheckpointToFork(Connection& coordinator, const v1::Job& job,
+                                                std::optional<int64_t> step) {
+  ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListCheckpoints, JobNamed(job.id())));
+  std::set<int64_t> steps;
+  for (const v1::Checkpoint& checkpoint : list.checkpoints() | std::views::reverse) {
+    if (!step || checkpoint.step() == step) return checkpoint;
+    steps.insert(checkpoint.step());
+  }
+  if (steps.empty()) return absl::FailedPreconditionError(absl::StrCat(job.name(), " has no checkpoint to fork from"));
+  return absl::InvalidArgumentError(absl::StrCat("--from-step: ", job.name(), " has no checkpoint of step ", *step,
+                                                 "; it has those of steps ", absl::StrJoin(steps, ", ")));
+}
+
+absl::Status Fork(const StartArguments& arguments, Connection& coordinator, bool json) {
+  ASSIGN_OR_RETURN(const v1::Job parent, coordinator.Call(&Stub::GetJob, JobNamed(arguments.parent)));
+  ASSIGN_OR_RETURN(const v1::JobSpec parent_spec, coordinator.Call(&Stub::GetJobSpec, JobNamed(parent.id())));
+  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, CheckpointToFork(coordinator, parent, arguments.from_step));
+  const bool folder_chosen = std::ranges::any_of(arguments.job.sets, [](const std::string& set) {
+    return set.starts_with("name=") || set.starts_with("output_dir=");
+  });
+  // Earlier forks of this step may have taken the first names.
+  absl::StatusOr<v1::Job> job = absl::AlreadyExistsError("");
+  for (int attempt = 1; absl::IsAlreadyExists(job.status()) && attempt <= (folder_chosen ? 1 : kMostForksOfAStep);
+       ++attempt) {
+    const auto spec = ForkJob(parent_spec, checkpoint.path(), checkpoint.step(), attempt, arguments.job.sets);
+    job = spec.ok() ? SubmitToCluster(coordinator, *spec) : spec.status();
+  }
+  RETURN_IF_ERROR(job.status());
+  Note(absl::StrCat(job->name(), " goes on from step ", checkpoint.step(), " of ", parent.name(), ", in ",
+                    job->output_dir()));
+  if (!IsAtRest(parent)) {
+    Note(absl::StrCat("The fork needs that checkpoint until it has one of its own, and ", parent.name(),
+                      " may remove it as it goes on. `muster pause` prevents that."),
+         Colour::kYellow);
+  }
+  json ? PrintJson(*job) : Print(job->id());
   return absl::OkStatus();
 }
 
@@ -91,6 +178,16 @@ std::vector<Command> StartCommands() {
        .flags = arguments->job.Flags(),
        .calls_coordinator = true,
        .run = WithArguments(arguments, Submit)},
+      Connected(
+          {"fork",
+           "Starts a new job from a checkpoint of another, and prints its id",
+           {"muster fork shakespeare --from-step 1200 --set optimizer.lr=3e-4",
+            "muster fork shakespeare --from-step 1200 --set 'data.skip=[{first: 19200, last: 20799}]'"},
+           {JobArgument(&arguments->parent),
+            IntegerFlag("--from-step", "The step of the checkpoint. Default: the newest", 0,
+                        std::numeric_limits<int64_t>::max(), &arguments->from_step),
+            ListFlag("--set", "KEY=VALUE", "Changes a key of the new job. May be repeated", &arguments->job.sets)}},
+          WithArguments(arguments, Fork)),
   };
 }
 

@@ -62,9 +62,7 @@ void WriteLine(std::FILE* stream, std::string_view text) {
 }
 
 std::string Painted(std::string_view text, Colour colour) {
-  if (colour == Colour::kNone || !IsFancy(stderr)) return std::string(text);
-  const int code = colour == Colour::kRed ? 31 : colour == Colour::kGreen ? 32 : 33;
-  return absl::StrCat("\033[", code, "m", text, "\033[0m");
+  return Coloured(text, IsFancy(stderr) ? colour : Colour::kNone);
 }
 
 // Wipes a progress bar that may stand on the line.
@@ -82,6 +80,25 @@ bool IsFancy(std::FILE* stream) {
 std::string Harmless(std::string_view text) { return SpellOutControls(text, "\t"); }
 
 std::string HarmlessLines(std::string_view text) { return SpellOutControls(text, "\n\t"); }
+
+std::string Clipped(std::string_view text, size_t columns) {
+  const std::string harmless = absl::StrReplaceAll(Harmless(text), {{"\t", " "}});
+  std::string clipped;
+  size_t used = 0;
+  for (std::string_view rest = harmless; !rest.empty();) {
+    const Character character = TakeCharacter(&rest);
+    used += utf8proc_charwidth(character.code);
+    if (used > columns) break;
+    clipped += character.bytes;
+  }
+  return clipped;
+}
+
+std::string Coloured(std::string_view text, Colour colour) {
+  if (colour == Colour::kNone) return std::string(text);
+  const int code = colour == Colour::kRed ? 31 : colour == Colour::kGreen ? 32 : 33;
+  return absl::StrCat("\033[", code, "m", text, "\033[0m");
+}
 
 void Print(std::string_view text) { WriteLine(stdout, HarmlessLines(text)); }
 
@@ -104,6 +121,11 @@ void PrintJson(std::string_view json) {
 void PrintJson(const google::protobuf::Message& message) { PrintJson(ToJson(message, JsonStyle::kIndented)); }
 
 void PrintTable(const Table& rows) {
+  for (const std::string& line : AlignColumns(rows)) WriteLine(stdout, line);
+}
+
+std::vector<std::string> AlignColumns(const Table& rows) {
+  std::vector<std::string> lines;
   std::vector<size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -115,8 +137,9 @@ void PrintTable(const Table& rows) {
       const std::string cell = Harmless(row[i]);
       line.append(cell).append(widths[i] - ColumnsOf(cell) + 2, ' ');
     }
-    WriteLine(stdout, absl::StripTrailingAsciiWhitespace(line));
+    lines.emplace_back(absl::StripTrailingAsciiWhitespace(line));
   }
+  return lines;
 }
 
 std::string FormatCount(int64_t count) {

@@ -22,6 +22,11 @@ std::string Harmless(std::string_view text);
 // The same, but it keeps newlines and tabs.
 std::string HarmlessLines(std::string_view text);
 
+// The harmless text, cut off at this width.
+std::string Clipped(std::string_view text, size_t columns);
+// With escape codes, whatever the stream is.
+std::string Coloured(std::string_view text, Colour colour);
+
 // Each makes the text harmless and ends it with a newline. Print keeps the text's own lines.
 void Print(std::string_view text);
 void Note(std::string_view line, Colour colour = Colour::kNone);
@@ -41,6 +46,8 @@ void PrintJsonArray(const Messages& messages) {
 // Aligned columns. The first row is usually the heading.
 using Table = std::vector<std::vector<std::string>>;
 void PrintTable(const Table& rows);
+// The harmless lines that PrintTable prints.
+std::vector<std::string> AlignColumns(const Table& rows);
 
 // "16,913,280"
 std::string FormatCount(int64_t count);

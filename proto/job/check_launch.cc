@@ -19,9 +19,10 @@
 namespace muster {
 namespace {
 
-// Their values differ from rank to rank, or follow from `ranks`.
-constexpr std::array<std::string_view, 7> kVariablesOfRank = {"RANK",    "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-                                                              "RANK_ID", "RANK_SIZE",  "DEVICE_ID"};
+// The ones that people carry over from other launchers. The worker refuses the rest of its own when it starts a rank.
+constexpr std::array<std::string_view, 9> kVariablesOfRank = {
+    "RANK",        "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR",
+    "MASTER_PORT", "RANK_ID",    "RANK_SIZE",  "DEVICE_ID"};
 
 void TakeFields(google::protobuf::Message* message, std::string_view section,
                 const std::function<bool(std::string_view)>& unwanted, std::vector<std::string>* taken) {

@@ -37,9 +37,10 @@ class CommandLineTest : public ::testing::Test {
 TEST_F(CommandLineTest, EveryCommandHasHelpWithAnExample) {
   EXPECT_EQ(Muster("--version").out, absl::StrCat("muster ", Version(), "\n"));
   for (const std::string command :
-       {"run",         "check",  "submit", "status", "wait",     "logs",         "metrics",  "events",
-        "checkpoints", "cancel", "pause",  "resume", "resize",   "jobs",         "nodes",    "drain",
-        "backup",      "verify", "export", "eval",   "generate", "data prepare", "data show"}) {
+       {"run",         "check",  "submit",   "status", "wait",     "logs",         "metrics",        "events",
+        "checkpoints", "cancel", "pause",    "resume", "resize",   "jobs",         "nodes",          "drain",
+        "backup",      "verify", "export",   "eval",   "generate", "data prepare", "data show",      "fork",
+        "delete",      "cordon", "uncordon", "watch",  "profile",  "dashboard",    "completion bash"}) {
     const MusterResult help = Muster(command + " --help");
     EXPECT_EQ(help.status, 0);
     EXPECT_THAT(help.out, HasSubstr("--json"));
@@ -65,6 +66,11 @@ TEST_F(CommandLineTest, BadUsageEndsWithStatusTwo) {
       {"export @runs --to @hf --max-file-size 5XB", "is not a size"},
       {"eval @nowhere --data @input.txt @input.txt", "nowhere"},
       {"eval @nowhere --data @input.txt --set parallel.data=2", "can set only keys"},
+      {"export @runs --to s3://bucket/hf", "give a local folder"},
+      {"run @job.yaml --set resources.labels.gpu=large", "`run` has only its own"},
+      {"fork 1 --from-step last", "'last' is not a whole number"},
+      {"profile 1 --steps 0", "from 1 to 1000"},
+      {"completion csh", "csh"},
       {"generate @runs", "either --prompt"},
       {"generate @runs --prompt-file @absent.txt", "absent.txt"},
   };
@@ -86,6 +92,22 @@ TEST_F(CommandLineTest, CheckAsJsonAddsTheParameterCount) {
   EXPECT_EQ(json["parameters"], 117264);
   EXPECT_EQ(json["parallel"]["schedule"], "1f1b");
   EXPECT_EQ(json["name"], "a\x7F\u009B\u202Eb");
+}
+
+TEST_F(CommandLineTest, CheckPlansForThisMachine) {
+  const MusterResult chosen = Muster("check @job.yaml --set parallel=auto");
+  EXPECT_THAT(chosen.err, HasSubstr("parallel: auto takes data "));
+  EXPECT_EQ(chosen.out.find("auto: true"), std::string::npos);
+  EXPECT_EQ(Muster("check @job.yaml").err, "");
+  const MusterResult huge = Muster("check @job.yaml --set model.layers=400 --set model.hidden=98304");
+  EXPECT_EQ(huge.status, 0);
+  EXPECT_THAT(huge.err, HasSubstr("warning: on this machine, the job may not fit"));
+}
+
+TEST_F(CommandLineTest, ACommandJobChecksButHasNoData) {
+  folder_.Write("job.yaml", "command: [echo, 010]\nranks: 2\n");
+  EXPECT_THAT(Muster("check @job.yaml").out, HasSubstr("command: [echo, \"010\"]"));
+  EXPECT_THAT(Muster("data prepare @job.yaml"), ExitsWith(2, "runs a `command`"));
 }
 
 TEST_F(CommandLineTest, AnotherRunsOutputDirIsRefused) {

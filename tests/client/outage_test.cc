@@ -21,6 +21,7 @@ using ::testing::SizeIs;
 class ShakyCoordinator : public v1::ClientService::Service {
  public:
   std::atomic<v1::JobState> last_state = v1::JOB_STATE_COMPLETED;
+  std::atomic<int> exit_status = 0;
 
   std::vector<std::string> request_ids() {
     const std::lock_guard lock(mutex_);
@@ -42,6 +43,7 @@ class ShakyCoordinator : public v1::ClientService::Service {
     const int call = ++get_calls_;
     job->set_id("7");
     job->set_state(call == 1 ? v1::JOB_STATE_RUNNING : last_state.load());
+    job->set_exit_status(exit_status);
     v1::Incident* incident = job->add_incidents();
     incident->set_rank(3);
     incident->add_log_tail("out of memory\033[2J");
@@ -99,6 +101,12 @@ TEST_F(OutageTest, WaitRidesItOut) {
 TEST_F(OutageTest, WaitShowsWhyAJobFailed) {
   coordinator_.last_state = v1::JOB_STATE_FAILED;
   EXPECT_THAT(RunMuster(folder_, {"wait", "7"}), ExitsWith(1, "rank 3:\n  out of memory\\x1b[2J\n"));
+}
+
+TEST_F(OutageTest, WaitEndsAsTheFailedRankDid) {
+  coordinator_.last_state = v1::JOB_STATE_FAILED;
+  coordinator_.exit_status = 137;
+  EXPECT_THAT(RunMuster(folder_, {"wait", "7"}), ExitsWith(137, "FAILED"));
 }
 
 TEST_F(OutageTest, ABrokenBackupLeavesTheOneBefore) {

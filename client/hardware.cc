@@ -1,0 +1,130 @@
+#include "client/hardware.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "client/job_view.h"
+#include "client/terminal.h"
+#include "client/worker_plan.h"
+#include "proto/files.h"
+#include "proto/job/check.h"
+#include "proto/layout.h"
+#include "proto/status.h"
+
+namespace muster::client {
+namespace {
+
+#ifdef MUSTER_CUDA
+constexpr bool kEngineHasCuda = true;
+#else
+constexpr bool kEngineHasCuda = false;
+#endif
+
+// Asks the driver, which heeds CUDA_VISIBLE_DEVICES. These calls make no context, so they take no memory of a GPU.
+void ProbeGpus(LocalMachine* machine) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (driver == nullptr) return;
+  const auto init = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  const auto count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+  const auto device_at = reinterpret_cast<int (*)(int*, int)>(dlsym(driver, "cuDeviceGet"));
+  const auto memory_of = reinterpret_cast<int (*)(size_t*, int)>(dlsym(driver, "cuDeviceTotalMem_v2"));
+  int gpus = 0;
+  if (!init || !count || !device_at || !memory_of || init(0) != 0 || count(&gpus) != 0 || gpus == 0) return;
+  size_t least = std::numeric_limits<size_t>::max();
+  for (int index = 0; index < gpus; ++index) {
+    int device = 0;
+    size_t bytes = 0;
+    if (device_at(&device, index) != 0 || memory_of(&bytes, device) != 0) return;
+    least = std::min(least, bytes);
+  }
+  machine->gpus = gpus;
+  machine->gpu_memory_bytes = static_cast<int64_t>(least);
+}
+
+bool CouldHost(const v1::Node& node, const v1::ResourceSpec& wanted) {
+  const auto has_label = [&](const auto& label) {
+    const auto found = node.labels().find(label.first);
+    return found != node.labels().end() && found->second == label.second;
+  };
+  return node.state() == v1::NODE_STATE_READY && !node.cordoned() && node.slots() > 0 &&
+         std::ranges::all_of(wanted.labels(), has_label);
+}
+
+}  // namespace
+
+LocalMachine ProbeLocalMachine() {
+  LocalMachine machine{.cores = std::max<int>(UsableCores().size(), 1),
+                       .memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)};
+  if (int64_t limit = 0; absl::SimpleAtoi(ReadFile("/sys/fs/cgroup/memory.max").value_or(""), &limit)) {
+    machine.memory_bytes = std::min(machine.memory_bytes, limit);
+  }
+  if (kEngineHasCuda) ProbeGpus(&machine);
+  return machine;
+}
+
+Hardware LocalHardware(const v1::JobSpec& spec, int workers, const LocalMachine& machine) {
+  const int slots = std::max(WorldSize(spec.parallel()), workers);
+  const v1::Device device = spec.resources().device();
+  if (device == v1::DEVICE_CUDA || (device == v1::DEVICE_AUTO && machine.gpus >= slots)) {
+    return {.slots_per_node = std::max(machine.gpus, 1), .slot_memory_bytes = machine.gpu_memory_bytes, .gpu = true};
+  }
+  const int sharing =
+      spec.parallel().auto_() ? std::max(machine.cores / spec.resources().threads_per_rank(), 1) : slots;
+  return {.slots_per_node = sharing, .slot_memory_bytes = machine.memory_bytes / sharing};
+}
+
+std::optional<Hardware> ClusterHardware(const v1::JobSpec& spec, const v1::ListNodesResponse& list) {
+  v1::Device device = spec.resources().device();
+  if (device == v1::DEVICE_AUTO) {
+    const auto offers_gpus = [&](const v1::Node& node) {
+      return node.device() == v1::DEVICE_CUDA && CouldHost(node, spec.resources());
+    };
+    device = std::ranges::any_of(list.nodes(), offers_gpus) ? v1::DEVICE_CUDA : v1::DEVICE_CPU;
+  }
+  Hardware hardware{.nodes = 0,
+                    .slots_per_node = std::numeric_limits<int>::max(),
+                    .slot_memory_bytes = std::numeric_limits<int64_t>::max(),
+                    .gpu = device == v1::DEVICE_CUDA};
+  for (const v1::Node& node : list.nodes()) {
+    if (node.device() != device || !CouldHost(node, spec.resources())) continue;
+    ++hardware.nodes;
+    hardware.slots_per_node = std::min(hardware.slots_per_node, node.slots());
+    hardware.slot_memory_bytes = std::min(hardware.slot_memory_bytes,
+                                          hardware.gpu ? node.gpu_memory_bytes() : node.memory_bytes() / node.slots());
+  }
+  return hardware.nodes > 0 ? std::optional(hardware) : std::nullopt;
+}
+
+absl::StatusOr<v1::JobSpec> SettleLayout(const v1::JobSpec& spec, Hardware hardware) {
+  if (!spec.parallel().auto_()) return spec;
+  if (const auto& pins = spec.resources().pins(); !pins.empty()) {
+    std::set<std::string> hosts;
+    for (const v1::Pin& pin : pins) hosts.insert(pin.host());
+    hardware.nodes = static_cast<int>(hosts.size());
+    hardware.slots_per_node = pins.size() / hardware.nodes;
+  }
+  ASSIGN_OR_RETURN(v1::JobSpec chosen, ChooseLayout(spec, hardware));
+  while (chosen.resources().pins_size() > WorldSize(chosen.parallel())) {
+    chosen.mutable_resources()->mutable_pins()->RemoveLast();
+  }
+  RETURN_IF_ERROR(CheckJob(chosen));
+  Note(absl::StrCat("parallel: auto takes ", LayoutText(chosen.parallel()), ", with train.micro_batch ",
+                    chosen.train().micro_batch(), " and train.recompute ", EnumName(chosen.train().recompute()), "."));
+  return chosen;
+}
+
+void WarnOfSize(const v1::JobSpec& spec, const Hardware& hardware, std::string_view place) {
+  if (const std::optional<std::string> warning = WarnIfTooLarge(spec, hardware)) {
+    Note(absl::StrCat("warning: ", place, ", ", *warning), Colour::kYellow);
+  }
+}
+
+}  // namespace muster::client
