@@ -9,6 +9,7 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/log/globals.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
@@ -71,43 +72,62 @@ absl::Status CheckAddressForm(const std::string& address) {
       absl::StrCat("cannot listen on '", address, "': give HOST:PORT, such as ", kDefaultCoordinatorAddress));
 }
 
+// gRPC notes each failed handshake, and a caller with the wrong settings tries several times a second.
+void MuteHandshakeNotes() {
+  if (EnvironmentValue("GRPC_VERBOSITY").empty()) absl::SetMinLogLevel(absl::LogSeverityAtLeast::kWarning);
+}
+
 std::shared_ptr<grpc::ChannelCredentials> ChannelCredentialsFor(const Tls& tls) {
-  return tls.enabled() ? grpc::SslCredentials({.pem_root_certs = tls.authority}) : grpc::InsecureChannelCredentials();
+  if (!tls.enabled()) return grpc::InsecureChannelCredentials();
+  MuteHandshakeNotes();
+  return grpc::SslCredentials({.pem_root_certs = tls.authority});
 }
 
 std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Tls& tls) {
   if (!tls.enabled()) return grpc::InsecureServerCredentials();
+  MuteHandshakeNotes();
   grpc::SslServerCredentialsOptions options;
   options.pem_key_cert_pairs.push_back({.private_key = tls.key, .cert_chain = tls.certificate});
   return grpc::SslServerCredentials(options);
 }
 
-// gRPC sends call credentials only over TLS, so an interceptor adds the token.
-class TokenInterceptor : public rpc::Interceptor {
+// Adds the token, since gRPC sends call credentials only over TLS. Puts the mend before a TLS error.
+class CallInterceptor : public rpc::Interceptor {
  public:
-  explicit TokenInterceptor(std::string header) : header_(std::move(header)) {}
+  CallInterceptor(const std::string& token, const Tls& tls) : token_(token), tls_(tls) {}
 
   void Intercept(rpc::InterceptorBatchMethods* batch) override {
-    if (batch->QueryInterceptionHookPoint(rpc::InterceptionHookPoints::PRE_SEND_INITIAL_METADATA)) {
-      batch->GetSendInitialMetadata()->emplace(kTokenKey, header_);
+    if (!token_.empty() && batch->QueryInterceptionHookPoint(rpc::InterceptionHookPoints::PRE_SEND_INITIAL_METADATA)) {
+      batch->GetSendInitialMetadata()->emplace(kTokenKey, absl::StrCat(kTokenScheme, token_));
     }
+    if (batch->QueryInterceptionHookPoint(rpc::InterceptionHookPoints::POST_RECV_STATUS))
+      Advise(*batch->GetRecvStatus());
     batch->Proceed();
   }
 
  private:
-  std::string header_;
+  void Advise(grpc::Status& status) const {
+    if (status.error_code() != grpc::UNAVAILABLE) return;
+    const std::string advice = TlsAdvice(status.error_message(), tls_);
+    if (!advice.empty()) status = {grpc::UNAVAILABLE, absl::StrCat(advice, ". In full: ", status.error_message())};
+  }
+
+  // The factory's, which the call's channel keeps alive.
+  const std::string& token_;
+  const Tls& tls_;
 };
 
-class TokenInterceptorFactory : public rpc::ClientInterceptorFactoryInterface {
+class CallInterceptorFactory : public rpc::ClientInterceptorFactoryInterface {
  public:
-  explicit TokenInterceptorFactory(std::string_view token) : header_(absl::StrCat(kTokenScheme, token)) {}
+  CallInterceptorFactory(std::string token, Tls tls) : token_(std::move(token)), tls_(std::move(tls)) {}
 
   rpc::Interceptor* CreateClientInterceptor(rpc::ClientRpcInfo* /*call*/) override {
-    return new TokenInterceptor(header_);
+    return new CallInterceptor(token_, tls_);
   }
 
  private:
-  std::string header_;
+  std::string token_;
+  Tls tls_;
 };
 
 // The time depends on the lengths alone.
@@ -229,7 +249,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std
   if (!IsUnixAddress(address)) arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
 
   std::vector<std::unique_ptr<rpc::ClientInterceptorFactoryInterface>> interceptors;
-  if (!token.empty()) interceptors.push_back(std::make_unique<TokenInterceptorFactory>(token));
+  interceptors.push_back(std::make_unique<CallInterceptorFactory>(token, tls));
   return rpc::CreateCustomChannelWithInterceptors(address, ChannelCredentialsFor(tls), arguments,
                                                   std::move(interceptors));
 }
