@@ -50,6 +50,7 @@ requirements:
     # Linked through the packages above, and named here so that the package is pinned to them.
     - aws-crt-cpp
     - fmt
+    - zstd
   run:
     - libtorch 2.10.0.* cpu_mkl*
 
