@@ -120,7 +120,7 @@ export class Chart {
   #drawLegend(lines, picked) {
     if (!this.large) {
       const point = lines.length === 1 && (picked[0]?.point ?? lines[0].points.at(-1));
-      return update(this.legend, point && el("span.small.muted", number(point.mean, 3)));
+      return update(this.legend, point?.count > 0 && el("span.small.muted", number(point.mean, 3)));
     }
     // A run's evaluation needs no entry where it has the run's own colour.
     const distinct = lines.filter((line) => lines.find((other) => other.color === line.color) === line);

@@ -31,16 +31,16 @@ function figures(job) {
   const saved = job.last_checkpoint_step;
   return [
     tile(job.total_steps ? `Step, of ${whole(job.total_steps)}` : "Step", whole(job.step), widgets.progressBar(job)),
-    tile("Loss", widgets.lossOf(job), job.step > 0 && `global norm ${number(job.grad_norm, 3)}`),
+    tile("Loss", widgets.lossOf(job), job.grad_norm > 0 && `global norm ${number(job.grad_norm, 3)}`),
     tile("Tokens a second", widgets.speedOf(job), job.step_seconds > 0 && `${duration(job.step_seconds)} a step`),
     job.end_time
-      ? tile("Took", duration(job.end_time - job.submit_time), `ended ${moment(job.end_time)}`)
+      ? tile("Elapsed", duration(job.end_time - job.submit_time), `stopped ${moment(job.end_time)}`)
       : tile("Time left", widgets.timeLeftOf(job), `submitted ${moment(job.submit_time)}`),
     tile("Goodput", job.goodput ? percent(job.goodput) : NONE, count(job.incidents.length, "incident")),
     tile(
       "Last checkpoint",
       saved ? whole(saved) : NONE,
-      saved > 0 && `${count(Math.max(0, job.step - saved), "step")} ago`,
+      saved > 0 && (job.step > saved ? `${count(job.step - saved, "step")} ago` : "up to date"),
     ),
   ];
 }

@@ -101,7 +101,7 @@ class Painter {
       this.use(color, 0.6, 0.9);
       this.trace(places("max")).stroke();
     }
-    this.use(color, 1, finite.length > this.right ? 0.9 : 1.5);
+    this.use(color, 1, finite.length > this.right ? 1.15 : 1.5);
     this.context.setLineDash(dots ? [5, 4] : []);
     this.trace(places("mean")).stroke();
     this.context.setLineDash([]);
@@ -137,10 +137,15 @@ class Painter {
 export function paint(canvas, { lines, marks, domain, log, cursor, picked, selection }) {
   const painter = new Painter(canvas, lines, domain, log);
   const { context } = painter;
-  if (!lines.some((line) => line.points.length)) {
+  // A command that does not report a value has NaN for it in every step.
+  if (!lines.some((line) => line.points.some((point) => point.count > 0))) {
     painter.use("muted");
     context.textAlign = "center";
-    return context.fillText("No steps yet", canvas.clientWidth / 2, canvas.clientHeight / 2);
+    return context.fillText(
+      lines.length ? "Not reported, or not finite" : "No steps yet",
+      canvas.clientWidth / 2,
+      canvas.clientHeight / 2,
+    );
   }
   painter.grid();
   context.beginPath();

@@ -56,7 +56,11 @@ export function table(columns, rows) {
 
 export const stepsOf = (job) => whole(job.step) + (job.total_steps ? ` / ${whole(job.total_steps)}` : "");
 export const lossOf = (job) => (job.step ? number(job.loss) : NONE);
-export const speedOf = (job) => (job.tokens_per_second ? number(job.tokens_per_second, 3) : NONE);
+export const speedOf = (job) =>
+  job.tokens_per_second && ["RUNNING", "COMPLETED"].includes(job.state) ? number(job.tokens_per_second, 3) : NONE;
 export const timeLeftOf = (job) => (job.seconds_left && !job.end_time ? duration(job.seconds_left) : NONE);
 /** Why it waits or has stopped, where the state alone does not say. */
-export const reasonOf = (job) => (job.state === "RUNNING" || job.state === "COMPLETED" ? "" : job.reason);
+export const reasonOf = (job) => {
+  if (job.state === "RUNNING" || job.state === "COMPLETED" || !job.reason) return "";
+  return job.end_time ? `${words(job.state)}: ${job.reason}` : job.reason;
+};

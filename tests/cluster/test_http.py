@@ -14,9 +14,10 @@ import pytest
 from .cli import ROOT, Job
 from .cluster import Cluster
 from .processes import wait_for
-from .specs import STEPS, tiny_job
+from .specs import tiny_job
 from .web import MARKUP, Web
 
+STEPS = 150
 NAME = f'{MARKUP} a/b "c" \\ 100% é'
 PROMETHEUS = ROOT / "deploy/prometheus"
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on the PATH")
@@ -26,7 +27,7 @@ needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs 
 def settled(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     with Cluster(tmp_path_factory.mktemp("http")) as cluster:
         cluster.start_workers("a")
-        spec = tiny_job(name=NAME, data={"eval": ["eval.txt"]}, eval={"every": 50})
+        spec = tiny_job(name=NAME, train={"steps": STEPS}, data={"eval": ["eval.txt"]}, eval={"every": 50})
         cluster.submit(spec, paced=False).until_state("COMPLETED")
         for name in ("second", "third"):
             cluster.submit(tiny_job(parallel={"data": 2}), name, paced=False)

@@ -37,8 +37,9 @@ class Web:
 
     def request(self, target: str, headers: dict[str, str] | None = None, method: str = "GET") -> Answer:
         connection = http.client.HTTPConnection(self._address, timeout=DEADLINE_SECONDS)
+        sent = {"Authorization": f"Bearer {self.token}"} | (headers or {})
         try:
-            connection.request(method, target, headers={"Authorization": f"Bearer {self.token}"} | (headers or {}))
+            connection.request(method, target, headers=sent)
             response = connection.getresponse()
             return Answer(response.status, response.headers, response.read())
         finally:
