@@ -19,7 +19,7 @@ constexpr const char* kStoreSummaryName = "summary";
 }  // namespace
 
 absl::StatusOr<TokenStore> TokenStore::Open(const std::filesystem::path& folder, size_t files) {
-  const absl::Status damaged = absl::DataLossError(absl::StrCat(folder.string(), " is damaged"));
+  absl::Status damaged = absl::DataLossError(absl::StrCat(folder.string(), " is damaged"));
   TokenStore store;
   ASSIGN_OR_RETURN(store.summary_, Mapping::Open(folder / kStoreSummaryName));
   if (store.summary_.size() != sizeof(Summary) + (files + 1) * sizeof(FileStart)) return damaged;

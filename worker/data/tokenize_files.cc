@@ -51,7 +51,7 @@ class ChunkPipeline {
       std::unique_lock lock(write_mutex_);
       turn_changed_.wait(lock, [&] { return turn_ == turn || !status_.ok(); });
       if (!status_.ok()) return;
-      status_ = tokens.ok() ? writer_.Append(*std::move(tokens), chunk->ends_file) : tokens.status();
+      status_ = tokens.ok() ? writer_.Append(*tokens, chunk->ends_file) : tokens.status();
       ++turn_;
       turn_changed_.notify_all();
       if (!status_.ok()) return;

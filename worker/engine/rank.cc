@@ -38,6 +38,10 @@ class Rank {
       Fail(v1::FAILURE_KIND_DRIFT, error.what(), error.culprit);
     } catch (const FatalError& error) {
       Fail(v1::FAILURE_KIND_FATAL, error.what());
+    } catch (const c10::AcceleratorError& error) {
+      // A CUDA context does not recover from most errors, so a standby takes over.
+      spdlog::error("{}", error.what_without_backtrace());
+      std::_Exit(EXIT_FAILURE);
     } catch (const c10::Error& error) {
       Fail(v1::FAILURE_KIND_ERROR, error.what_without_backtrace());
     } catch (const std::exception& error) {

@@ -19,7 +19,8 @@ at::Tensor ShiftRight(const at::Tensor& x, int bits) {
   return at::bitwise_right_shift(x, bits).bitwise_and_((int64_t{1} << (64 - bits)) - 1);
 }
 
-at::Tensor MixEach(at::Tensor x) {
+// In place.
+at::Tensor MixEach(const at::Tensor& x) {
   x.bitwise_xor_(ShiftRight(x, 30)).mul_(static_cast<int64_t>(0xBF58476D1CE4E5B9));
   x.bitwise_xor_(ShiftRight(x, 27)).mul_(static_cast<int64_t>(0x94D049BB133111EB));
   return x.bitwise_xor_(ShiftRight(x, 31));

@@ -30,6 +30,8 @@ void AsInterruption(const std::string& label, const Action& action) {
     action();
   } catch (const c10::OutOfMemoryError&) {
     throw;
+  } catch (const c10::AcceleratorError&) {
+    throw;
   } catch (const c10::Error& error) {
     throw Interrupted(label + ": " + error.what_without_backtrace());
   } catch (const std::runtime_error& error) {

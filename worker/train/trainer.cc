@@ -32,8 +32,8 @@ double Ratio(double sum, double count) { return count > 0 ? sum / count : 0; }
 
 }  // namespace
 
-Trainer::Trainer(TrainConfig config, const Layout& layout, int rank)
-    : config_(std::move(config)),
+Trainer::Trainer(const TrainConfig& config, const Layout& layout, int rank)
+    : config_(config),
       mesh_(layout, rank),
       model_(config_.model, config_.compute, mesh_),
       logical_(LogicalParameters(config_.model)),

@@ -74,7 +74,7 @@ struct LiveSlice {
 class Trainer {
  public:
   // Allocates nothing, and needs no connection.
-  Trainer(TrainConfig config, const Layout& layout, int rank);
+  Trainer(const TrainConfig& config, const Layout& layout, int rank);
 
   // Without `trains` there are only weights, for evaluating and decoding.
   void Allocate(at::Device device, bool trains = true);
