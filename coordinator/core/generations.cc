@@ -165,7 +165,8 @@ void EndJob(State& state, Job& job) {
     absl::StrAppend(&reason, "; step ", saved, " is saved");
   }
   if (goal == v1::JOB_STATE_COMPLETED) {
-    for (const v1::Rank& rank : *RankList(job)) *job.status().add_ranks() = rank;
+    const auto ranks = RankList(job);
+    job.status().mutable_ranks()->Add(ranks->begin(), ranks->end());
   }
   EndGeneration(state, job);
   state.SetSeats(job, {});
