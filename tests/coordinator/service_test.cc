@@ -11,6 +11,7 @@
 #include "SQLiteCpp/Database.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/service/server.h"
+#include "coordinator/store/row_feed.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/empty.pb.h"
 #include "grpcpp/grpcpp.h"
@@ -107,13 +108,32 @@ struct ScriptedNode {
   v1::NodeReport report;
 };
 
+struct Watcher {
+  explicit Watcher(Client& client) {
+    v1::WatchJobRequest request;
+    request.set_job("tiny");
+    stream = client.WatchJob(&context, request);
+    stream->Read(&last);
+  }
+  ~Watcher() { context.TryCancel(); }
+
+  absl::Status AwaitEnd() {
+    for (v1::WatchJobResponse next; stream->Read(&next);) last = next;
+    return FromGrpc(stream->Finish());
+  }
+
+  CallContext context;
+  std::unique_ptr<grpc::ClientReader<v1::WatchJobResponse>> stream;
+  v1::WatchJobResponse last;
+};
+
 class ServiceTest : public testing::Test {
  protected:
   ServiceTest() { Restart(); }
 
   void Restart() {
     server_.reset();
-    server_ = Must(Server::Start(dir_.path(), "127.0.0.1:0"));
+    server_ = Must(Server::Start({.state_dir = dir_.path(), .listen = "127.0.0.1:0"}));
     const auto channel = OpenChannel(server_->address(), Must(ReadToken(dir_ / "admin.token")));
     client_ = v1::ClientService::NewStub(channel);
     nodes_ = v1::NodeService::NewStub(channel);
@@ -130,6 +150,19 @@ class ServiceTest : public testing::Test {
     v1::JobRequest request;
     request.set_job("tiny");
     return request;
+  }
+
+  std::shared_ptr<grpc::Channel> ChannelAs(const std::string& name, v1::Role role) {
+    v1::CreateTokenRequest request;
+    request.set_name(name);
+    request.set_role(role);
+    return OpenChannel(server_->address(), Must(Call(*client_, &Client::CreateToken, request)).secret());
+  }
+
+  void Revoke(const std::string& name) {
+    v1::RevokeTokenRequest request;
+    request.set_name(name);
+    Must(Call(*client_, &Client::RevokeToken, request));
   }
 
   ScratchDir dir_;
@@ -151,6 +184,68 @@ TEST_F(ServiceTest, EveryCallOfBothServicesNeedsTheToken) {
   }
 }
 
+TEST_F(ServiceTest, ACallThatTheTableLacksIsRefusedEvenToAnAdmin) {
+  EXPECT_THAT(RequireRole({"admin", v1::ROLE_ADMIN}, LeastRole("NewCall"), "NewCall"),
+              FailsWith(StatusCode::kPermissionDenied, "no role"));
+}
+
+TEST_F(ServiceTest, RevokingEndsThatTokensOpenCallsAndNoOthers) {
+  const auto nodes = v1::NodeService::NewStub(ChannelAs("rack", v1::ROLE_WORKER));
+  const auto viewer = v1::ClientService::NewStub(ChannelAs("screen", v1::ROLE_VIEWER));
+  ScriptedNode node(*nodes, 1);
+  Must(Submit());
+  v1::GetKeysRequest get;
+  *get.mutable_generation() = node.TakeJob();
+  get.add_keys("never");
+  auto keys = std::async(std::launch::async, [&] { return Call(*nodes, &Nodes::GetKeys, get); });
+  Watcher revoked(*viewer);
+  Watcher other(*client_);
+
+  Revoke("screen");
+  EXPECT_THAT(revoked.AwaitEnd(), FailsWith(StatusCode::kUnauthenticated, "'screen' was revoked"));
+  Revoke("rack");
+  EXPECT_THAT(node.AwaitEnd(), FailsWith(StatusCode::kUnauthenticated, "'rack' was revoked"));
+  EXPECT_THAT(keys.get(), FailsWith(StatusCode::kUnauthenticated, "'rack' was revoked"));
+  server_.reset();
+  EXPECT_FALSE(absl::IsUnauthenticated(other.AwaitEnd()));
+}
+
+TEST_F(ServiceTest, ThePeerTokenOutlastsARestart) {
+  const auto peer_token = [&](int64_t incarnation) {
+    ScriptedNode node(*nodes_, incarnation);
+    return node.Await([](const v1::NodeUpdate& update) { return update.has_directive(); }).directive().peer_token();
+  };
+  const std::string first = peer_token(1);
+  EXPECT_EQ(first, Must(ReadToken(dir_ / "peer.token")));
+  Restart();
+  EXPECT_EQ(peer_token(2), first);
+}
+
+TEST_F(ServiceTest, AWatchStartsAtOnceAndEndsWithTheJob) {
+  EXPECT_THAT(Watcher(*client_).AwaitEnd(), FailsWith(StatusCode::kNotFound, "tiny"));
+  Must(Submit());
+  Watcher watcher(*client_);
+  EXPECT_EQ(watcher.last.job().state(), v1::JOB_STATE_PENDING);
+  EXPECT_FALSE(watcher.last.events().empty());
+  Must(Call(*client_, &Client::CancelJob, Tiny()));
+  EXPECT_TRUE(watcher.AwaitEnd().ok());
+  EXPECT_EQ(watcher.last.job().state(), v1::JOB_STATE_CANCELLED);
+}
+
+TEST_F(ServiceTest, DeletingAJobDeletesItsLogs) {
+  v1::AppendLogsRequest logs;
+  logs.set_job_id(Must(Submit()).id());
+  logs.add_lines()->set_text("a line");
+  Must(Call(*nodes_, &Nodes::AppendLogs, logs));
+  SQLite::Database database(dir_ / "logs.db", SQLite::OPEN_READONLY, 60'000);
+  EXPECT_THAT(Call(*client_, &Client::DeleteJob, Tiny()), FailsWith(StatusCode::kFailedPrecondition, ""));
+  EXPECT_EQ(database.execAndGet("SELECT count(*) FROM lines").getInt(), 1);
+  Must(Call(*client_, &Client::CancelJob, Tiny()));
+  EXPECT_EQ(Must(Call(*client_, &Client::DeleteJob, Tiny())).id(), logs.job_id());
+  EXPECT_EQ(database.execAndGet("SELECT count(*) FROM lines").getInt(), 0);
+  EXPECT_THAT(Call(*client_, &Client::GetJob, Tiny()), FailsWith(StatusCode::kNotFound, "tiny"));
+}
+
 TEST_F(ServiceTest, ServesHealthAndReflection) {
   const auto channel = OpenChannel(server_->address(), "");
   // Field 1 of the reply is SERVING; field 7 of the request is list_services.
@@ -160,7 +255,7 @@ TEST_F(ServiceTest, ServesHealthAndReflection) {
 }
 
 TEST_F(ServiceTest, ASecondCoordinatorIsRefusedAndLeavesTheFirstsFiles) {
-  EXPECT_THAT(Server::Start(dir_.path(), "127.0.0.1:0"),
+  EXPECT_THAT(Server::Start({.state_dir = dir_.path(), .listen = "127.0.0.1:0"}),
               FailsWith(StatusCode::kFailedPrecondition, "another coordinator"));
   EXPECT_EQ(Must(ReadFile(dir_ / "address")), server_->address() + "\n");
   struct stat token{};
@@ -281,6 +376,71 @@ TEST_F(ServiceTest, ABackupRestoresTheJobs) {
   const ScratchDir restored;
   restored.Write("coordinator.db", bytes);
   EXPECT_EQ(Must(Must(Store::Open(restored.path()))->Load()).jobs.at(0).record.status().id(), id);
+}
+
+TEST(RowFeedTest, StartsAgainAtTheFirstRowThatARollbackReplaced) {
+  const ScratchDir dir;
+  const auto store = Must(Store::Open(dir.path()));
+  const auto train = [&](int64_t generation, int64_t restored, int64_t last) {
+    Decision decision;
+    decision.changes.push_back({"j", RollBackRows{v1::MakeSavePoint(generation, restored)}});
+    for (PutRow row{.generation = generation}; restored < last;) {
+      row.metrics.set_step(++restored);
+      decision.changes.push_back({"j", row});
+    }
+    Must(store->Commit(decision));
+  };
+  const auto steps = [&](RowFeed& feed) {
+    v1::WatchJobResponse news;
+    Must(feed.Read(store->database(), "j", *news.mutable_metrics()));
+    std::vector<int64_t> numbers;
+    for (const v1::StepMetrics& row : news.metrics()) numbers.push_back(row.step());
+    return numbers;
+  };
+  RowFeed feed(2);
+  RowFeed ahead(5);
+  train(1, 0, 4);
+  EXPECT_THAT(steps(feed), ElementsAre(3, 4));
+  EXPECT_THAT(steps(feed), ElementsAre());
+  EXPECT_THAT(steps(ahead), ElementsAre());
+  train(2, 1, 6);
+  EXPECT_THAT(steps(feed), ElementsAre(2, 3, 4, 5, 6));
+  EXPECT_THAT(steps(ahead), ElementsAre(6));
+  train(3, 6, 7);
+  EXPECT_THAT(steps(feed), ElementsAre(7));
+  train(4, 0, 1);
+  EXPECT_THAT(steps(feed), ElementsAre(1));
+}
+
+TEST(StatusCacheTest, SharesALargeViewUntilACommandAndNeverASmallOne) {
+  const ScratchDir dir;
+  const auto store = Must(Store::Open(dir.path()));
+  const auto logs = Must(LogStore::Open(dir.path()));
+  Rendezvous rendezvous;
+  const auto loop = Must(Loop::Start(*store, *logs, rendezvous, "peer"));
+  StatusCache cache(*loop, *store);
+  const auto small = Must(cache.Nodes());
+  EXPECT_NE(Must(cache.Nodes()), small);
+
+  Must(loop->Call(
+      [](Cluster& cluster) {
+        v1::NodeReport report;
+        report.mutable_info()->set_name("a");
+        report.mutable_info()->set_slots(1);
+        report.mutable_info()->set_address(std::string(1 << 20, 'x'));
+        cluster.Report(1, report);
+        return absl::OkStatus();
+      },
+      {}));
+  // A stalled machine can outlast a view's life between two calls.
+  const auto deadline = std::chrono::steady_clock::now() + kGenerous;
+  auto large = Must(cache.Nodes());
+  for (auto next = Must(cache.Nodes()); next != large; next = Must(cache.Nodes())) {
+    ASSERT_LT(std::chrono::steady_clock::now(), deadline);
+    large = next;
+  }
+  cache.Invalidate();
+  EXPECT_NE(Must(cache.Nodes()), large);
 }
 
 }  // namespace
