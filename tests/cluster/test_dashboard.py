@@ -53,7 +53,7 @@ def test_a_job_is_watched_through_the_loss_of_a_worker(cluster: Cluster, browser
 
     job = cluster.submit(tiny_job(name=MARKUP, parallel={"data": 2}, train={"steps": 100_000}))
     browser.until_text(MARKUP, "a.name")
-    browser.until_text(job.status()["reason"], "tbody")
+    wait_for("why it waits", lambda: (why := job.status()["reason"]) and why in browser.text("tbody"), period=0.1)
     assert_no_markup(browser)
     cluster.start_workers("a", "b")
     browser.focus("a.name")
