@@ -125,7 +125,8 @@ void ApplyDeepSpeedOptimizer(Settings& in, ImportedJob* job) {
   in.Put("optimizer.params.betas", "optimizer.beta2", betas.second);
 }
 
-// Returns whether the floor of the rate is a share of its peak, which is known only later.
+// It takes the place of the trainer's. Returns whether the floor of the rate is a share of its peak, which is known
+// only later.
 bool ApplyDeepSpeedScheduler(Settings& in, ImportedJob* job) {
   const std::map<std::string, std::string> decays = {
       {"warmuplr", "constant"}, {"warmupdecaylr", "linear"}, {"warmupcosinelr", "cosine"}};
@@ -134,13 +135,12 @@ bool ApplyDeepSpeedScheduler(Settings& in, ImportedJob* job) {
     in.SetAside("scheduler.*", Verdict::kUnsupported, "only WarmupLR, WarmupDecayLR and WarmupCosineLR are read");
     return false;
   }
-  // DeepSpeed's scheduler takes the place of the trainer's.
   v1::OptimizerSpec* optimizer = job->spec().mutable_optimizer();
   in.Put("scheduler.type", "optimizer.decay", decay->second);
   if (in.Given("scheduler.params.warmup_max_lr")) {
     in.SetAside("optimizer.params.lr", Verdict::kNotNeeded, "the scheduler's `warmup_max_lr` sets the rate");
   }
-  if (in.Given("scheduler.params.warmup_num_steps")) optimizer->clear_warmup_ratio();
+  if (!in.Text("scheduler.params.warmup_num_steps").empty()) optimizer->clear_warmup_ratio();
   if (!in.Given("scheduler.params.warmup_type")) {
     job->Remark("DeepSpeed's warm-up is logarithmic unless `warmup_type` says otherwise, and Muster's is linear.");
   }
@@ -237,6 +237,7 @@ absl::StatusOr<std::vector<Answer>> ApplyDeepSpeedConfig(const std::filesystem::
     job->Put("optimizer.clip_norm", 0);
     if (job->OriginOf("optimizer.clip_norm").empty()) job->Remark("With no `gradient_clipping`, nothing is clipped.");
   }
+  in.Assume("scheduler.params.warmup_num_steps=1000");
   SetAsideOpenKeys(in);
   ApplyDeepSpeedPrecision(in, job);
   ApplyDeepSpeedOffload(in);

@@ -128,11 +128,16 @@ void ImportedJob::SettleBatch() {
 }
 
 void ImportedJob::NoteReplacedKeys(v1::JobSpec final_spec) {
+  v1::JobSpec typed = typed_;
   for (const auto& [key, statement] : stated_) {
     if (key == kAccumulationKey) continue;
     const auto [section, field] = ReachJobKey(&final_spec, key);
-    if (CountValues(*section, *field) > 0 && GetValue(*section, *field) == statement.value) continue;
-    Remark(absl::StrCat("--set replaces the ", key, " of ", statement.origin, "."));
+    if (CountValues(*section, *field) == 0) {
+      Remark(absl::StrCat("Another setting takes the place of ", statement.origin, "."));
+    } else if (CountValues(*ReachJobKey(&typed, key).first, *field) > 0 &&
+               GetValue(*section, *field) != statement.value) {
+      Remark(absl::StrCat("--set ", key, " replaces ", statement.origin, "."));
+    }
   }
 }
 

@@ -60,7 +60,9 @@ class HostListParser {
   explicit HostListParser(std::string_view source) : source_(source) {}
 
   absl::StatusOr<HostList> Parse(std::string_view text) {
-    RETURN_IF_ERROR(absl::StripLeadingAsciiWhitespace(text).starts_with('{') ? ParseRankTable(text) : ParseLines(text));
+    const bool json =
+        absl::StripLeadingAsciiWhitespace(text).starts_with('{') || absl::StrContains(text, "\"server_list\"");
+    RETURN_IF_ERROR(json ? ParseRankTable(text) : ParseLines(text));
     if (!list_.hosts.empty()) return std::move(list_);
     return absl::InvalidArgumentError(absl::StrCat(source_, " names no host; write lines such as `node1 slots=8`"));
   }

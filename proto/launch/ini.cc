@@ -81,6 +81,21 @@ absl::StatusOr<std::map<std::string, IniSection>> ParseIniSections(std::string_v
   return sections;
 }
 
+// The launcher gave its values to a shell, so files rely on losing their quotes. Python would keep a trailing comment
+// and the shell would not, so it is refused.
+absl::StatusOr<std::string> UnquoteIniValue(const std::string& value) {
+  if (value.size() > 1 && (value[0] == '"' || value[0] == '\'') && value.find(value[0], 1) == value.size() - 1) {
+    return value.substr(1, value.size() - 2);
+  }
+  for (const char* comment : {" #", "\t#", " ;", "\t;"}) {
+    if (!absl::StrContains(" " + value, comment)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(JsonString(value.substr(0, 80)),
+                     " seems to end in a comment; move that to a line of its own, or quote the value"));
+  }
+  return value;
+}
+
 // Replaces %% by % and %(key)s by that key's value. Any other % stays.
 absl::StatusOr<std::string> ExpandIniValue(std::string rest, const IniSection& section) {
   std::string value;
@@ -120,6 +135,11 @@ absl::StatusOr<std::vector<std::string>> ParseIniArguments(std::string_view text
   for (const IniEntry& entry : sections["config"]) {
     const auto inherited = std::ranges::find(config, entry.key, &IniEntry::key);
     (inherited == config.end() ? config.emplace_back() : *inherited) = entry;
+  }
+  for (IniEntry& entry : config) {
+    const absl::StatusOr<std::string> value = UnquoteIniValue(entry.value);
+    if (!value.ok()) return IniError(source, entry.line, value.status().message());
+    entry.value = *value;
   }
   std::vector<std::string> arguments;
   for (const IniEntry& entry : config) {

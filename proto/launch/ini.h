@@ -11,8 +11,8 @@
 namespace muster {
 
 // One "--key=value" for each key of the [config] section, in the file's order, under the rules of Python's
-// configparser. `epoch_size` must be there; `device_id`, `device_num` and `data_dir` must not. Every error is
-// INVALID_ARGUMENT and names the file, and the line if one is at fault.
+// configparser, but with a value's quotes removed. `epoch_size` must be there; `device_id`, `device_num` and `data_dir`
+// must not. Every error is INVALID_ARGUMENT and names the file, and the line if one is at fault.
 absl::StatusOr<std::vector<std::string>> ReadIniArguments(const std::filesystem::path& file);
 
 // The same for decoded text. `source` is its name in errors.

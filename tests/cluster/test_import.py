@@ -114,7 +114,7 @@ def test_auto_takes_the_flags_and_the_result_trains(importer: Importer, muster: 
           --moe_topk 2 --moe_intermediate_size 8 2>&1 | tee log.txt""")
     result = importer("--trainer hunyuan --flags train.sh --set model.vocab=257 --set model.head_dim=8", ZERO3)
     job = result["job"]
-    assert result["open"] == []
+    assert result["open"] == result["notes"] == []
     assert batch(result) == (6, 1, 2)
     assert job["train"]["loss_scale"] == {"initial": 1024, "window": 500}
     assert (job["parallel"]["zero"], job["parallel"]["offload"]) == (3, True)
@@ -161,7 +161,9 @@ def test_deepspeed_optimizer_and_scheduler(importer: Importer) -> None:
     job = importer("--deepspeed ds.json", config)["job"]
     wanted = {"lr": 2e-3, "min_lr": 2e-4, "beta1": 0.8, "beta2": 0.99, "weight_decay": 0, "decay_steps": 1000}
     assert wanted.items() <= job["optimizer"].items()
-    assert job["train"]["steps"] == 1000
+    assert (job["train"]["steps"], job["optimizer"]["warmup_steps"]) == (1000, 1000)
+    notes = importer("--deepspeed ds.json --set optimizer.lr=1", config)["notes"]
+    assert "--set optimizer.lr replaces ds.json:5: optimizer.params.lr=0.002." in notes
 
 
 def test_pangu_preset_gives_way_to_flags(importer: Importer) -> None:
@@ -187,7 +189,7 @@ def test_pengcheng_from_an_ini_trains(importer: Importer, muster: Muster) -> Non
     Path("flags.ini").write_text("\n".join(["[config]", *sizes.split(), *layout.split()]))
     result = importer(f"--trainer pengcheng --flags flags.ini --set train.steps=2 -- --data_url '{ROOT}/docs/data.md'")
     job = result["job"]
-    assert "--set replaces the train.epochs of epoch_size=1." in result["notes"]
+    assert "Another setting takes the place of epoch_size=1." in result["notes"]
     assert (job["model"]["positions"], job["optimizer"]["beta2"]) == ("rope", 0.98)
     assert "recompute" not in job["train"]
     assert muster("run", "job.yaml")["state"] == "COMPLETED"

@@ -97,7 +97,7 @@ TEST(HostListTest, ReadsWhatWindowsSaves) {
 TEST(IniArgumentsTest, FollowsPythonsRules) {
   constexpr std::string_view kText =
       "; note\n[DEFAULT]\nroot=/a\nlr=1\n[other]\nx=1\n[config]\n  Epoch_Size = 8\n  # note\nlr: 1e-4\n"
-      "url=http://h/?a=b ; kept\nout=%(root)s/100%%/5%\nlong=one\n  two\nempty=\n";
+      "url='http://h/?a=b ; kept'\nout=%(root)s/100%%/5%\nlong=one\n  two\nempty=\"\"\n";
   EXPECT_THAT(Must(ParseIniArguments(kText, "f")),
               testing::ElementsAre("--root=/a", "--lr=1e-4", "--epoch_size=8", "--url=http://h/?a=b ; kept",
                                    "--out=/a/100%/5%", "--long=one\ntwo", "--empty="));
@@ -115,6 +115,7 @@ TEST(IniArgumentsTest, ErrorsNameTheLine) {
            {"[config]\nold_epoch_size=1", "lacks epoch_size"},
            {"a=1", "f:1: \"a=1\" stands before any section"},
            {"[config]\na=1\nA=2", "f:3: \"A=2\" repeats the key of line 2"},
+           {"[config]\na=8 # note", "f:2: \"8 # note\" seems to end in a comment"},
            {"[config]\nverbose", "f:2: \"verbose\" is not KEY=VALUE"},
            {"[config]\n[config]", "f:2: \"[config]\" is there twice"},
            {"[config]\na=%(b)s", "f:2: %(b)s names no key"},
