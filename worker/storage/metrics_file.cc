@@ -48,6 +48,13 @@ struct EventFileName {
   int64_t serial = 0;
 };
 
+// It stays, empty, since a TensorBoard that is following a file stops for good if that goes.
+absl::Status RetireEventFile(FileSystem& files, const std::filesystem::path& file) {
+  if (file.native().ends_with(kDraftSuffix)) return files.Remove(file);
+  ASSIGN_OR_RETURN(const FileInfo info, files.Stat(file));
+  return info.bytes == 0 ? absl::OkStatus() : PublishBytes(files, file, "");
+}
+
 }  // namespace
 
 MetricsFile::MetricsFile(FileSystem& files, const std::filesystem::path& output_dir, int64_t keep_through_step)
@@ -98,7 +105,7 @@ absl::Status MetricsFile::Replace(const RowSource& source) {
   events_name_ = next.ToString();
   first_time_ = next.time;
   RETURN_IF_ERROR(Rewrite(source));
-  for (const std::string& name : replaced) RETURN_IF_ERROR(files_.Remove(events_folder_ / name));
+  for (const std::string& name : replaced) RETURN_IF_ERROR(RetireEventFile(files_, events_folder_ / name));
   return absl::OkStatus();
 }
 
