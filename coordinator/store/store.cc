@@ -29,8 +29,7 @@ constexpr std::array kStoreMigrations = {R"sql(
                         PRIMARY KEY (job, step)) WITHOUT ROWID;
   CREATE TABLE incidents (job TEXT, number INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, number));
   CREATE TABLE events (job TEXT, id INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, id)) WITHOUT ROWID;
-  CREATE TABLE tokens (name TEXT, role INTEGER, hash TEXT, create_time REAL, revoke_time REAL);
-  CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT)
+  CREATE TABLE tokens (name TEXT, role INTEGER, hash TEXT, create_time REAL, revoke_time REAL)
 )sql"};
 
 // Holds copies while they are made.

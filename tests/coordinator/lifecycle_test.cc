@@ -70,7 +70,7 @@ class StopTest : public Story {
     v1::ResizeJobRequest request;
     request.set_job(id);
     *request.mutable_parallel() = SpecWith(layout).parallel();
-    return cluster->Resize(request).status();
+    return cluster->Resize(kAdmin, request).status();
   }
 };
 
@@ -83,14 +83,14 @@ TEST_F(StopTest, CompletesOnlyOnceItsFolderIsFinal) {
   EXPECT_TRUE(Folder().checkpoints.rbegin()->second.marked);
   EXPECT_EQ(Folder().metrics, StepsUpTo(35));
   EXPECT_THAT(workers["a"].directive.jobs(), IsEmpty());
-  EXPECT_THAT(cluster->Cancel(id), FailsWith(absl::StatusCode::kFailedPrecondition, "completed"));
-  EXPECT_THAT(cluster->Resume(id), FailsWith(absl::StatusCode::kFailedPrecondition, "completed"));
+  EXPECT_THAT(cluster->Cancel(kAdmin, id), FailsWith(absl::StatusCode::kFailedPrecondition, "completed"));
+  EXPECT_THAT(cluster->Resume(kAdmin, id), FailsWith(absl::StatusCode::kFailedPrecondition, "completed"));
 }
 
 TEST_F(StopTest, AStopAsTheJobFinishesCompletesIt) {
   StartWorkers({"a"});
   StartJob("train { steps: 15 }", 15);
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   RunToState(v1::JOB_STATE_COMPLETED);
   EXPECT_EQ(Job().last_checkpoint_step(), 15);
 }
@@ -98,14 +98,14 @@ TEST_F(StopTest, AStopAsTheJobFinishesCompletesIt) {
 TEST_F(StopTest, PausesAndResumesOnOtherNodesWithNoStepLost) {
   StartWorkers({"a"});
   StartJob("");
-  Must(cluster->Pause(id));
+  Must(cluster->Pause(kAdmin, id));
   RunToState(v1::JOB_STATE_PAUSED);
   const int64_t step = Job().step();
   EXPECT_EQ(Job().last_checkpoint_step(), step);
 
   workers["a"].alive = false;
   StartWorkers({"b"});
-  Must(cluster->Resume(id));
+  Must(cluster->Resume(kAdmin, id));
   RunToState(v1::JOB_STATE_RUNNING);
   EXPECT_EQ(Rank(0).report.restored_step(), step);
   EXPECT_THAT(Incidents(), IsEmpty());
@@ -113,10 +113,10 @@ TEST_F(StopTest, PausesAndResumesOnOtherNodesWithNoStepLost) {
 
 TEST_F(StopTest, AJobThatNeverStartedIsCancelledAtOnce) {
   Must(TrySubmit(""));
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   FinishRound();
   EXPECT_EQ(Job().state(), v1::JOB_STATE_CANCELLED);
-  EXPECT_TRUE(cluster->Cancel(id).ok());
+  EXPECT_TRUE(cluster->Cancel(kAdmin, id).ok());
 }
 
 TEST_F(StopTest, CancellingAWaitingJobSavesWhatItsSurvivorHolds) {
@@ -124,7 +124,7 @@ TEST_F(StopTest, CancellingAWaitingJobSavesWhatItsSurvivorHolds) {
   StartJob("parallel { data: 2 }");
   workers["b"].alive = false;
   RunFor(2);
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   RunToState(v1::JOB_STATE_CANCELLED);
   EXPECT_EQ(Job().last_checkpoint_step(), 15);
   EXPECT_EQ(Job().parallel().data(), 1);
@@ -135,7 +135,7 @@ TEST_F(StopTest, WithNoNodeLeftItEndsAnywayAndSaysSo) {
   StartJob("");
   workers["a"].alive = false;
   RunFor(4);
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   RunToState(v1::JOB_STATE_CANCELLED);
   EXPECT_THAT(Job().reason(), HasSubstr("steps 11 to 15 could not be saved"));
 }
@@ -144,10 +144,10 @@ TEST_F(StopTest, ASecondCancelEndsAJobWhoseSaveKeepsFailing) {
   StartWorkers({"a"});
   StartJob("");
   disk.shard_error = "No space left on device";
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   RunFor(10);
   EXPECT_EQ(Job().state(), v1::JOB_STATE_RUNNING);
-  Must(cluster->Cancel(id));
+  Must(cluster->Cancel(kAdmin, id));
   FinishRound();
   EXPECT_EQ(Job().state(), v1::JOB_STATE_CANCELLED);
   EXPECT_EQ(Job().last_checkpoint_step(), 10);
@@ -197,7 +197,7 @@ TEST_F(StopTest, APauseDuringAResizeIsSavedThoughAStoppedEngineDies) {
   Must(Resize("parallel { data: 1 }"));
   Exchange();
   Train(kTickSeconds);
-  Must(cluster->Pause(id));
+  Must(cluster->Pause(kAdmin, id));
   Exchange();
   Fail(1, v1::FAILURE_KIND_KILLED);
   RunToState(v1::JOB_STATE_PAUSED);

@@ -203,7 +203,7 @@ TEST_F(BudgetTest, ASpentBudgetFailsTheJobAndSavesTheSurvivors) {
   EXPECT_THAT(Job().reason(), HasSubstr("recovery.max_program_errors"));
   EXPECT_EQ(Job().last_checkpoint_step(), 17);
 
-  Must(cluster->Resume(id));
+  Must(cluster->Resume(kAdmin, id));
   RunToStep(20);
   EXPECT_EQ(store.jobs[id].record.budgets().program_errors(), 0);
 }

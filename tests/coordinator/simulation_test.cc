@@ -23,7 +23,7 @@ namespace muster::coordinator::model {
 namespace {
 
 // Mistakes in the wiring around the core, each of which an invariant must expose.
-enum class Planted { kNone, kAnnouncesBeforeCommit, kForgetsCommittedCheckpoints, kForgetsThatJobsEnded };
+enum class Planted { kNone, kAnnouncesBeforeCommit, kForgetsCommittedCheckpoints, kForgetsThatJobsEnded, kNobodyAges };
 
 struct Plan {
   int seed = 0;
@@ -70,7 +70,7 @@ class Simulation : public World {
 
   void Play() {
     for (const char* name : {"a", "b", "c"}) StartWorker(name, 2);
-    for (int count = 1 + Pick(2); count > 0; --count) PlanJob();
+    for (int count = 1 + Pick(3); count > 0; --count) PlanJob();
     for (int tick = 0; tick < kFaultyTicks; ++tick) {
       if (OneIn(4)) Disturb();
       if (OneIn(3)) Mend(std::next(workers.begin(), Pick(workers.size()))->first);
@@ -79,27 +79,55 @@ class Simulation : public World {
     faulty_ = false;
     disk.shard_error.clear();
     broken_links.clear();
+    const bool crowded = plan_.crash_point < 0 && OneIn(5);
     for (int tick = 0; !AllEnded(); ++tick) {
-      Require(tick < kMostCalmTicks, "every job finishes once faults stop");
+      Require(tick < kMostCalmTicks, crowded ? "no job starves" : "every job finishes once faults stop");
+      if (crowded && cluster) Crowd();
       for (const auto& [name, worker] : workers) Mend(name);
       for (const auto& [id, request] : requests_) {
-        if (cluster && store.jobs.contains(id) && State(id) == v1::JOB_STATE_PAUSED) cluster->Resume(id).IgnoreError();
+        if (cluster && store.jobs.contains(id) && State(id) == v1::JOB_STATE_PAUSED)
+          cluster->Resume(kAdmin, id).IgnoreError();
       }
       Live(/*restart=*/true);
     }
-    for (const auto& [id, job] : store.jobs) CheckOutcome(id, job);
+    for (const auto& [id, request] : requests_) CheckOutcome(id, store.jobs.at(id));
+  }
+
+  // An endless stream of small jobs, of the others' priority or above. Each tick is then a minute to those that wait.
+  void Crowd() {
+    if (plan_.planted != Planted::kNobodyAges) now += absl::Minutes(1);
+    std::erase_if(crowd_, [&](const std::string& id) { return cluster->Delete(kAdmin, id).ok(); });
+    if (crowd_.size() >= 8) return;
+    const std::string id = absl::StrCat("small-", ++crowd_serial_);
+    v1::SubmitJobRequest request;
+    v1::JobSpec& spec = *request.mutable_spec() = ScriptWith(1, "");
+    (*spec.mutable_env())["STEPS"] = absl::StrCat(4 + Pick(6));
+    spec.set_output_dir("/runs/" + id);
+    spec.set_priority(Pick(3));
+    crowd_.insert(cluster->Submit(kAdmin, request, id).value());
   }
 
   void PlanJob() {
     static const std::vector<v1::JobSpec> kSpecs = {
-        SpecWith("parallel { data: 2 }"), SpecWith("parallel { data: 2 pipeline: 2 }"),
-        SpecWith("parallel { data: 3 min_data: 1 }"), SpecWith("parallel { data: 2 zero: 1 }"),
-        SpecWith("parallel { tensor: 2 }")};
+        SpecWith("parallel { data: 2 }"),
+        SpecWith("parallel { data: 2 pipeline: 2 }"),
+        SpecWith("parallel { data: 3 min_data: 1 }"),
+        SpecWith("parallel { data: 2 zero: 1 }"),
+        SpecWith("parallel { tensor: 2 }"),
+        SpecWith("parallel { data: 2 } resources { pins { host: 'b' slot: 1 } pins { host: 'c' } }"),
+        ScriptWith(2, ""),
+        ScriptWith(5, "env { key: 'SILENT' value: '1' }")};
     const std::string id = absl::StrCat("job-", requests_.size());
     v1::SubmitJobRequest& request = requests_[id];
     request.set_request_id(id);
     v1::JobSpec& spec = *request.mutable_spec() = kSpecs[Pick(kSpecs.size())];
     spec.set_output_dir("/runs/" + id);
+    spec.set_priority(Pick(3));
+    arrivals_[id] = requests_.size() == 1 ? 0 : Pick(kFaultyTicks / 2);
+    if (!spec.command().empty()) {
+      (*spec.mutable_env())["STEPS"] = absl::StrCat(kSteps);
+      return;
+    }
     spec.mutable_train()->set_steps(kSteps);
     spec.mutable_checkpoint()->set_every(2 + Pick(4));
     spec.mutable_checkpoint()->set_keep(1 + Pick(2));
@@ -109,8 +137,8 @@ class Simulation : public World {
   void Live(bool restart) {
     if (!cluster && restart) StartCoordinator();
     for (const auto& [id, request] : requests_) {
-      if (!cluster || acknowledged_.contains(id)) continue;
-      const absl::StatusOr<std::string> reply = cluster->Submit(request, id);
+      if (arrivals_[id]-- > 0 || !cluster || acknowledged_.contains(id)) continue;
+      const absl::StatusOr<std::string> reply = cluster->Submit(kAdmin, request, id);
       Require(reply.ok(), "a submit can be retried: ", reply.status().message());
       if (FinishRound()) acknowledged_.insert(id);
     }
@@ -124,27 +152,33 @@ class Simulation : public World {
     const std::string& job = std::next(requests_.begin(), Pick(requests_.size()))->first;
     Engine* engine = FindEngine(job, Pick(2));
     const bool at_work = engine != nullptr && engine->report.has_generation();
-    const int fault = Pick(14);
+    const bool script = !requests_[job].spec().command().empty();
+    const int fault = Pick(15);
     if (fault <= 1 && at_work) FailEngine(*engine, v1::FAILURE_KIND_KILLED);
-    if (fault == 2 && at_work) FailEngine(*engine, OneIn(2) ? v1::FAILURE_KIND_ERROR : v1::FAILURE_KIND_DRIFT);
-    if (fault == 3 && at_work && engine->report.phase() == v1::PHASE_STEPPING) engine->hung = true;
+    if (fault == 2 && at_work && script) FailEngine(*engine, v1::FAILURE_KIND_EXITED, 3);
+    if (fault == 2 && at_work && !script)
+      FailEngine(*engine, OneIn(2) ? v1::FAILURE_KIND_ERROR : v1::FAILURE_KIND_DRIFT);
+    // Nobody can tell that a script hangs before it has reported.
+    if (fault == 3 && at_work && engine->report.phase() == v1::PHASE_STEPPING && engine->report.progress() > 0)
+      engine->hung = true;
     if (fault == 4 || fault == 5) worker.alive = false;
     if (fault == 6) worker.frozen = true;
     if (fault == 7) worker.leaving = true;
     if (fault == 8) disk.shard_error = disk.shard_error.empty() ? "No space left on device" : "";
     if (fault == 9) broken_links.insert({"a", "b"});
     if (!cluster) return;
-    if (fault == 10) (OneIn(3) ? cluster->Cancel(job) : cluster->Pause(job)).IgnoreError();
+    if (fault == 10) (OneIn(3) ? cluster->Cancel(kAdmin, job) : cluster->Pause(kAdmin, job)).IgnoreError();
     if (fault == 11 && store.jobs.contains(job) && store.jobs[job].record.goal() == v1::JOB_STATE_PAUSED) {
-      cluster->Resume(job).IgnoreError();
+      cluster->Resume(kAdmin, job).IgnoreError();
     }
     if (fault == 12) Drain(name, /*undo=*/false);
+    if (fault == 14) Cordon(name, /*undo=*/false);
     if (fault == 13) {
       v1::ResizeJobRequest request;
       request.set_job(job);
       *request.mutable_parallel() = requests_[job].spec().parallel();
       request.mutable_parallel()->set_data(1 + Pick(3));
-      cluster->Resize(request).IgnoreError();
+      cluster->Resize(kAdmin, request).IgnoreError();
     }
     FinishRound();
   }
@@ -156,10 +190,18 @@ class Simulation : public World {
     cluster->Drain(request).IgnoreError();
   }
 
+  void Cordon(const std::string& name, bool undo) {
+    v1::CordonNodeRequest request;
+    request.set_node(name);
+    request.set_undo(undo);
+    cluster->Cordon(request).IgnoreError();
+  }
+
   void Mend(const std::string& name) {
     workers[name].frozen = false;
     if (!workers[name].alive) StartWorker(name, 2);
     if (cluster && store.nodes.contains(name) && store.nodes[name].drained()) Drain(name, /*undo=*/true);
+    if (cluster && store.nodes.contains(name) && store.nodes[name].cordoned()) Cordon(name, /*undo=*/true);
   }
 
   Fate ChooseFate() override {
@@ -178,6 +220,7 @@ class Simulation : public World {
     if (early) CheckAndAnnounce(decision);
     if (commits && CrashesHere()) return KillCoordinator();
     CheckFencing(decision);
+    for (const JobRecord& record : decision.jobs) CheckSharing(decision, record);
     if (plan_.planted == Planted::kForgetsCommittedCheckpoints) {
       std::erase_if(decision.changes,
                     [](const Change& change) { return std::holds_alternative<CommitCheckpoint>(change.what); });
@@ -202,6 +245,35 @@ class Simulation : public World {
         int64_t& saved = saved_step_[change.job_id];
         saved = std::max(saved, commit->record.checkpoint().step());
       }
+    }
+  }
+
+  // Before the decision is stored.
+  void CheckSharing(const Decision& decision, const JobRecord& record) {
+    const std::string& id = record.status().id();
+    if (!store.jobs.contains(id)) return;
+    const MemoryStore::Job& before = store.jobs.at(id);
+    for (const Seat& seat : record.generation().seats()) {
+      const auto is_uncordoned = [&](const NodeRecord& node) {
+        return node.info().name() == seat.node() && !node.cordoned();
+      };
+      if (!store.nodes.contains(seat.node()) || !store.nodes.at(seat.node()).cordoned() ||
+          std::ranges::any_of(decision.nodes, is_uncordoned))
+        continue;
+      Require(
+          std::ranges::any_of(before.record.generation().seats(),
+                              [&](const Seat& had) { return had.node() == seat.node() && had.slot() == seat.slot(); }),
+          "a cordoned node gets no new rank: ", seat.node());
+    }
+    const std::string& by = record.turn().preempted_by();
+    if (by.empty()) return;
+    if (before.record.turn().preempted_by().empty() && crowd_serial_ == 0) {
+      Require(requests_.at(by).spec().priority() > record.spec().priority(), "only a higher priority preempts at once");
+    }
+    if (record.status().state() == v1::JOB_STATE_PENDING && record.spec().command().empty() &&
+        record.incident_count() == 0) {
+      Require(record.status().step() <= saved_step_[id], "preemption loses no step: ", id, " was at ",
+              record.status().step());
     }
   }
 
@@ -274,6 +346,11 @@ class Simulation : public World {
     std::vector<int64_t> steps(kSteps);
     std::iota(steps.begin(), steps.end(), 1);
     const OutputFolder& folder = disk.folders[job.record.spec().output_dir()];
+    if (!job.record.spec().command().empty()) {
+      // A script's rows have no second copy, so those of a node that died may be missing.
+      Require(folder.metrics == job.Steps(), "metrics.jsonl has a script's rows: ", absl::StrJoin(folder.metrics, " "));
+      return;
+    }
     Require(job.Steps() == steps, "a completed job has one row a step: ", absl::StrJoin(job.Steps(), " "));
     Require(folder.metrics == steps, "metrics.jsonl has one row a step: ", absl::StrJoin(folder.metrics, " "));
     const auto marked = [](const auto& entry) { return entry.second.marked; };
@@ -297,6 +374,10 @@ class Simulation : public World {
   bool faulty_ = true;
   int crash_points_ = 0;
   std::map<std::string, v1::SubmitJobRequest> requests_;
+  // The ticks until each is submitted.
+  std::map<std::string, int> arrivals_;
+  std::set<std::string> crowd_;
+  int crowd_serial_ = 0;
   std::set<std::string> acknowledged_;
   std::map<std::string, int64_t> issued_;
   std::map<std::string, int64_t> saved_step_;
@@ -355,6 +436,8 @@ TEST(SimulationTest, CatchesAnAnnouncementBeforeItsCommit) {
 TEST(SimulationTest, CatchesAStoreThatForgetsCheckpoints) {
   ExpectToCatch(Planted::kForgetsCommittedCheckpoints, "committed checkpoints stay");
 }
+
+TEST(SimulationTest, CatchesAQueueInWhichNobodyAges) { ExpectToCatch(Planted::kNobodyAges, "no job starves"); }
 
 TEST(SimulationTest, CatchesAStoreThatForgetsThatAJobEnded) {
   ExpectToCatch(Planted::kForgetsThatJobsEnded, "finished jobs stay finished");

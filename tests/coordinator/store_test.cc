@@ -64,6 +64,19 @@ TEST_F(StoreTest, HasEverythingAfterAReopen) {
   EXPECT_EQ(state.nodes.at(0).info().name(), "a");
 }
 
+TEST_F(StoreTest, ForgettingAJobLeavesNoRowOfIt) {
+  Must(store_->Commit({.changes = {{kJob, IncidentRecord()}, {kJob, v1::Event()}, {"other", v1::Event()}}}));
+  Must(store_->Commit({.changes = {{kJob, ForgetJob()}}}));
+  SQLite::Database db(dir_ / "state/coordinator.db");
+  SQLite::Statement tables(db, "SELECT name FROM sqlite_schema WHERE type = 'table'");
+  std::vector<std::string> filled;
+  while (tables.executeStep()) {
+    const std::string name = tables.getColumn(0).getString();
+    filled.insert(filled.end(), db.execAndGet("SELECT count(*) FROM " + name).getInt(), name);
+  }
+  EXPECT_THAT(filled, ElementsAre("nodes", "events"));
+}
+
 TEST_F(StoreTest, RefusesASecondOpen) {
   EXPECT_THAT(Store::Open(dir_ / "state"), FailsWith(absl::StatusCode::kFailedPrecondition, "another coordinator"));
 }
@@ -150,6 +163,14 @@ TEST_F(LogStoreTest, DropsTheOldestLinesPastEitherLimit) {
   for (const char letter : {'d', 'e'}) Append("k", letter, 0, std::string(1000, letter));
   EXPECT_THAT(Lines("j"), ElementsAre("ccccc"));
   EXPECT_THAT(Lines("k"), ElementsAre("ddddd", "eeeee"));
+}
+
+TEST_F(LogStoreTest, DeletesTheLinesOfOneJob) {
+  Append("j", 1, 0, "one");
+  Append("k", 1, 0, "two");
+  Must(logs_->Delete("j"));
+  EXPECT_THAT(Lines("j"), IsEmpty());
+  EXPECT_THAT(Lines("k"), ElementsAre("two"));
 }
 
 TEST_F(LogStoreTest, AnIncidentGetsItsCulpritsLinesFromBeforeIt) {

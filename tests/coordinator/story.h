@@ -31,10 +31,12 @@ class Story : public testing::Test, protected World {
     Exchange();
   }
 
-  absl::Status TrySubmit(std::string_view spec) {
+  absl::Status TrySubmit(std::string_view spec) { return TrySubmitSpec(SpecWith(spec)); }
+  absl::Status TrySubmitSpec(const v1::JobSpec& spec, const Caller& caller = kAdmin) {
     v1::SubmitJobRequest request;
-    *request.mutable_spec() = SpecWith(spec);
-    const absl::StatusOr<std::string> submitted = cluster->Submit(request, absl::StrCat("job-", ++submissions_));
+    *request.mutable_spec() = spec;
+    const absl::StatusOr<std::string> submitted =
+        cluster->Submit(caller, request, absl::StrCat("job-", ++submissions_));
     if (submitted.ok()) id = *submitted;
     FinishRound();
     return submitted.status();
@@ -79,12 +81,18 @@ class Story : public testing::Test, protected World {
     if (engine == nullptr) throw std::runtime_error(absl::StrCat("no engine has rank ", rank));
     return *engine;
   }
-  void Fail(int rank, v1::FailureKind kind) {
-    FailEngine(Rank(rank), kind);
+  void Fail(int rank, v1::FailureKind kind, int exit_status = 0) {
+    FailEngine(Rank(rank), kind, exit_status);
     Exchange();
   }
 
-  v1::Job Job() const { return cluster->ViewJob(id).job; }
+  void Restart() {
+    KillCoordinator();
+    StartCoordinator();
+  }
+
+  v1::Job Job() const { return Job(id); }
+  v1::Job Job(const std::string& other) const { return cluster->ViewJob(other).job; }
   const std::vector<std::string>& Events() { return store.jobs[id].events; }
   OutputFolder& Folder() { return disk.folders[Job().output_dir()]; }
 

@@ -27,6 +27,8 @@ struct OutputFolder {
   std::map<v1::SavePoint, CheckpointFolder> checkpoints;
   // The steps in metrics.jsonl.
   std::vector<int64_t> metrics;
+  // That of a script's own checkpoint, which it writes every ten steps.
+  int64_t script_step = 0;
 };
 
 struct Disk {
@@ -50,6 +52,8 @@ struct Engine {
   std::optional<LiveState> state;
   // The step of the last checkpoint that it knows of.
   int64_t saved_step = 0;
+  // The ticks that a script has run for.
+  int age = 0;
   bool dead = false;
   bool hung = false;
   double slowness = 1;
@@ -104,6 +108,7 @@ class Machines {
   bool Linked(const Worker& a, const Worker& b) const;
   Worker* FindByAddress(const std::string& address);
   void TrainGroup(const Group& group, double seconds);
+  void RunScript(const Group& group, double seconds);
   void Restore(const Group& group);
   void Step(const Group& group, double seconds);
   void Snapshot(const Group& group, bool checkpoint);

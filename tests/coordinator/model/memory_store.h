@@ -17,16 +17,21 @@ struct MemoryStore {
     std::map<v1::SavePoint, CheckpointRecord> checkpoints;
     // The generation of each step's row.
     std::map<int64_t, int64_t> rows;
+    v1::StepMetrics newest_row;
     std::map<int, v1::Incident> incidents;
     std::vector<std::string> events;
 
     void operator()(const IssueGeneration&) {}
+    void operator()(const ForgetJob&) {}
     void operator()(const CommitCheckpoint& commit) { (*this)(PutCheckpoint{commit.record}); }
     void operator()(const PutCheckpoint& put) {
       checkpoints[v1::MakeSavePoint(put.record.checkpoint().generation(), put.record.checkpoint().step())] = put.record;
     }
     void operator()(const ForgetCheckpoint& forget) { checkpoints.erase(forget.point); }
-    void operator()(const PutRow& row) { rows[row.metrics.step()] = row.generation; }
+    void operator()(const PutRow& row) {
+      rows[row.metrics.step()] = row.generation;
+      newest_row = row.metrics;
+    }
     void operator()(const RollBackRows& rollback) {
       std::erase_if(rows, [&](const auto& row) {
         return row.first > rollback.restore.step() && row.second < rollback.restore.generation();
@@ -48,7 +53,10 @@ struct MemoryStore {
   void Commit(const Decision& decision) {
     for (const JobRecord& record : decision.jobs) jobs[record.status().id()].record = record;
     for (const NodeRecord& record : decision.nodes) nodes[record.info().name()] = record;
-    for (const Change& change : decision.changes) std::visit(jobs[change.job_id], change.what);
+    for (const Change& change : decision.changes) {
+      std::visit(jobs[change.job_id], change.what);
+      if (std::holds_alternative<ForgetJob>(change.what)) jobs.erase(change.job_id);
+    }
   }
 
   StoredState Load() const {
@@ -59,6 +67,7 @@ struct MemoryStore {
       stored.record = job.record;
       for (const auto& [point, record] : job.checkpoints) stored.checkpoints.push_back(record);
       for (const auto& [step, generation] : job.rows) stored.rows.Add(v1::MakeSavePoint(generation, step));
+      stored.last_row = job.newest_row;
       stored.last_row.set_step(stored.rows.last_step());
     }
     return state;

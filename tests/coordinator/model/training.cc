@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <string>
 
 #include "proto/layout.h"
 #include "tests/coordinator/model/machines.h"
@@ -27,6 +28,7 @@ void AddRow(Worker& worker, const v1::RankReport& report, double seconds) {
   row.mutable_metrics()->set_step(report.step());
   row.mutable_metrics()->set_loss(1.0 / static_cast<double>(report.step()));
   row.mutable_metrics()->set_step_seconds(seconds);
+  row.mutable_metrics()->set_tokens_per_second(1000);
 }
 
 // Unacknowledged rows go along, so that they survive wherever the state does.
@@ -52,6 +54,15 @@ void SetStep(Engine& engine, const v1::ParallelSpec& layout, int64_t step) {
   SetProgress(engine, step, 0);
 }
 
+// Of a path that CheckpointPathOf made, or 0 for none.
+int64_t StepOfPath(const std::string& path) {
+  return path.empty() ? 0 : std::stoi(path.substr(path.rfind("step-") + 5));
+}
+
+int Setting(const v1::JobSpec& spec, const std::string& name, int otherwise) {
+  return spec.env().contains(name) ? std::stoi(spec.env().at(name)) : otherwise;
+}
+
 }  // namespace
 
 void Machines::Train(double seconds) {
@@ -70,6 +81,7 @@ void Machines::Train(double seconds) {
 
 void Machines::TrainGroup(const Group& group, double seconds) {
   const v1::JobSpec& spec = group[0].directive->spec();
+  if (!spec.command().empty()) return RunScript(group, seconds);
   const v1::Phase phase = group[0].engine->report.phase();
   const bool whole = group.size() == WorldSize(spec.parallel());
   bool blocked = false;
@@ -97,6 +109,36 @@ void Machines::TrainGroup(const Group& group, double seconds) {
   for (const Member& member : group) {
     member.engine->report.set_phase(finished ? v1::PHASE_FINISHED : v1::PHASE_STOPPED);
     if (finished) member.engine->report.set_weights_digest("digest");
+  }
+}
+
+// Like a PyTorch script: it waits for its peers, loads its own checkpoint, and exits with 1 when it loses one of them.
+void Machines::RunScript(const Group& group, double seconds) {
+  const v1::JobSpec& spec = group[0].directive->spec();
+  const auto running = [](const Member& member) { return member.engine->report.phase() == v1::PHASE_STEPPING; };
+  if (std::ranges::count_if(group, running) < spec.ranks()) {
+    for (const Member& member : group) {
+      if (!running(member) || !member.engine->state || member.worker->frozen) continue;
+      Fail(*member.engine, v1::FAILURE_KIND_EXITED, "exit status 1");
+      member.engine->report.mutable_failure()->set_exit_status(1);
+    }
+    return;
+  }
+  if (std::ranges::any_of(group, [](const Member& member) { return member.worker->frozen || member.engine->hung; }))
+    return;
+  int64_t& saved = disk.folders[spec.output_dir()].script_step;
+  const int64_t last = Setting(spec, "STEPS", 1000);
+  const int64_t step = group[0].engine->state ? group[0].engine->state->step + 1 : saved + 1;
+  for (const Member& member : group) {
+    Engine& engine = *member.engine;
+    if (++engine.age <= Setting(spec, "LOAD_TICKS", 0)) continue;
+    engine.state = {.step = step};
+    if (step >= last) engine.report.set_phase(v1::PHASE_FINISHED);
+    if (step % 10 == 0 && step < last) saved = step;
+    if (spec.env().contains("SILENT") || step % Setting(spec, "REPORT_EVERY", 1) != 0) continue;
+    engine.report.set_step(step);
+    engine.report.set_progress(engine.report.progress() + 1);
+    AddRow(*member.worker, engine.report, seconds);
   }
 }
 
@@ -145,7 +187,7 @@ void Machines::Restore(const Group& group) {
     saved_step = point.step();
     break;
   }
-  if (sources->may_start_fresh()) offer(v1::RESTORED_FROM_START, 0);
+  if (sources->may_start_fresh()) offer(v1::RESTORED_FROM_START, StepOfPath(directive.spec().fork_from()));
 
   for (const Member& member : group) {
     Engine& engine = *member.engine;
@@ -168,6 +210,9 @@ void Machines::Step(const Group& group, double seconds) {
   for (const Member& member : group) {
     Engine& engine = *member.engine;
     SetStep(engine, spec.parallel(), step);
+    v1::TimeSplit& split = *engine.report.mutable_time_split();
+    split.set_forward(split.forward() + seconds / 4);
+    split.set_backward(split.backward() + seconds * 3 / 4);
     engine.report.set_busy_seconds(engine.report.busy_seconds() + seconds * engine.slowness);
     AddRow(*member.worker, engine.report, seconds);
   }

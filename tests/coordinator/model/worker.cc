@@ -10,17 +10,21 @@ void Assign(Worker& worker, const v1::JobDirective& job, const v1::RankAssignmen
   if (std::ranges::count(job.kill_pids(), engine.report.pid()) > 0) engine.dead = true;
   const int64_t generation = job.generation().generation();
   const bool aborted = job.command() == v1::COMMAND_ABORT;
+  const bool script = !job.spec().command().empty();
   if (generation > engine.report.generation().generation() && !aborted) {
-    if (engine.dead || engine.hung) engine = {};
+    if (engine.dead || engine.hung || script) engine = {};
     const int pid = engine.report.pid() != 0 ? engine.report.pid() : ++worker.last_pid;
     engine.report.Clear();
     *engine.report.mutable_generation() = job.generation();
     engine.report.set_rank(seat.rank());
     engine.report.set_slot(seat.slot());
     engine.report.set_pid(pid);
-    engine.report.set_phase(v1::PHASE_CONNECTING);
+    engine.report.set_phase(script ? v1::PHASE_STEPPING : v1::PHASE_CONNECTING);
   }
   engine.job = job.generation().job_id();
+  if (script && job.command() != v1::COMMAND_RUN && engine.report.phase() == v1::PHASE_STEPPING) {
+    engine.report.set_phase(v1::PHASE_STOPPED);
+  }
   if (aborted && engine.report.phase() != v1::PHASE_FAILED) engine.report.set_phase(v1::PHASE_ABORTED);
 }
 

@@ -8,6 +8,27 @@
 
 namespace muster::coordinator::model {
 
+namespace {
+
+v1::JobSpec ParseSpec(const std::string& text) {
+  v1::JobSpec spec;
+  if (!google::protobuf::TextFormat::MergeFromString(text, &spec)) throw std::invalid_argument(text);
+  return spec;
+}
+
+}  // namespace
+
+v1::JobSpec ScriptWith(int ranks, std::string_view text) {
+  constexpr std::string_view kBase = R"pb(
+    name: "script"
+    output_dir: "/runs/script"
+    command: "train"
+    work_dir: "/work"
+    recovery { timeout_seconds: 1 }
+  )pb";
+  return ParseSpec(absl::StrCat(kBase, " ranks: ", ranks, " parallel { data: ", ranks, " } ", text));
+}
+
 v1::JobSpec SpecWith(std::string_view text) {
   constexpr std::string_view kBase = R"pb(
     name: "tiny"
@@ -18,11 +39,7 @@ v1::JobSpec SpecWith(std::string_view text) {
     checkpoint { every: 10 }
     recovery { timeout_seconds: 1 snapshot_every: 0 }
   )pb";
-  v1::JobSpec spec;
-  if (!google::protobuf::TextFormat::MergeFromString(absl::StrCat(kBase, text), &spec)) {
-    throw std::invalid_argument(std::string(text));
-  }
-  return spec;
+  return ParseSpec(absl::StrCat(kBase, text));
 }
 
 World::World() {
@@ -37,7 +54,9 @@ World::World() {
   StartCoordinator();
 }
 
-void World::StartCoordinator() { cluster = std::make_unique<Cluster>(store.Load(), now, absl::StrCat("e", ++serial_)); }
+void World::StartCoordinator() {
+  cluster = std::make_unique<Cluster>(store.Load(), now, absl::StrCat("e", ++serial_), "peers");
+}
 
 void World::KillCoordinator() {
   cluster.reset();
@@ -72,11 +91,12 @@ Engine* World::FindEngine(const std::string& job, int rank) {
   return nullptr;
 }
 
-void World::FailEngine(Engine& engine, v1::FailureKind kind) {
+void World::FailEngine(Engine& engine, v1::FailureKind kind, int exit_status) {
   engine.dead = kind == v1::FAILURE_KIND_KILLED || kind == v1::FAILURE_KIND_EXITED;
   engine.report.set_phase(v1::PHASE_FAILED);
   engine.report.mutable_failure()->set_kind(kind);
   engine.report.mutable_failure()->set_message("as the test asked");
+  engine.report.mutable_failure()->set_exit_status(exit_status);
   engine.report.add_log_tail("last words");
 }
 

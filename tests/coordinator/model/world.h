@@ -17,6 +17,10 @@ namespace muster::coordinator::model {
 
 // A small valid job with a timeout of one second, changed by `text` in protobuf's text format.
 v1::JobSpec SpecWith(std::string_view text);
+// The same for a model script on that many ranks. Its `env` may set STEPS, LOAD_TICKS, REPORT_EVERY and SILENT.
+v1::JobSpec ScriptWith(int ranks, std::string_view text);
+
+inline const Caller kAdmin{.name = "admin", .admin = true};
 
 // On its own it loses and delays nothing, and its coordinator never crashes.
 class World : public Machines {
@@ -39,7 +43,7 @@ class World : public Machines {
   void BreakStream(const std::string& name);
   // Null if no worker runs that rank.
   Engine* FindEngine(const std::string& job, int rank);
-  static void FailEngine(Engine& engine, v1::FailureKind kind);
+  static void FailEngine(Engine& engine, v1::FailureKind kind, int exit_status = 0);
 
   // Time passes, training takes a step, and each worker reports.
   void Tick();
