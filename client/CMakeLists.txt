@@ -1,4 +1,4 @@
-muster_library(muster_client FLAVOUR service FOLDERS . LIBRARIES muster_proto)
+muster_library(muster_client FLAVOUR service FOLDERS . LIBRARIES muster_proto ${CMAKE_DL_LIBS})
 if(MUSTER_CUDA)
   set_source_files_properties(hardware.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_CUDA)
 endif()

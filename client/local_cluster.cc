@@ -66,8 +66,8 @@ std::string VisibleGpusFor(const WorkerShare& share) {
 
 absl::StatusOr<std::unique_ptr<LocalCluster>> LocalCluster::Claim(const std::string& output_dir) {
   std::unique_ptr<LocalCluster> cluster(new LocalCluster);
-  cluster->folder_ =
-      IsRemote(output_dir) ? DefaultDataCacheDir() / "runs" / Checksum(output_dir) : fs::path(output_dir) / ".muster";
+  cluster->folder_ = IsRemote(output_dir) ? DefaultDataCacheDir().parent_path() / "runs" / Checksum(output_dir)
+                                          : fs::path(output_dir) / ".muster";
   RETURN_IF_ERROR(MakeFolders(cluster->folder_));
   absl::StatusOr<Fd> lock = LockFile(cluster->folder_ / "lock");
   if (absl::IsFailedPrecondition(lock.status())) {

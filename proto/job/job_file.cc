@@ -84,7 +84,9 @@ void MirrorRemoteInputs(JobDraft* draft) {
   RewritePaths(&draft->spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || draft->faults.Doubts(key)) return path;
-    const absl::StatusOr<std::string> mirror = MirrorForCheck(path, *input);
+    const bool read_to_its_end = key == "resources.hostfile" || key == "arguments_file";
+    const absl::StatusOr<std::string> mirror =
+        read_to_its_end ? MirrorWhole(path, *input) : MirrorForCheck(path, *input);
     if (mirror.ok()) return *mirror;
     draft->faults.Add(key, mirror.status().message());
     draft->faults.Mute(key);
@@ -150,18 +152,17 @@ absl::Status ResolveFork(v1::JobSpec* spec) {
   return CheckForkedModel(manifest.spec(), *spec);
 }
 
-absl::StatusOr<std::string> ReadableWeights(const std::string& path) {
-  return IsRemote(path) ? MirrorForCheck(path, RemoteInput::kWeights) : path;
-}
-
 // Oldest first, as paths that this machine can read. Of a remote folder it gives the newest at most, and none if the
 // storage is out of this machine's reach: a worker looks again when the job starts.
 absl::StatusOr<std::vector<fs::path>> CheckpointsIn(const std::string& output_dir) {
-  const absl::StatusOr<std::string> folder = ReadableWeights(output_dir);
   std::vector<fs::path> checkpoints;
-  if (!folder.ok()) return checkpoints;
-  ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(*folder));
-  for (const v1::SavePoint& point : points) checkpoints.push_back(CheckpointPath(*folder, point));
+  if (IsRemote(output_dir)) {
+    const absl::StatusOr<std::string> newest = MirrorForCheck(output_dir, RemoteInput::kWeights);
+    if (newest.ok()) checkpoints.emplace_back(*newest);
+    return checkpoints;
+  }
+  ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(output_dir));
+  for (const v1::SavePoint& point : points) checkpoints.push_back(CheckpointPath(output_dir, point));
   return checkpoints;
 }
 
@@ -210,7 +211,8 @@ absl::StatusOr<JobDraft> Amend(const v1::JobSpec& spec, const std::vector<std::s
 // How a checkpoint's run read its text, apart from the tokenizer and its end token, which come with the weights.
 absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights) {
   v1::DataSpec data;
-  ASSIGN_OR_RETURN(const std::string folder, ReadableWeights(weights));
+  ASSIGN_OR_RETURN(const std::string folder,
+                   IsRemote(weights) ? MirrorForCheck(weights, RemoteInput::kWeights) : weights);
   const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(folder);
   if (!checkpoint.ok()) return data;
   ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(*checkpoint));
