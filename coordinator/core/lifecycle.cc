@@ -52,7 +52,17 @@ std::string DescribeRestore(const GenerationRecord& generation) {
   }
 }
 
+// The lost rank may have seen a vote's result, and reported that step, while no survivor did. The step was then still
+// under way, as it is when nobody saw the result.
+void DiscountUnwitnessedStep(Job& job) {
+  const GenerationRecord& generation = job.generation();
+  if (generation.restored_from() != v1::RESTORED_FROM_REPLICA || job.record.open_incidents_size() != 1) return;
+  v1::Incident& incident = *job.record.mutable_open_incidents(0)->mutable_incident();
+  if (incident.step() == generation.restored_step() + 1) incident.set_step(generation.restored_step());
+}
+
 void BecomeRunning(State& state, Job& job) {
+  DiscountUnwitnessedStep(job);
   GenerationRecord& generation = job.generation();
   generation.set_reached_running(true);
   for (Seat& seat : *generation.mutable_seats()) seat.clear_kill_pid();

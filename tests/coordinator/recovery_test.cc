@@ -20,6 +20,22 @@ TEST_F(RecoveryTest, AKilledEngineIsReplacedInTheRoundThatReportsIt) {
   EXPECT_EQ(Incidents()[0].recovery_ms(), kTickSeconds * 1000);
 }
 
+TEST_F(RecoveryTest, AStepThatOnlyTheKilledRankFinishedWasStillUnderWay) {
+  StartWorkers({"a", "b"});
+  StartJob("parallel { data: 2 }");
+  const int64_t finished = Job().step();
+  v1::StepRow& row = workers["b"].rows.emplace_back();
+  row.set_sequence(++workers["b"].last_row);
+  *row.mutable_generation() = Rank(1).report.generation();
+  row.mutable_metrics()->set_step(finished + 1);
+  Fail(1, v1::FAILURE_KIND_KILLED);
+  ASSERT_EQ(Incidents().at(0).step(), finished + 1);
+
+  Recover();
+  ASSERT_THAT(Incidents(), ElementsAre(IsIncident(v1::CAUSE_ENGINE_KILLED, 1, v1::RESTORED_FROM_REPLICA, 0)));
+  EXPECT_EQ(Incidents()[0].step(), finished);
+}
+
 TEST_F(RecoveryTest, AClosedStreamAloneIsNoDeath) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }");
