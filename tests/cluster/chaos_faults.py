@@ -76,6 +76,23 @@ def fail_engine_at(point: str, action: str, cause: str, scene: Scene) -> Blow:
     return Blow(cause, -1 if cause == "collective_failed" else rank, [] if action == "return" else [rank])
 
 
+def kill_engine_ahead_of_a_peer(scene: Scene) -> Blow:
+    """The peer stalls inside the vote, and wakes to find its sockets closed in the middle of a collective."""
+    faults, engines = scene.cluster.faults, pids(scene.status)
+    rank, peer = scene.generator.sample(range(len(engines)), 2)
+    scene.run_freely()
+    faults.stop_at(engines[peer], "vote")
+    time.sleep(0.05)
+    os.kill(engines[peer], signal.SIGCONT)
+    time.sleep(scene.generator.uniform(0, 0.002))
+    faults.freeze(engines[peer])
+    time.sleep(0.05)
+    os.kill(engines[rank], signal.SIGKILL)
+    time.sleep(scene.generator.uniform(0, 0.03))
+    faults.thaw()
+    return Blow("engine_killed", rank, [rank])
+
+
 def freeze_engine(scene: Scene) -> Blow:
     rank = scene.any_rank()
     scene.run_freely()
@@ -155,6 +172,7 @@ KINDS = (
     Kind("engine killed in the vote", 10, partial(fail_engine_at, "vote", "kill", "engine_killed")),
     Kind("engine killed in the update", 10, partial(fail_engine_at, "update", "kill", "engine_killed")),
     Kind("engine killed in a snapshot", 7, partial(fail_engine_at, "snapshot_copy", "kill", "engine_killed")),
+    Kind("engine killed ahead of a peer", 7, kill_engine_ahead_of_a_peer),
     Kind("engine error", 7, partial(fail_engine_at, "step", "return", "engine_error")),
     Kind("vote missed", 4, partial(fail_engine_at, "update", "return", "collective_failed")),
     Kind("engine hung", 2, partial(fail_engine_at, "gradient", "hang", "hang")),
