@@ -77,6 +77,10 @@ class Job:
     def until_step(self, step: int) -> Json:
         return self.until(f"step {step}", lambda status: status["state"] == "RUNNING" and status["step"] >= step)
 
+    def until_progress(self, step: int) -> Json:
+        """Until some steps after this one, or the end."""
+        return self.until("progress", lambda status: status["state"] == "COMPLETED" or status["step"] >= step + 20)
+
     def until_snapshot(self, after: int = 0) -> Json:
         """Until every rank and its buddy hold a snapshot of a later step."""
         return self.until(

@@ -117,7 +117,11 @@ class Cluster:
     def finish(self, job: Job) -> Json:
         """Lets the job run at full speed, and returns its status once it has completed."""
         self.faults.release()
-        return job.until_state("COMPLETED")
+        status = job.status()
+        # Each further step renews the deadline, since a long job on a busy machine has not failed.
+        while status["state"] != "COMPLETED":
+            status = job.until_progress(status["step"])
+        return status
 
     def _launcher(self, host: str) -> list[str]:
         return self.network.launcher(host) if self.network else []
