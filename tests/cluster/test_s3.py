@@ -141,8 +141,8 @@ def test_an_outage_delays_checkpoints_and_harms_none(
     # With its only node gone, the job needs a checkpoint that it cannot reach yet.
     cluster.kill("a")
     relay.switch("down")
-    cluster.start_workers("b")
-    wait_for("the restore to wait", lambda: "waiting for the storage" in (cluster.folder / "b.log").read_text())
+    cluster.start_workers("a")
+    wait_for("the restore to wait", lambda: "waiting for the storage" in (cluster.folder / "a.log").read_text())
     relay.switch("up")
     status = cluster.finish(job)
     assert [incident["restored_from"] for incident in status["incidents"]] == ["checkpoint"]
@@ -251,7 +251,7 @@ def test_three_hosts_over_tls_share_only_s3_and_lose_one(
     if reason := why_no_namespaces():
         pytest.skip(reason)
     hosts = ("a", "b", "c")
-    spec = tiny_job(parallel={"pipeline": 2}, checkpoint={"every": 10}, recovery={"timeout_seconds": 5})
+    spec = tiny_job(parallel={"pipeline": 2}, checkpoint={"every": 25}, recovery={"timeout_seconds": 5})
     with Network() as network, Relay(s3, listen_on(network, HUB)) as relay:
         cluster = Cluster(tmp_path, network)
         cluster.muster("tls", "init", tmp_path / "tls", *(f"{host},{network.address(host)}" for host in (HUB, *hosts)))
