@@ -69,13 +69,18 @@ void CountSteps(Job& job, const v1::StepMetrics& row) {
   const int64_t steps = row.step() - account.counted_step();
   if (steps <= 0) return;
   account.set_kept_seconds(account.kept_seconds() + static_cast<double>(steps) * row.step_seconds());
+  account.set_kept_steps(account.kept_steps() + steps);
   account.set_counted_step(row.step());
 }
 
 void UncountStepsAfter(Job& job, int64_t step) {
   TimeAccount& account = *job.record.mutable_account();
-  const auto lost = static_cast<double>(std::max<int64_t>(0, account.counted_step() - step));
-  account.set_kept_seconds(std::max(0.0, account.kept_seconds() - lost * job.status().step_seconds()));
+  const int64_t lost = std::clamp<int64_t>(account.counted_step() - step, 0, account.kept_steps());
+  if (lost > 0) {
+    const double share = static_cast<double>(lost) / static_cast<double>(account.kept_steps());
+    account.set_kept_seconds(account.kept_seconds() * (1 - share));
+    account.set_kept_steps(account.kept_steps() - lost);
+  }
   account.set_counted_step(step);
 }
 

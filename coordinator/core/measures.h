@@ -12,7 +12,7 @@ void StartClock(const State& state, Job& job);
 void StopClock(const State& state, Job& job);
 // The steps up to the row's are kept. Any that had no row of their own are taken to be as long as it.
 void CountSteps(Job& job, const v1::StepMetrics& row);
-// They are taken to have been as long as the recent ones.
+// They are taken to have been of average length.
 void UncountStepsAfter(Job& job, int64_t step);
 
 // Takes in the times of a rank's report, before that replaces the one in `rank`.
