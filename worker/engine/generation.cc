@@ -4,7 +4,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "proto/status.h"
-#include "worker/engine/abandoning_transport.h"
 
 namespace muster {
 namespace {
@@ -46,8 +45,7 @@ Transport& Generation::OpenTransport() {
   const std::lock_guard lock(mutex_);
   monitor_.Tick();
   const auto keys = std::make_shared<WeakKeys>(weak_from_this());
-  transport_ = device().is_cpu() ? AbandonStuckOperations(MakeGlooTransport(keys, assignment_.host()))
-                                 : MakeNcclTransport(keys, device());
+  transport_ = device().is_cpu() ? MakeGlooTransport(keys, assignment_.host()) : MakeNcclTransport(keys, device());
   return *transport_;
 }
 

@@ -51,11 +51,4 @@ class C10dStore : public c10d::Store {
   std::string prefix_;
 };
 
-// A backend that can be held where its type is incomplete.
-template <typename Backend>
-std::shared_ptr<c10d::Backend> Share(c10::intrusive_ptr<Backend> backend) {
-  const auto owner = std::make_shared<c10::intrusive_ptr<Backend>>(std::move(backend));
-  return {owner, owner->get()};
-}
-
 }  // namespace muster

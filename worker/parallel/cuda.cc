@@ -41,8 +41,8 @@ class NcclTransport : public Transport {
     // Only a non-blocking communicator can be aborted while it connects.
     options->config.blocking = 0;
     const auto store = c10::make_intrusive<C10dStore>(store_, name);
-    std::shared_ptr<c10d::Backend> backend =
-        Share(c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options));
+    auto owner = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options);
+    std::shared_ptr<c10d::Backend> backend(owner.get(), [owner](c10d::Backend*) mutable { owner.reset(); });
     {
       const std::lock_guard lock(mutex_);
       if (aborted_) throw Interrupted("connecting " + name + ": the generation was aborted");
@@ -55,6 +55,12 @@ class NcclTransport : public Transport {
       throw Interrupted("connecting " + name + ": " + error.what_without_backtrace());
     }
     return backend;
+  }
+
+  // Without a timeout this only orders the stream, so an error shows here once the watchdog has seen it.
+  void Await(c10d::Backend& backend, c10d::Work& work) override {
+    work.wait();
+    if (backend.getError() != c10d::ErrorType::SUCCESS) throw std::runtime_error("NCCL reported an error");
   }
 
   // All at once, since one communicator's abort waits for kernels that may be queued behind another's.

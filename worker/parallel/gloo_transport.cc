@@ -1,10 +1,14 @@
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/socket.h>
 #include <torch/version.h>
 #include <unistd.h>
 
 #include <condition_variable>
+#include <cstdio>
 #include <filesystem>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -21,6 +25,8 @@ namespace {
 
 // Counts from when both ends have published their addresses, so only a dead peer or link meets it.
 constexpr std::chrono::seconds kPairTimeout{60};
+// With its sockets shut, an operation that is awake ends at once. One that has not by now touches no tensor again.
+constexpr std::chrono::seconds kStopLimit{1};
 
 int SocketOption(int fd, int option) {
   int value = -1;
@@ -43,11 +49,37 @@ void ShutDownTcpConnections() {
   }
 }
 
+// Now and then an operation whose peer died under it sleeps through the shutdown. Gloo can abort a send or a receive,
+// but a collective can only be declared failed, by a call that is protected.
+struct StuckWork : c10d::Work {
+  static void Abandon(c10d::Work& work) {
+    if (c10d::isP2POp(work.retrieveOpType())) return work.abort();
+    (work.*&StuckWork::finish)(std::make_exception_ptr(Interrupted("the generation was aborted")));
+  }
+};
+
+// Its destructor would wait for such an operation for ever.
+void StopOrLeaveBehind(c10::intrusive_ptr<c10d::ProcessGroupGloo> backend) {
+  std::packaged_task<void()> stop([backend = std::move(backend)]() mutable { backend.reset(); });
+  const std::future<void> stopped = stop.get_future();
+  std::thread(std::move(stop)).detach();
+  if (stopped.wait_for(kStopLimit) == std::future_status::timeout) {
+    std::fputs("a collective did not notice the abort, and is left behind\n", stderr);
+  }
+}
+
+// On a thread of its own, whose scheduling policy Gloo's threads inherit.
 std::shared_ptr<c10d::Backend> ConnectGloo(const c10::intrusive_ptr<c10d::Store>& store, const std::string& host,
                                            int index, int size) {
+  // Gloo's event loop spins while another thread holds a connection's lock. If waking let it take that thread's core,
+  // it would spin for a whole time slice.
+  const sched_param no_priority{};
+  sched_setscheduler(0, SCHED_BATCH, &no_priority);
   auto options = c10d::ProcessGroupGloo::Options::create(kPairTimeout);
   options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(host));
-  return Share(c10::make_intrusive<c10d::ProcessGroupGloo>(store, index, size, options));
+  auto backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, index, size, options);
+  c10d::Backend* shared = backend.get();
+  return {shared, [backend = std::move(backend)](c10d::Backend*) mutable { StopOrLeaveBehind(std::move(backend)); }};
 }
 
 class GlooTransport : public Transport {
@@ -79,13 +111,22 @@ class GlooTransport : public Transport {
     throw Interrupted("connecting " + name + ": " + outcome->error.value_or("the generation was aborted"));
   }
 
-  void Abort() override {
-    {
+  void Await(c10d::Backend& /*backend*/, c10d::Work& work) override {
+    const auto await = [&](c10d::Work* awaited) {
       const std::lock_guard lock(shared_->mutex);
-      shared_->aborted = true;
-      shared_->changed.notify_all();
-    }
+      awaited_ = awaited;
+      return !shared_->aborted;
+    };
+    const auto done = c10::make_scope_exit([&] { await(nullptr); });
+    if (!await(&work) || !work.wait(kCollectiveTimeout)) throw Interrupted("the generation was aborted");
+  }
+
+  void Abort() override {
+    const std::lock_guard lock(shared_->mutex);
+    shared_->aborted = true;
     ShutDownTcpConnections();
+    if (awaited_ != nullptr) StuckWork::Abandon(*awaited_);
+    shared_->changed.notify_all();
   }
 
   c10::Device device() const override { return c10::kCPU; }
@@ -100,6 +141,8 @@ class GlooTransport : public Transport {
   std::shared_ptr<KeyStore> store_;
   std::string host_;
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+  // Guarded by its mutex. Only the step's thread waits.
+  c10d::Work* awaited_ = nullptr;
 };
 
 }  // namespace

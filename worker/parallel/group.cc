@@ -68,6 +68,7 @@ Group::Group(std::vector<int> ranks, int own_rank, Timeline* timeline)
 
 void Group::Connect(Transport& transport, Monitor& monitor) {
   monitor_ = &monitor;
+  transport_ = &transport;
   device_ = transport.device();
   if (size() == 1) return;
   monitor.Wait(name_, monitor.Start(name_), [&] { backend_ = transport.Connect(name_, index_, size()); });
@@ -91,11 +92,8 @@ Pending Group::Run(const std::string& label, const at::Tensor& in, const at::Ten
     const Timeline::Scope scope(*timeline_, idle ? Activity::kWaiting : Activity::kCommunication, label);
     monitor_->Wait(label, number, [&] {
       AsInterruption(label, [&] {
-        // Given a timeout, NCCL would block the host. Without one it only orders the stream.
-        for (const auto& work : operation.works)
-          work->wait(device_.is_cpu() ? kCollectiveTimeout : std::chrono::hours::zero());
+        for (const auto& work : operation.works) transport_->Await(*backend_, *work);
         if (!operation.out.is_same(out)) out.copy_(operation.out);
-        TORCH_CHECK(device_.is_cpu() || backend_->getError() == c10d::ErrorType::SUCCESS, "NCCL reported an error");
       });
     });
     return out;

@@ -51,7 +51,7 @@ class Group {
   // The same on all members, and on no other rank.
   const std::string& name() const { return name_; }
 
-  // `monitor` must outlive the connection.
+  // Both must outlive the connection.
   void Connect(Transport& transport, Monitor& monitor);
   // Returns the backend, whose destructor waits for its threads.
   std::shared_ptr<c10d::Backend> Disconnect() { return std::move(backend_); }
@@ -85,6 +85,7 @@ class Group {
   int index_ = 0;
   std::string name_;
   std::shared_ptr<c10d::Backend> backend_;
+  Transport* transport_ = nullptr;
   c10::Device device_ = c10::kCPU;
   Monitor* monitor_ = nullptr;
   Timeline* timeline_;

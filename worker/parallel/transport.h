@@ -10,7 +10,8 @@
 
 namespace c10d {
 class Backend;
-}
+class Work;
+}  // namespace c10d
 
 namespace muster {
 
@@ -32,6 +33,9 @@ class Transport {
 
   // Blocks until all members of the group `name` have called it, or Abort is called.
   virtual std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) = 0;
+
+  // Returns once this thread may use the result of an operation that `backend` started. Throws if it failed.
+  virtual void Await(c10d::Backend& backend, c10d::Work& work) = 0;
 
   // Wakes every operation on this transport's backends, for good. It may come from any thread.
   virtual void Abort() = 0;
