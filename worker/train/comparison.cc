@@ -45,10 +45,9 @@ Comparison::Gradient Measure(const std::string& name, const at::Tensor& gradient
   return result;
 }
 
-// For each gradient, or empty in fp32. A small tensor's own noise may be low by chance, so it counts as at least the
-// whole model's, in proportion.
-std::map<std::string, double> RoundingNoise(const Trace& reference, const Experiment& experiment) {
-  if (experiment.config.compute.type == at::kFloat) return {};
+// The step whose gradients `reference` holds, in fp32.
+Trace ExactTrace(const Trace& reference, const Experiment& experiment) {
+  if (experiment.config.compute.type == at::kFloat) return reference;
   Experiment exact = experiment;
   exact.config.compute.type = at::kFloat;
   exact.steps = 1;
@@ -56,17 +55,7 @@ std::map<std::string, double> RoundingNoise(const Trace& reference, const Experi
     Start(experiment, trainer);
     trainer.counters().sample_cursor = reference.gradients_cursor;
   };
-  std::vector<Comparison::Gradient> errors;
-  double norm = 0;
-  double difference = 0;
-  for (const auto& [name, gradient] : RunExperiment(exact, Layout()).gradients) {
-    errors.push_back(Measure(name, reference.gradients.at(name), gradient));
-    norm = std::hypot(norm, errors.back().norm);
-    difference = std::hypot(difference, errors.back().difference);
-  }
-  std::map<std::string, double> noise;
-  for (const auto& error : errors) noise[error.name] = std::max(error.difference, error.norm * difference / norm);
-  return noise;
+  return RunExperiment(exact, Layout());
 }
 
 }  // namespace
@@ -118,10 +107,14 @@ double StepTolerance(at::ScalarType type) {
 
 Comparison Compare(const Trace& trace, const Trace& reference, const Experiment& experiment) {
   Comparison result;
-  double global_squares = 0;
-  for (const auto& [name, expected] : reference.gradients) {
-    result.gradients.push_back(Measure(name, trace.gradients.at(name), expected));
-    global_squares += result.gradients.back().norm * result.gradients.back().norm;
+  std::vector<double> noise;
+  double global_norm = 0;
+  double global_noise = 0;
+  for (const auto& [name, exact] : ExactTrace(reference, experiment).gradients) {
+    result.gradients.push_back(Measure(name, trace.gradients.at(name), exact));
+    noise.push_back(Measure(name, reference.gradients.at(name), exact).difference);
+    global_norm = std::hypot(global_norm, result.gradients.back().norm);
+    global_noise = std::hypot(global_noise, noise.back());
   }
   for (size_t i = 0; i < reference.steps.size(); ++i) {
     const auto& [loss, norm] = reference.steps[i];
@@ -132,10 +125,11 @@ Comparison Compare(const Trace& trace, const Trace& reference, const Experiment&
   }
   result.matches = std::max(result.largest_loss_difference, result.largest_norm_difference) <=
                    StepTolerance(experiment.config.compute.type);
-  const std::map<std::string, double> noise = RoundingNoise(reference, experiment);
-  for (Comparison::Gradient& gradient : result.gradients) {
-    gradient.allowed = 1e-5 * gradient.norm + 1e-7 * std::sqrt(global_squares);
-    if (!noise.empty()) gradient.allowed += 2 * noise.at(gradient.name);
+  for (size_t i = 0; i < noise.size(); ++i) {
+    Comparison::Gradient& gradient = result.gradients[i];
+    // One tensor's noise may be low by chance, so it counts as at least the whole model's, in proportion.
+    const double rounding = std::max(noise[i], global_norm > 0 ? gradient.norm * global_noise / global_norm : 0);
+    gradient.allowed = 1e-5 * gradient.norm + 1e-7 * global_norm + 2 * rounding;
     result.matches = result.matches && gradient.difference <= gradient.allowed;
   }
   return result;

@@ -57,9 +57,8 @@ struct Comparison {
 
 // `reference` is `experiment` in one process. A gradient matches within 1e-5 of its norm plus 1e-7 of the global norm.
 //
-// In 16 bits a layout rounds in other places, and how much that matters depends on the model. So it is measured, as
-// the reference's distance from the same step in fp32. Two runs with that much independent noise lie 1.4 times as far
-// apart, and twice as far is allowed.
+// In 16 bits the reference is itself only a rounding of the truth. So both are measured against the same step in
+// fp32, and the layout may be twice as far from that as the one process is.
 Comparison Compare(const Trace& trace, const Trace& reference, const Experiment& experiment);
 
 }  // namespace muster
