@@ -17,7 +17,6 @@ dependencies:
   - safetensors
   - sentencepiece
   - seaweedfs=4
-  - prometheus
   - grpcurl
   - tensorboard
   - grpcio

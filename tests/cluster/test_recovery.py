@@ -53,7 +53,8 @@ def test_a_spare_takes_over_the_ranks_of_a_killed_worker(cluster: Cluster, undis
     assert summary(incident) == ("node_lost", nodes(before).index("a"), "replica")
     assert (incident["node"], incident["steps_lost"]) == ("a", 0)
     assert nodes(after) == ["spare" if node == "a" else node for node in nodes(before)]
-    assert [rank for rank in after["ranks"] if rank["node"] == "b"] == [r for r in before["ranks"] if r["node"] == "b"]
+    survivors = [rank for rank, node in enumerate(nodes(before)) if node == "b"]
+    assert [pids(after)[rank] for rank in survivors] == [pids(before)[rank] for rank in survivors]
     assert cluster.node("a")["state"] == "LOST"
     wait_for("the engines to die with their worker", lambda: not any(map(is_alive, engines)))
     finish(cluster, job).assert_same(undisturbed(spec))

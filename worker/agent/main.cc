@@ -24,6 +24,7 @@
 #include "proto/channel.h"
 #include "proto/files.h"
 #include "proto/status.h"
+#include "proto/tls.h"
 #include "proto/version.h"
 #include "spdlog/async.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
@@ -169,6 +170,7 @@ absl::Status Serve(const Flags& flags, const std::stop_token& leave) {
                      return ChoosePeerAddresses(options.coordinator, flags.listen, flags.advertise);
                    }));
   RETURN_IF_ERROR(CheckListenAddress(options.addresses.listen.ToString(), options.tls, flags.insecure));
+  RETURN_IF_ERROR(CheckCertificateCovers(options.tls, options.addresses.advertised_host));
   const fs::path state_dir = flags.state_dir.empty() ? DefaultWorkerStateDir(flags.name) : fs::path(flags.state_dir);
   ASSIGN_OR_RETURN(StateFolder state, StateFolder::Claim(fs::absolute(state_dir)));
   ASSIGN_OR_RETURN(options.token, WaitFor("the token file", absl::StatusCode::kNotFound, leave,
