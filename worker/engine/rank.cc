@@ -120,10 +120,21 @@ class Rank {
       return *state_.trainer;
     }
     if (state_.generation == 0) state_.trainer.reset();
+    try {
+      MakeNextTrainer(generation, layout);
+    } catch (const c10::OutOfMemoryError&) {
+      // The device cannot hold both, so a snapshot or a checkpoint serves.
+      next_trainer_.reset();
+      state_ = {};
+      MakeNextTrainer(generation, layout);
+    }
+    return *next_trainer_;
+  }
+
+  void MakeNextTrainer(Generation& generation, const Layout& layout) {
     next_trainer_ =
         std::make_unique<Trainer>(ToTrainConfig(generation.spec(), rows_.total_steps), layout, generation.rank());
     next_trainer_->Allocate(generation.device());
-    return *next_trainer_;
   }
 
   void Adopt(const Restored& restored, Generation& generation) {

@@ -56,6 +56,8 @@ bool FinishInterruptedVote(Group& world, const std::vector<Holding>& holdings, R
   const int root = static_cast<int>(witness - holdings.begin());
   const std::string sums =
       BroadcastBytes(world, world.index() == root ? ToBytes(state.trainer->last_vote()->sums) : "", root);
+  // Confirms that no abort spoiled the broadcast.
+  world.Sum<int64_t>({0});
   if (missed(holdings[world.index()])) state.Apply({.sums = FromBytes<double>(sums)});
   return true;
 }

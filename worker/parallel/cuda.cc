@@ -17,6 +17,7 @@
 #include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include "worker/parallel/abortable_connect.h"
 #include "worker/parallel/c10d_store.h"
 #include "worker/parallel/monitor.h"
 
@@ -32,41 +33,44 @@ class NcclTransport : public Transport {
     setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/1);
     setenv("TORCH_NCCL_PROPAGATE_ERROR", "0", /*overwrite=*/1);
     setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*overwrite=*/1);
+    // After an error the watchdog would sleep for a minute, holding a lock, to let others write debugging dumps.
+    setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", /*overwrite=*/1);
   }
 
   std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) override {
     auto options = c10d::ProcessGroupNCCL::Options::create();
     options->timeout = kCollectiveTimeout;
     options->group_name = name;
-    // Only a non-blocking communicator can be aborted while it connects.
-    options->config.blocking = 0;
-    const auto store = c10::make_intrusive<C10dStore>(store_, name);
-    auto owner = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options);
-    std::shared_ptr<c10d::Backend> backend(owner.get(), [owner](c10d::Backend*) mutable { owner.reset(); });
-    {
-      const std::lock_guard lock(mutex_);
-      if (aborted_) throw Interrupted("connecting " + name + ": the generation was aborted");
-      backends_.push_back(backend);
-    }
-    try {
-      backend->setBoundDeviceId(device_);
-      backend->eagerConnectSingleDevice(device_);
-    } catch (const c10::Error& error) {
-      throw Interrupted("connecting " + name + ": " + error.what_without_backtrace());
-    }
-    return backend;
+    // LibTorch polls a non-blocking communicator under the lock that its abort needs, and without noticing an abort.
+    options->config.blocking = 1;
+    const auto connect = [=, device = device_, store = c10::make_intrusive<C10dStore>(store_, name)] {
+      const c10::cuda::CUDAGuard guard(device);
+      auto owner = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, index, size, options);
+      owner->setBoundDeviceId(device);
+      owner->eagerConnectSingleDevice(device);
+      return std::shared_ptr<c10d::Backend>(owner.get(), [owner](c10d::Backend*) mutable { owner.reset(); });
+    };
+    std::shared_ptr<c10d::Backend> backend = connecting_.Run(name, connect);
+    const std::lock_guard lock(mutex_);
+    if (connecting_.aborted()) throw Interrupted("connecting " + name + ": the generation was aborted");
+    return backends_.emplace_back(std::move(backend));
   }
 
-  // Without a timeout this only orders the stream, so an error shows here once the watchdog has seen it.
+  // The host waits too, and not just the stream, so that a hang is blamed on the rank that this one waits for.
   void Await(c10d::Backend& backend, c10d::Work& work) override {
+    while (!work.isCompleted()) {
+      if (connecting_.aborted()) throw Interrupted("the generation was aborted");
+      std::this_thread::yield();
+    }
     work.wait();
-    if (backend.getError() != c10d::ErrorType::SUCCESS) throw std::runtime_error("NCCL reported an error");
+    if (work.exception() || backend.getError() != c10d::ErrorType::SUCCESS)
+      throw std::runtime_error("NCCL reported an error");
   }
 
   // All at once, since one communicator's abort waits for kernels that may be queued behind another's.
   void Abort() override {
     const std::lock_guard lock(mutex_);
-    aborted_ = true;
+    connecting_.Abort();
     std::vector<std::future<void>> aborts;
     for (const auto& backend : backends_) {
       aborts.push_back(std::async(std::launch::async, [this, backend] {
@@ -84,7 +88,7 @@ class NcclTransport : public Transport {
   std::shared_ptr<KeyStore> store_;
   c10::Device device_;
   std::mutex mutex_;
-  bool aborted_ = false;
+  AbortableConnect connecting_;
   std::vector<std::shared_ptr<c10d::Backend>> backends_;
 };
 

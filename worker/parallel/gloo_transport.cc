@@ -5,7 +5,6 @@
 #include <torch/version.h>
 #include <unistd.h>
 
-#include <condition_variable>
 #include <cstdio>
 #include <filesystem>
 #include <future>
@@ -13,6 +12,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "worker/parallel/abortable_connect.h"
 #include "worker/parallel/c10d_store.h"
 #include "worker/parallel/monitor.h"
 #include "worker/parallel/transport.h"
@@ -86,62 +86,37 @@ class GlooTransport : public Transport {
  public:
   GlooTransport(std::shared_ptr<KeyStore> store, std::string host) : store_(std::move(store)), host_(std::move(host)) {}
 
-  // Nothing wakes Gloo while it waits for a peer to dial in, so it does that on a thread that can be left behind.
   std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) override {
-    struct Outcome {
-      std::shared_ptr<c10d::Backend> backend;
-      std::optional<std::string> error;
-    };
-    const auto outcome = std::make_shared<Outcome>();
-    std::thread([=, shared = shared_, host = host_, store = c10::make_intrusive<C10dStore>(store_, name)] {
-      Outcome result;
-      try {
-        result.backend = ConnectGloo(store, host, index, size);
-      } catch (const std::exception& error) {
-        result.error = error.what();
-      }
-      const std::lock_guard lock(shared->mutex);
-      *outcome = std::move(result);
-      shared->changed.notify_all();
-    }).detach();
-
-    std::unique_lock lock(shared_->mutex);
-    shared_->changed.wait(lock, [&] { return shared_->aborted || outcome->backend || outcome->error; });
-    if (outcome->backend && !shared_->aborted) return std::move(outcome->backend);
-    throw Interrupted("connecting " + name + ": " + outcome->error.value_or("the generation was aborted"));
+    return connecting_.Run(name, [=, host = host_, store = c10::make_intrusive<C10dStore>(store_, name)] {
+      return ConnectGloo(store, host, index, size);
+    });
   }
 
   void Await(c10d::Backend& /*backend*/, c10d::Work& work) override {
     const auto await = [&](c10d::Work* awaited) {
-      const std::lock_guard lock(shared_->mutex);
+      const std::lock_guard lock(mutex_);
       awaited_ = awaited;
-      return !shared_->aborted;
+      return !connecting_.aborted();
     };
     const auto done = c10::make_scope_exit([&] { await(nullptr); });
     if (!await(&work) || !work.wait(kCollectiveTimeout)) throw Interrupted("the generation was aborted");
   }
 
   void Abort() override {
-    const std::lock_guard lock(shared_->mutex);
-    shared_->aborted = true;
+    const std::lock_guard lock(mutex_);
+    connecting_.Abort();
     ShutDownTcpConnections();
     if (awaited_ != nullptr) StuckWork::Abandon(*awaited_);
-    shared_->changed.notify_all();
   }
 
   c10::Device device() const override { return c10::kCPU; }
 
  private:
-  struct Shared {
-    std::mutex mutex;
-    std::condition_variable changed;
-    bool aborted = false;
-  };
-
   std::shared_ptr<KeyStore> store_;
   std::string host_;
-  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
-  // Guarded by its mutex. Only the step's thread waits.
+  AbortableConnect connecting_;
+  std::mutex mutex_;
+  // Guarded by `mutex_`. Only the step's thread waits.
   c10d::Work* awaited_ = nullptr;
 };
 

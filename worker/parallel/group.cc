@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "worker/kernels/random.h"
+
 namespace muster {
 namespace {
 
@@ -68,6 +70,7 @@ Group::Group(std::vector<int> ranks, int own_rank, Timeline* timeline)
 
 void Group::Connect(Transport& transport, Monitor& monitor) {
   monitor_ = &monitor;
+  sums_ = 0;
   transport_ = &transport;
   device_ = transport.device();
   if (size() == 1) return;
@@ -87,7 +90,7 @@ Pending Group::Run(const std::string& label, const at::Tensor& in, const at::Ten
   }
   const int64_t number = monitor_->Start(label);
   AsInterruption(label, [&] { start(operation); });
-  return Pending([this, label, number, operation, out] {
+  Pending result([this, label, number, operation, out] {
     const bool idle = label != name_ || timeline_->current() == Activity::kWaiting;
     const Timeline::Scope scope(*timeline_, idle ? Activity::kWaiting : Activity::kCommunication, label);
     monitor_->Wait(label, number, [&] {
@@ -98,6 +101,9 @@ Pending Group::Run(const std::string& label, const at::Tensor& in, const at::Ten
     });
     return out;
   });
+  // Copies on the backend's device must not pile up: offloaded state is larger than a GPU.
+  const bool copied = (in.numel() > 0 && in.device() != device_) || out.device() != device_;
+  return copied ? Pending(result.Wait()) : result;
 }
 
 Pending Group::AllReduce(const at::Tensor& x) {
@@ -111,6 +117,15 @@ Pending Group::AllReduce(const at::Tensor& x) {
 template <typename T>
 std::vector<T> Group::Sum(const std::vector<T>& terms) {
   const at::Tensor sums = AllReduce(at::tensor(terms)).Wait();
+  if (!device_.is_cpu() && size() > 1) {
+    // A member whose NCCL kernel is aborted passes on whatever it has, and the others cannot tell. So all compare a
+    // hash of their results, which differs from one sum to the next.
+    const std::string_view bytes(static_cast<const char*>(sums.const_data_ptr()), sums.nbytes());
+    const auto mark = static_cast<int64_t>(RandomKey(++sums_, bytes) >> 20);
+    if (AllReduce(at::tensor({mark})).Wait().item<int64_t>() != mark * size()) {
+      throw Interrupted(name_ + ": a member was aborted during a sum");
+    }
+  }
   return {sums.const_data_ptr<T>(), sums.const_data_ptr<T>() + sums.numel()};
 }
 

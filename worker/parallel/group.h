@@ -56,7 +56,8 @@ class Group {
   // Returns the backend, whose destructor waits for its threads.
   std::shared_ptr<c10d::Backend> Disconnect() { return std::move(backend_); }
 
-  // Of a few numbers in host memory, int64_t or double. It waits for the result.
+  // Of a few numbers in host memory, int64_t or double. It waits for the result, and an abort elsewhere cannot
+  // spoil that unnoticed, so decisions may rest on it.
   template <typename T>
   std::vector<T> Sum(const std::vector<T>& terms);
 
@@ -89,6 +90,7 @@ class Group {
   c10::Device device_ = c10::kCPU;
   Monitor* monitor_ = nullptr;
   Timeline* timeline_;
+  uint64_t sums_ = 0;
 };
 
 }  // namespace muster
