@@ -110,11 +110,13 @@ Comparison Compare(const Trace& trace, const Trace& reference, const Experiment&
   std::vector<double> noise;
   double global_norm = 0;
   double global_noise = 0;
+  double global_difference = 0;
   for (const auto& [name, exact] : ExactTrace(reference, experiment).gradients) {
     result.gradients.push_back(Measure(name, trace.gradients.at(name), exact));
     noise.push_back(Measure(name, reference.gradients.at(name), exact).difference);
     global_norm = std::hypot(global_norm, result.gradients.back().norm);
     global_noise = std::hypot(global_noise, noise.back());
+    global_difference = std::hypot(global_difference, result.gradients.back().difference);
   }
   for (size_t i = 0; i < reference.steps.size(); ++i) {
     const auto& [loss, norm] = reference.steps[i];
@@ -125,11 +127,12 @@ Comparison Compare(const Trace& trace, const Trace& reference, const Experiment&
   }
   result.matches = std::max(result.largest_loss_difference, result.largest_norm_difference) <=
                    StepTolerance(experiment.config.compute.type);
+  if (global_noise > 0 && global_difference > 2 * global_noise) result.matches = false;
   for (size_t i = 0; i < noise.size(); ++i) {
     Comparison::Gradient& gradient = result.gradients[i];
     // One tensor's noise may be low by chance, so it counts as at least the whole model's, in proportion.
     const double rounding = std::max(noise[i], global_norm > 0 ? gradient.norm * global_noise / global_norm : 0);
-    gradient.allowed = 1e-5 * gradient.norm + 1e-7 * global_norm + 2 * rounding;
+    gradient.allowed = 1e-5 * gradient.norm + 1e-7 * global_norm + 3 * rounding;
     result.matches = result.matches && gradient.difference <= gradient.allowed;
   }
   return result;

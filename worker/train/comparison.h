@@ -58,7 +58,8 @@ struct Comparison {
 // `reference` is `experiment` in one process. A gradient matches within 1e-5 of its norm plus 1e-7 of the global norm.
 //
 // In 16 bits the reference is itself only a rounding of the truth. So both are measured against the same step in
-// fp32, and the layout may be twice as far from that as the one process is.
+// fp32. Over all gradients, the layout may be twice as far from that as the one process is. A single tensor may be
+// three times as far, since the error of a few elements varies much more by chance.
 Comparison Compare(const Trace& trace, const Trace& reference, const Experiment& experiment);
 
 }  // namespace muster

@@ -160,8 +160,13 @@ const std::vector<Choice>& Matrix() {
       for (const size_t pair : *best) covered[pair] = 1;
       for (auto& pairs : fresh) std::erase_if(pairs, [&](size_t pair) { return covered[pair] != 0; });
     }
-    // fp32 has the sharpest tolerance, so the rest are in it.
-    for (auto next = Candidates().begin(); chosen.size() < 56; ++next) {
+    // Tensor ranks add the most rounding in 16 bits, so those layouts run in fp32 too, where no fault can hide in it.
+    for (Choice twin : std::vector(chosen)) {
+      if (twin[kPrecision] == 0 || twin[kTensor] == 0) continue;
+      twin[kPrecision] = twin[kLowSoftmax] = 0;
+      chosen.push_back(twin);
+    }
+    for (auto next = Candidates().begin(); chosen.size() < 48; ++next) {
       if ((*next)[kPrecision] == 0 && LayoutOf(*next).world_size() > 2) chosen.push_back(*next);
     }
     return chosen;
@@ -200,6 +205,7 @@ TEST(LayoutMatrixTest, HoldsEveryPairOfOptionsThatCanOccur) {
     }
   }
   EXPECT_GE(Matrix().size(), 40);
+  RecordProperty("layouts", static_cast<int>(Matrix().size()));
 }
 
 TEST(LayoutMatrixTest, EveryLayoutMatchesOneProcess) {
