@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import distributed
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from .peer_model import add_gradients, make_model, make_optimizer
 
@@ -38,8 +40,8 @@ def train_with_checkpoints(folder: Path) -> None:
     rank = int(os.environ["RANK"])
     pin(rank)
     # The agent's store outlives a restart, so each attempt needs keys of its own.
-    store, _, _ = next(distributed.rendezvous("env://"))
-    store = distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store, _, _ = next(rendezvous("env://"))
+    store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     model = make_model()
     optimizer = make_optimizer(model)

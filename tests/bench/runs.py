@@ -121,7 +121,7 @@ def peer_run(folder: Path, peer: str) -> Iterator[PeerRun]:
     def start(*command: object, **variables: str) -> None:
         with (folder / "log.txt").open("ab") as log:
             started.append(
-                subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env | variables, cwd=ROOT)
+                subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env={**env, **variables}, cwd=ROOT)
             )
 
     def torchrun(ranks: int, **variables: str) -> None:

@@ -35,7 +35,7 @@ LAYOUTS: dict[str, Json] = {
     "tensor": {"parallel": {"tensor": 2, "sequence": True}},
     "zero1": {"parallel": {"data": 2, "zero": 1}, "optimizer": {"type": "lamb"}},
     "zero2": {"parallel": {"data": 2, "zero": 2}, "train": {"precision": "fp16", "loss_scale": {"window": 20}}},
-    "zero3": {"parallel": {"data": 2, "zero": 3}},
+    "zero3": {"parallel": {"data": 2, "zero": 3, "offload": True}, "train": {"precision": "bf16"}},
     "experts": {"parallel": {"data": 2, "expert": 2}, "model": EXPERTS},
     "data-pipeline": {"parallel": {"data": 2, "pipeline": 2, "schedule": "zero_bubble"}},
     "data-tensor": {"parallel": {"data": 2, "tensor": 2}},

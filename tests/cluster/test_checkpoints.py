@@ -1,12 +1,15 @@
 """Saving, damage, retention, and continuing an output_dir."""
 
 import signal
+from collections.abc import Callable
 from pathlib import Path
+
+import pytest
 
 from .cli import restored_step
 from .cluster import Cluster
 from .processes import wait_for
-from .specs import STEPS, Json, seeded_text, tiny_job, write_job
+from .specs import EXPERTS, STEPS, Json, seeded_text, tiny_job, write_job
 from .undisturbed import Outcome, Undisturbed, finish
 
 
@@ -22,14 +25,25 @@ def flip_last_byte_of_a_shard(checkpoint: Json) -> None:
     shard.write_bytes(content)
 
 
-def test_a_checkpoint_continues_in_another_layout(cluster: Cluster, undisturbed: Undisturbed) -> None:
-    spec = tiny_job(parallel={"data": 2, "pipeline": 2})
+@pytest.mark.parametrize(
+    ("model", "before", "after"),
+    [
+        ({}, {"data": 2, "pipeline": 2}, {}),
+        ({"tie_embeddings": True}, {"data": 2, "tensor": 2, "zero": 3, "sequence": True}, {"pipeline": 2}),
+        (EXPERTS, {"data": 2, "expert": 2, "zero": 1}, {"tensor": 2}),
+    ],
+    ids=["to-one-rank", "zero3-tensor-to-pipeline", "experts-to-tensor"],
+)
+def test_a_checkpoint_continues_in_another_layout(
+    cluster: Cluster, undisturbed: Undisturbed, model: Json, before: Json, after: Json
+) -> None:
+    spec = tiny_job(model=model, parallel=before)
     cluster.start_workers("a", slots=4)
     first = cluster.submit(spec)
     first.until_step(25)
     stopped = first("cancel")
 
-    second = cluster.submit(tiny_job(), paced=False)
+    second = cluster.submit(tiny_job(model=model, parallel=after), paced=False)
     outcome = Outcome.of(cluster.finish(second))
     outcome.assert_close(undisturbed(spec))
     assert f"Running from the checkpoint of step {stopped['step']}" in second.events()
@@ -57,14 +71,22 @@ def test_a_kill_during_a_save_falls_back_to_the_one_before(cluster: Cluster, und
     assert steps_on_disk(outcome.output_dir, "*") == [STEPS]
 
 
-def test_a_flipped_byte_falls_back_with_a_warning(cluster: Cluster, undisturbed: Undisturbed) -> None:
+def cut_a_shard_short(checkpoint: Json) -> None:
+    shard = max(Path(checkpoint["path"]).glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-5])
+
+
+@pytest.mark.parametrize("damage", [flip_last_byte_of_a_shard, cut_a_shard_short])
+def test_a_damaged_shard_falls_back_with_a_warning(
+    cluster: Cluster, undisturbed: Undisturbed, damage: Callable[[Json], None]
+) -> None:
     spec = tiny_job(parallel={"pipeline": 2}, checkpoint={"every": 20})
     cluster.start_workers("a", slots=2)
     job = cluster.submit(spec)
     job.until_step(23)
     job("pause")
     *_, older, newest = job("checkpoints")
-    flip_last_byte_of_a_shard(newest)
+    damage(newest)
     job("resume")
 
     job.until_state("RUNNING")

@@ -25,6 +25,30 @@ def test_a_layout_matches_one_process(muster: Muster, tmp_path: Path, layout: Js
         assert gradient["difference"] <= 1e-5 * gradient["norm"] + 1e-7 * result["steps"][0]["reference_grad_norm"]
 
 
+def test_every_kind_of_key_reaches_the_engine(muster: Muster, tmp_path: Path) -> None:
+    layout = {"tensor": 2, "pipeline": 2, "schedule": "interleaved", "micro_batch_pieces": 3}
+    low = {"precision": "bf16", "softmax_precision": "bf16", "recompute": "selective"}
+    assert muster("verify", write_job(tmp_path, "low", tiny_job(parallel=layout, train=low, model={"layers": 5})))[
+        "matches"
+    ]
+
+    rate = {"lr": 1e-2, "min_lr": 2e-3, "warmup_steps": 2, "decay": "polynomial", "power": 2}
+    done = muster("run", write_job(tmp_path, "rate", tiny_job(optimizer=rate, train={"steps": 6})))
+    assert [row["lr"] for row in metrics_file(done["output_dir"])] == pytest.approx(
+        [0, 5e-3, 1e-2, 6.5e-3, 4e-3, 2.5e-3]
+    )
+
+
+def test_plan_lists_layouts_and_draws_the_schedule(muster: Muster, tmp_path: Path) -> None:
+    file = write_job(tmp_path, "job", tiny_job(parallel={"pipeline": 2}))
+    plan = muster("plan", file, "--nodes", 2, "--slots", 2, "--memory", "1GiB", "--top", 3, "--draw")
+    assert [layout["fits"] for layout in plan["layouts"]] == [True] * 3
+    assert plan["schedule"]["lines"][1].split() == [".", "F0", "B0", "--", "F1", "B1", "--"]
+    assert plan["schedule"]["idle_share"] == pytest.approx(plan["given"]["bubble"])
+    assert "no layout fits" in muster.run("plan", file, "--slots", 1, "--memory", "0.01MiB", status=1).stderr
+    assert "80GiB" in muster.run("plan", file, "--slots", 1, "--memory", "80", status=2).stderr
+
+
 def test_evaluation_leaves_training_alone_and_agrees_everywhere(muster: Muster, undisturbed: Undisturbed) -> None:
     plain = undisturbed(tiny_job(parallel={"data": 2}))
     data = undisturbed(tiny_job(parallel={"data": 2}, **EVALUATED))
@@ -55,7 +79,21 @@ def test_generation_repeats_by_seed(muster: Muster, undisturbed: Undisturbed) ->
     assert len(first["samples"][0]["tokens"]) == 24
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/*-small.yaml")), ids=lambda path: path.stem)
+def test_generation_takes_prompts_penalties_and_an_end_token(
+    muster: Muster, undisturbed: Undisturbed, tmp_path: Path
+) -> None:
+    trained = undisturbed(tiny_job(parallel={"data": 2})).output_dir
+    (tmp_path / "prompts.txt").write_text("the\n\nsea\n")
+    flags = ("--prompt-file", tmp_path / "prompts.txt", "--max-tokens", 10, "--presence-penalty", 100)
+    first, second = muster("generate", trained, *flags)["samples"]
+    assert (first["prompt"], second["prompt"], len(set(first["tokens"]))) == ("the", "sea", 10)
+    cut, _ = muster("generate", trained, *flags, "--end-token", first["tokens"][4])["samples"]
+    assert (cut["tokens"], cut["stopped_by"]) == (first["tokens"][:4], "end_token")
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted(ROOT.glob("examples/*-small.yaml")) + [ROOT / "examples/tiny.yaml"], ids=lambda path: path.stem
+)
 def test_a_small_recipe_trains(muster: Muster, tmp_path: Path, recipe: Path) -> None:
     done = muster("run", recipe, "--set", f"output_dir={tmp_path / 'run'}")
     assert (done["state"], done["incidents"]) == ("COMPLETED", [])

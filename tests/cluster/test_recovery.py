@@ -39,6 +39,16 @@ def test_a_killed_engine_is_refilled_from_its_replica(cluster: Cluster, undistur
     finish(cluster, job).assert_same(undisturbed(DATA))
 
 
+def test_by_default_snapshots_keep_coming(cluster: Cluster) -> None:
+    cluster.start_workers("a", "b")
+    job = cluster.submit(PIPELINE | {"recovery": {}, "train": PIPELINE["train"] | {"steps": 100_000}}, paced=False)
+    before = job.until_snapshot(after=job.until_snapshot()["last_snapshot_step"])
+    os.kill(pids(before)[1], signal.SIGKILL)
+    (incident,) = job.until_recovered()["incidents"]
+    assert summary(incident) == ("engine_killed", 1, "snapshot")
+    assert restored_step(incident) >= before["last_snapshot_step"]
+
+
 def test_a_spare_takes_over_the_ranks_of_a_killed_worker(cluster: Cluster, undisturbed: Undisturbed) -> None:
     spec = tiny_job(parallel={"data": 2, "pipeline": 2})
     cluster.start_workers("a", "b", slots=2)

@@ -1,11 +1,11 @@
-"""The recipes in examples/ are valid, and their small twins learn."""
+"""The recipes in examples/ are valid. The cluster tests train their small twins."""
 
 import json
 from pathlib import Path
 
 import pytest
 import yaml
-from harness import ROOT, Muster, Run
+from harness import ROOT, Muster
 
 PRESETS = {"pangu": "pangu-2.6b", "pengcheng": "pengcheng-7b", "hunyuan": "hy-mt2-30b-a3b"}
 
@@ -20,11 +20,3 @@ def test_the_full_recipe_passes_the_check(muster: Muster, tmp_path: Path, recipe
         job["data"]["eval"] = job["data"]["train"]
     (tmp_path / "job.json").write_text(json.dumps(job))
     assert PRESETS[recipe] in json.dumps(muster("check", tmp_path / "job.json"))
-
-
-@pytest.mark.parametrize("recipe", PRESETS)
-def test_the_small_twin_learns(muster: Muster, tmp_path: Path, recipe: str) -> None:
-    status = muster("run", ROOT / f"examples/{recipe}-small.yaml", "--set", f"output_dir={tmp_path}")
-    assert status["state"] == "COMPLETED"
-    steps = Run(tmp_path).metrics()
-    assert steps[-1]["loss"] < steps[0]["loss"] - 1
