@@ -19,13 +19,6 @@ namespace {
 
 constexpr int kCannotStart = 127;
 
-std::vector<char*> AsCStrings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  for (std::string& string : strings) pointers.push_back(string.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 std::vector<std::string> EnvironmentWith(const std::vector<std::string>& changes) {
   std::vector<std::string> environment = changes;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -75,11 +68,6 @@ absl::StatusOr<pid_t> StartChild(const ChildOptions& options) {
   }
   execve(argv[0], argv.data(), envp.data());
   _exit(kCannotStart);
-}
-
-std::string DescribeExit(int wait_status) {
-  if (WIFEXITED(wait_status)) return absl::StrCat("exited with status ", WEXITSTATUS(wait_status));
-  return absl::StrCat("was killed by signal ", WTERMSIG(wait_status), " (", strsignal(WTERMSIG(wait_status)), ")");
 }
 
 }  // namespace muster::client

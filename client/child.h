@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/process.h"
 
 namespace muster::client {
 
@@ -26,8 +27,5 @@ struct ChildOptions {
 
 // Call it from the main thread: the kernel kills the child when the thread that started it ends.
 absl::StatusOr<pid_t> StartChild(const ChildOptions& options);
-
-// "exited with status 1" or "was killed by signal 9 (Killed)", from what waitpid gives.
-std::string DescribeExit(int wait_status);
 
 }  // namespace muster::client

@@ -11,6 +11,7 @@ target_link_libraries(muster_records PUBLIC muster_contract)
 
 muster_library(muster_coordinator FLAVOUR service FOLDERS core store service http
                LIBRARIES muster_proto muster_records SQLiteCpp httplib::httplib dep::prometheus-cpp-core)
+target_sources(muster_coordinator PRIVATE server.cc)
 muster_program(muster-coordinator FLAVOUR service SOURCES main.cc LIBRARIES muster_coordinator CLI11::CLI11)
 
 # cpp-httplib is slow to compile and off every hot path, so its one file stays out of the batches.

@@ -7,7 +7,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
-#include "coordinator/service/server.h"
+#include "coordinator/server.h"
 #include "proto/channel.h"
 #include "proto/status.h"
 #include "proto/version.h"

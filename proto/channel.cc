@@ -190,7 +190,7 @@ absl::StatusOr<std::string> DrawToken() {
 absl::StatusOr<std::string> ReadOrCreateToken(const fs::path& file) {
   absl::StatusOr<std::string> existing = ReadToken(file);
   if (!absl::IsNotFound(existing.status())) return existing;
-  ASSIGN_OR_RETURN(const std::string token, DrawToken());
+  ASSIGN_OR_RETURN(std::string token, DrawToken());
   RETURN_IF_ERROR(MakeFolders(file.parent_path(), 0700));
   RETURN_IF_ERROR(ReplaceFile(file, token + "\n", 0600));
   return token;

@@ -90,9 +90,19 @@ absl::Status ReplaceFile(const fs::path& path, std::string_view bytes, mode_t mo
   if (fsync(fd.get()) != 0) return FileError("cannot sync", draft);
   if (rename(draft.c_str(), path.c_str()) != 0) return FileError("cannot replace", path);
   std::move(remove_draft).Cancel();
-  const fs::path folder = fs::absolute(path).parent_path();
-  ASSIGN_OR_RETURN(const Fd folder_fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
-  return fsync(folder_fd.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", folder);
+  return SyncFolderNames(fs::absolute(path).parent_path());
+}
+
+absl::Status SyncFolderNames(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const Fd fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
+  // Some file systems have no such call, and need none.
+  return fsync(fd.get()) == 0 || errno == EINVAL || errno == EROFS ? absl::OkStatus()
+                                                                   : FileError("cannot sync", folder);
+}
+
+bool PathExists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
 }
 
 absl::Status MakeFolders(const fs::path& path, mode_t mode) {

@@ -68,6 +68,9 @@ absl::Status ReadAt(const Fd& fd, int64_t offset, std::span<char> out, const std
 absl::Status WriteAll(const Fd& fd, std::string_view bytes, const std::filesystem::path& path);
 // After a crash the file holds the old bytes or the new ones.
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view bytes, mode_t mode = 0666);
+// Makes the names in a folder outlast a crash.
+absl::Status SyncFolderNames(const std::filesystem::path& folder);
+bool PathExists(const std::filesystem::path& path);
 absl::Status MakeFolders(const std::filesystem::path& path, mode_t mode = 0777);
 // An exclusive lock, held while the descriptor is open. FAILED_PRECONDITION: another process has it.
 absl::StatusOr<Fd> LockFile(const std::filesystem::path& path);

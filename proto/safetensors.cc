@@ -95,7 +95,7 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::p
     return absl::DataLossError(
         absl::StrCat(file.string(), " is a Git LFS pointer; fetch the file with `git lfs pull`"));
   }
-  const absl::Status no_header = absl::DataLossError(
+  absl::Status no_header = absl::DataLossError(
       absl::StrCat(file.string(), " is damaged or is not a safetensors file: it has no valid header"));
   if (length > kLongestHeader || length + sizeof(field) > static_cast<uint64_t>(info.st_size)) return no_header;
   std::string text(length, '\0');

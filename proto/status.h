@@ -10,10 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "grpcpp/support/status.h"
 
-#define RETURN_IF_ERROR(expression)                                     \
-  do {                                                                  \
-    if (absl::Status muster_status = (expression); !muster_status.ok()) \
-      return muster_status;                                             \
+#define RETURN_IF_ERROR(expression)                                                           \
+  do {                                                                                        \
+    if (absl::Status muster_status = (expression); !muster_status.ok()) return muster_status; \
   } while (false)
 
 #define MUSTER_PASTE_TOKENS(a, b) a##b

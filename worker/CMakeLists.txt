@@ -33,6 +33,6 @@ muster_library(muster_weights FLAVOUR service FOLDERS weights LIBRARIES muster_p
 muster_flavour(engine FLAGS -O1 LIBRARIES muster_contract dep::torch
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <spdlog/spdlog.h> <muster/v1/worker.grpc.pb.h>)
 muster_library(muster_engine FLAVOUR engine FOLDERS engine tools LIBRARIES muster_tensor muster_data muster_weights)
-muster_program(muster-engine FLAVOUR engine SOURCES engine/main.cc LIBRARIES muster_engine)
+muster_program(muster-engine FLAVOUR engine SOURCES engine_main.cc LIBRARIES muster_engine)
 # The SDK's headers are slow to compile, so no batch shares them.
 set_source_files_properties(storage/s3_client.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

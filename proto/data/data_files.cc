@@ -18,11 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool PathExists(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 bool PathIsFolder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);

@@ -41,7 +41,7 @@ const json& JsonMember(const json& object, const char* key) {
 template <typename T>
 T JsonMemberOr(const json& object, const char* key, T fallback) {
   const json& value = JsonMember(object, key);
-  return value.is_null() ? fallback : value.get<T>();
+  return value.is_null() ? std::move(fallback) : value.get<T>();
 }
 
 std::string ComponentType(const json& component) { return component.at("type").get<std::string>(); }

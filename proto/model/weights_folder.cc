@@ -16,6 +16,7 @@
 #include "absl/strings/strip.h"
 #include "proto/checkpoint_folder.h"
 #include "proto/data/tokenizer_files.h"
+#include "proto/files.h"
 #include "proto/model/json_file.h"
 #include "proto/safetensors.h"
 #include "proto/status.h"
@@ -24,11 +25,6 @@ namespace muster {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool PathExists(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
 
 int64_t ShapeElements(const std::vector<int64_t>& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());

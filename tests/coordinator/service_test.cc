@@ -10,7 +10,7 @@
 
 #include "SQLiteCpp/Database.h"
 #include "absl/strings/str_cat.h"
-#include "coordinator/service/server.h"
+#include "coordinator/server.h"
 #include "coordinator/store/row_feed.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/empty.pb.h"

@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/files.h"
+#include "proto/process.h"
 
 namespace muster::agent {
 
@@ -62,12 +63,9 @@ class ChildProcess {
 // For use between fork and exec: a process group of its own, every signal as it is by default, and `death_signal`
 // (0: none) when the parent ends.
 void DetachFrom(pid_t parent, int death_signal);
-// These two give what execve takes. The pointers lead into `strings`.
+// As NAME=VALUE.
 std::vector<std::string> AsAssignments(const std::map<std::string, std::string>& variables);
-std::vector<char*> AsCStrings(const std::vector<std::string>& strings);
 
-// "exited with status 3", "was ended by signal 11 (Segmentation fault)".
-std::string DescribeExit(int wait_status);
 // As a shell gives it: 128 plus the signal if one ended the process.
 int ExitStatusOf(int wait_status);
 

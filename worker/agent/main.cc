@@ -86,7 +86,7 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   app.add_option("--advertise", flags.advertise, "The host that other nodes are told to use. Default: that of --listen")
       ->type_name("HOST");
   app.add_option("--cache-dir", flags.cache_dir,
-                 "Holds tokenised data and staged inputs. Default: $MUSTER_CACHE_DIR, or ~/.cache/muster")
+                 "Holds tokenised data and staged inputs. Default: `data` in $MUSTER_CACHE_DIR or ~/.cache/muster")
       ->type_name("DIR");
   app.add_option("--label", flags.labels, "Something that a job's resources.labels can ask for. May be repeated")
       ->allow_extra_args(false)

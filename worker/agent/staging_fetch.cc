@@ -22,7 +22,7 @@ constexpr Seconds kFetchPatience{60};
 
 constexpr const char* kFetchUsage =
     "Usage: muster-worker fetch [--as data|tokenizer|weights] [--for-check] s3://BUCKET/KEY\n"
-    "Mirrors an input into $MUSTER_CACHE_DIR, or ~/.cache/muster, and prints its local path.\n"
+    "Mirrors an input into `data` in $MUSTER_CACHE_DIR or ~/.cache/muster, and prints its local path.\n"
     "With --for-check, tensors and large data files get only their size and their start.\n";
 
 struct FetchFlags {

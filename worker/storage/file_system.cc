@@ -56,12 +56,7 @@ class LocalFiles : public DiskFileSystem {
     return FromErrorCode(error, "cannot make the folder", folder);
   }
 
-  absl::Status SyncFolder(const fs::path& folder) override {
-    ASSIGN_OR_RETURN(const Fd fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
-    // Some file systems have no such call, and need none.
-    return fsync(fd.get()) == 0 || errno == EINVAL || errno == EROFS ? absl::OkStatus()
-                                                                     : FileError("cannot sync", folder);
-  }
+  absl::Status SyncFolder(const fs::path& folder) override { return SyncFolderNames(folder); }
 
   absl::Status Remove(const fs::path& path) override {
     std::error_code error;

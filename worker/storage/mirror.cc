@@ -179,8 +179,7 @@ absl::Status Mirror::FetchOne(const Object& object, bool whole) {
   rmdir(file.c_str());
   if (rename(draft.c_str(), file.c_str()) != 0) return FileError("cannot replace", file);
   // The record must never be newer than the name, even after a crash.
-  ASSIGN_OR_RETURN(const Fd folder, OpenFile(file.parent_path(), O_RDONLY | O_DIRECTORY));
-  fsync(folder.get());
+  RETURN_IF_ERROR(SyncFolderNames(file.parent_path()));
   if (ftruncate(lock->get(), 0) != 0) return FileError("cannot write", record);
   return WriteAll(*lock, version + (whole ? " whole" : " start"), record);
 }

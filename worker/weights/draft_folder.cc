@@ -40,11 +40,6 @@ absl::Status CheckHoldsOnlyDraft(const fs::path& target) {
   return absl::OkStatus();
 }
 
-absl::Status SyncFolderEntries(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const Fd fd, OpenFile(folder, O_RDONLY | O_DIRECTORY));
-  return fsync(fd.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", folder);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<DraftFolder>> DraftFolder::Start(const fs::path& target) {
@@ -104,13 +99,13 @@ absl::Status DraftFolder::Publish() {
       if (rename((draft_ / name).c_str(), (target_ / name).c_str()) != 0)
         return FileError("cannot write", target_ / name);
     }
-    return SyncFolderEntries(target_);
+    return SyncFolderNames(target_);
   }
-  RETURN_IF_ERROR(SyncFolderEntries(draft_));
+  RETURN_IF_ERROR(SyncFolderNames(draft_));
   // This fails if someone has put anything there meanwhile.
   if (rename(draft_.c_str(), target_.c_str()) != 0) return FileError("cannot make the folder", target_);
   draft_.clear();
-  return SyncFolderEntries(target_.parent_path());
+  return SyncFolderNames(target_.parent_path());
 }
 
 }  // namespace muster

@@ -1,4 +1,4 @@
-#include "coordinator/service/server.h"
+#include "coordinator/server.h"
 
 #include <unistd.h>
 
