@@ -1,5 +1,6 @@
 """Peak private memory of a rank, above an idle engine's, against ZeRO's arithmetic and against `muster plan`."""
 
+import argparse
 import re
 import tempfile
 import time
@@ -55,6 +56,7 @@ def measure(cluster: Cluster, name: str, idle: int, **changes: Any) -> tuple[int
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [["layout", "measured", "ZeRO's arithmetic", "`muster plan`"]]
 
     def compared(measured: int, predicted: float) -> str:

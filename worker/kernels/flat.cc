@@ -2,10 +2,8 @@
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
-#include <sys/mman.h>
 
 #include <functional>
-#include <new>
 
 #include "worker/kernels/loops.h"
 
@@ -13,7 +11,6 @@ namespace muster {
 namespace {
 
 constexpr int64_t kGrain = 1 << 15;
-constexpr size_t kHugePage = size_t{2} << 20;
 
 void AdvanceMoments(const AdamState& state, const AdamTerms& terms) {
   const at::Tensor grad = state.grad * terms.grad_factor;
@@ -27,19 +24,6 @@ at::Tensor DirectionFromMoments(const AdamState& state, const AdamTerms& terms) 
 }
 
 }  // namespace
-
-at::Tensor AllocateZeros(int64_t size, const at::TensorOptions& options) {
-  const size_t bytes = size * options.dtype().itemsize();
-  if (!options.device().is_cpu() || bytes < kHugePage) return at::zeros({size}, options);
-  const size_t mapped = bytes + kHugePage;
-  void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-  void* aligned = start;
-  size_t room = mapped;
-  std::align(kHugePage, bytes, aligned, room);
-  madvise(aligned, bytes - bytes % kHugePage, MADV_HUGEPAGE);
-  return at::from_blob(aligned, {size}, [=](void*) { munmap(start, mapped); }, options);
-}
 
 at::Tensor SumOfSquares(const at::Tensor& x) {
   if (!x.is_cpu()) return at::linalg_vector_norm(x, 2, {}, /*keepdim=*/false, at::kDouble).square_();

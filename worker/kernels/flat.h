@@ -7,9 +7,6 @@
 
 namespace muster {
 
-// Zeros that live long. On the CPU they are huge pages that cost nothing until they are touched.
-at::Tensor AllocateZeros(int64_t size, const at::TensorOptions& options);
-
 // A scalar in fp64 on x's device, which no finite fp32 values can overflow.
 at::Tensor SumOfSquares(const at::Tensor& x);
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "worker/kernels/flat.h"
+#include "worker/kernels/memory.h"
 
 namespace muster {
 namespace {
@@ -108,7 +108,7 @@ void Bucket::PublishWeights() {
 
 void Bucket::PrefetchWeights() {
   if (gathered_ || options_.zero == 0) return;
-  if (options_.zero == 3) weights_ = shard_weights_.new_empty({whole_size()});
+  if (options_.zero == 3) weights_ = AllocateScratch(whole_size(), shard_weights_.options());
   gather_ = options_.holders.shard->AllGather(shard_weights_, weights_);
   gathered_ = true;
 }
@@ -130,7 +130,7 @@ void Bucket::BeginStep(int passes) {
 }
 
 void Bucket::OpenGradient() {
-  if (options_.zero >= 2) grad_ = shard_grad_.new_zeros({whole_size()});
+  if (options_.zero >= 2) grad_ = AllocateScratch(whole_size(), shard_grad_.options()).zero_();
 }
 
 bool Bucket::CloseGradient() {

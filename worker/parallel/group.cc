@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "worker/kernels/memory.h"
 #include "worker/kernels/random.h"
 
 namespace muster {
@@ -141,8 +142,8 @@ Pending Group::ReduceScatter(const at::Tensor& x) {
   if (size() == 1) return x;
   if (device_.is_cpu()) {
     // Gloo's own takes three times as long as an exchange and a local sum.
-    return AllToAll(x).Then(
-        [members = size()](const at::Tensor& parts) { return parts.unflatten(0, {members, -1}).sum(0); });
+    return Exchange(x, AllocateScratch(x.numel(), x.options()).view_as(x), {}, {})
+        .Then([members = size()](const at::Tensor& parts) { return parts.unflatten(0, {members, -1}).sum(0); });
   }
   return Run(name_, x, x.new_empty(WithRows(x, x.size(0) / size())), [&](Operation& operation) {
     operation.works.push_back(
@@ -172,7 +173,12 @@ Pending Group::AllGather(const at::Tensor& part) {
 Pending Group::AllToAll(const at::Tensor& x, std::vector<int64_t> sent_rows, std::vector<int64_t> received_rows) {
   if (size() == 1) return x;
   const int64_t rows = received_rows.empty() ? x.size(0) : c10::sum_integers(received_rows);
-  return Run(name_, x, x.new_empty(WithRows(x, rows)), [&](Operation& operation) {
+  return Exchange(x, x.new_empty(WithRows(x, rows)), std::move(sent_rows), std::move(received_rows));
+}
+
+Pending Group::Exchange(const at::Tensor& x, const at::Tensor& into, std::vector<int64_t> sent_rows,
+                        std::vector<int64_t> received_rows) {
+  return Run(name_, x, into, [&](Operation& operation) {
     operation.works.push_back(backend_->alltoall_base(operation.out, operation.in, received_rows, sent_rows,
                                                       Patient<c10d::AllToAllOptions>()));
   });

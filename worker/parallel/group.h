@@ -80,6 +80,8 @@ class Group {
   // Runs `start` on `in` and `out`, or on copies where the backend wants another device. The result is `out`.
   Pending Run(const std::string& label, const at::Tensor& in, const at::Tensor& out,
               const std::function<void(Operation&)>& start);
+  Pending Exchange(const at::Tensor& x, const at::Tensor& into, std::vector<int64_t> sent_rows,
+                   std::vector<int64_t> received_rows);
   std::string LinkName(int from, int to) const;
 
   std::vector<int> ranks_;

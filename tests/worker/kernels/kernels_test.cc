@@ -8,6 +8,7 @@
 
 #include "worker/kernels/attention.h"
 #include "worker/kernels/flat.h"
+#include "worker/kernels/memory.h"
 #include "worker/kernels/pointwise.h"
 #include "worker/kernels/product.h"
 #include "worker/kernels/random.h"
@@ -162,6 +163,16 @@ TEST(RandomTest, DropoutDependsOnTheRowsIdAloneAndIsTheSameOnEveryDevice) {
   EXPECT_NEAR(mask.to(at::kFloat).mean().item<double>(), 0.7, 0.01);
   const at::Tensor x = Random({301, 333});
   EXPECT_TRUE(Close(Dropout(site, x, ids.to(TestDevice())), x.to(at::kDouble) * mask.to(TestDevice()) / 0.7));
+}
+
+TEST(MemoryTest, ScratchIsUsedAgainOnlyOnceNothingViewsIt) {
+  at::Tensor first = AllocateScratch(1 << 20, at::kFloat);
+  const void* address = first.data_ptr();
+  at::Tensor view = std::exchange(first, {}).narrow(0, 5, 5);
+  const at::Tensor second = AllocateScratch(1 << 20, at::kFloat);
+  EXPECT_NE(second.data_ptr(), address);
+  view.reset();
+  EXPECT_EQ(AllocateScratch(1 << 21, at::kBFloat16).data_ptr(), address);
 }
 
 TEST(FlatTest, SumsAreExactEnoughAndNeverOverflow) {

@@ -1,0 +1,17 @@
+// Large flat buffers. On the CPU they are huge pages outside the heap.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace muster {
+
+// For what lives long. Its pages cost nothing until they are touched.
+at::Tensor AllocateZeros(int64_t size, const at::TensorOptions& options);
+
+// Uninitialised, for what comes and goes with each layer. The last few are used again. From the heap, each would
+// leave a hole that the small activations around it keep open, until the holes add up to the whole model.
+at::Tensor AllocateScratch(int64_t size, const at::TensorOptions& options);
+
+}  // namespace muster
