@@ -47,7 +47,7 @@ class Connection {
   absl::StatusOr<Response> CallPatiently(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
                                          const Request& request) {
     absl::StatusOr<Response> response;
-    const absl::Status status = PollUntil("an answer", std::nullopt, [&]() -> absl::StatusOr<bool> {
+    absl::Status status = PollUntil("an answer", std::nullopt, [&]() -> absl::StatusOr<bool> {
       response = Call(method, request);
       if (!response.ok()) return response.status();
       return true;

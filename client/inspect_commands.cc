@@ -45,7 +45,7 @@ absl::Status ShowStatus(const InspectArguments& arguments, Connection& coordinat
 absl::Status WaitForJob(const InspectArguments& arguments, Connection& coordinator, bool json) {
   JobFollower follower(&coordinator, arguments.job);
   std::optional<v1::Job> job;
-  const absl::Status waited =
+  absl::Status waited =
       coordinator.PollUntil(StrCat("job ", arguments.job), arguments.timeout, [&]() -> absl::StatusOr<bool> {
         ASSIGN_OR_RETURN(job, follower.Refresh());
         return IsAtRest(*job);

@@ -157,8 +157,7 @@ class Launcher {
   }
 
   absl::Status Stop() {
-    const std::string call =
-        absl::StrCat("stop ", arguments_.force ? "KILL " : "TERM ", limit_ / absl::Milliseconds(100));
+    std::string call = absl::StrCat("stop ", arguments_.force ? "KILL " : "TERM ", limit_ / absl::Milliseconds(100));
     // Once for ssh and once for the worker.
     return RunOn(All(), 2 * limit_, [&](const LaunchedHost&) { return call; });
   }

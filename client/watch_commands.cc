@@ -45,7 +45,7 @@ absl::Status StreamJob(Connection& coordinator, v1::WatchJobRequest request, con
   bool ended = false;
   bool away = false;
   while (true) {
-    const absl::Status status = coordinator.Watch(request, stop, [&](const v1::WatchJobResponse& update) {
+    absl::Status status = coordinator.Watch(request, stop, [&](const v1::WatchJobResponse& update) {
       if (!update.metrics().empty()) request.set_after_step(update.metrics().rbegin()->step());
       if (!update.events().empty()) request.set_after_event_id(update.events().rbegin()->id());
       ended = IsAtRest(update.job()) && update.job().state() != v1::JOB_STATE_PAUSED;

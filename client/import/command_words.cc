@@ -136,17 +136,17 @@ class FlagScriptReader {
     char quote = 0;
     while (!rest_.empty() && (quote != 0 || !absl::StrContains(" \t\n;|&<>", rest_[0]))) {
       const char next = Take();
+      const bool expands = quote != '\'';
       if (quote == 0 ? next == '\'' || next == '"' : next == quote) {
         quote = quote == 0 ? next : '\0';
-      } else if (quote == '\'') {
-        word.text += next;
-      } else if (next == '\\' && !rest_.empty() && (quote == 0 || absl::StrContains("\n\"\\$`", rest_[0]))) {
+      } else if (expands && next == '\\' && !rest_.empty() && (quote == 0 || absl::StrContains("\n\"\\$`", rest_[0]))) {
         if (const char escaped = Take(); escaped != '\n') word.text += escaped;
-      } else if (next == '`') {
+      } else if (expands && next == '`') {
         return NeedsShell("`");
-      } else if (next == '$') {
+      } else if (expands && next == '$') {
         ASSIGN_OR_RETURN(const std::string value, ReadVariable());
-        if ((expanded_bytes_ += value.size()) > kMaxFlagFileBytes) return NeedsShell("so much expansion");
+        expanded_bytes_ += value.size();
+        if (expanded_bytes_ > kMaxFlagFileBytes) return NeedsShell("so much expansion");
         word.text += value;
       } else {
         word.text += next;

@@ -150,7 +150,7 @@ absl::Status PublishBytes(FileSystem& files, const fs::path& file, std::string_v
 }
 
 absl::StatusOr<bool> Exists(FileSystem& files, const fs::path& path) {
-  const absl::Status status = files.Stat(path).status();
+  absl::Status status = files.Stat(path).status();
   if (status.ok() || absl::IsNotFound(status)) return status.ok();
   return status;
 }

@@ -313,7 +313,7 @@ TEST_F(EnginesTest, TheRendezvousOutlivesTheCoordinator) {
   Await("the early key", [&] { return coordinator_.seen().keys.contains("job/1/early"); });
 
   grpc::ClientContext impatient;
-  auto never = std::async(std::launch::async, get, &impatient, "never");
+  [[maybe_unused]] auto never = std::async(std::launch::async, get, &impatient, "never");
   Await("the wait", [&] { return coordinator_.seen().key_waiters == 1; });
   impatient.TryCancel();
   Await("the wait's end", [&] { return coordinator_.seen().key_waiters == 0; });

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "muster/v1/node.grpc.pb.h"
 #include "muster/v1/worker.grpc.pb.h"
 #include "proto/channel.h"
 #include "tests/support/scratch.h"

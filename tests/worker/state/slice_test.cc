@@ -42,7 +42,7 @@ Slice RandomSlice(std::mt19937& random, const Shape& shape) {
     start.push_back(whole ? 0 : Between(random, 0, extent - 1));
     size.push_back(whole ? extent : Between(random, 1, extent - start.back()));
   }
-  const Slice box = Box(shape, start, size);
+  Slice box = Box(shape, start, size);
   if (random() % 2 == 0) return box;
   const int64_t first = Between(random, 0, box.flat_size);
   return SubSlice(box, first, Between(random, 0, box.flat_size - first));

@@ -83,7 +83,7 @@ class MemoryObjects : public ObjectStore {
 
   absl::StatusOr<std::string> BeginUpload(const std::string& url) override {
     ASSIGN_OR_RETURN(const auto lock, Request());
-    const std::string id = std::to_string(requests);
+    std::string id = std::to_string(requests);
     uploads[url + id];
     return id;
   }
