@@ -24,8 +24,14 @@ class SpareBuffers {
  public:
   at::Tensor Take(int64_t bytes) {
     const std::lock_guard lock(mutex_);
-    const auto found = std::ranges::find(spare_, bytes, &at::Tensor::numel);
-    if (found == spare_.end()) return AllocateZeros(bytes, at::kByte);
+    const auto found = std::ranges::find_if(
+        spare_, [&](const at::Tensor& spare) { return spare.numel() >= bytes && spare.numel() <= 2 * bytes; });
+    if (found == spare_.end()) {
+      // The new one takes the place of one that is too small, so that spares do not add to the peak.
+      const auto smaller = std::ranges::find_if(spare_, [&](const at::Tensor& spare) { return spare.numel() < bytes; });
+      if (smaller != spare_.end()) spare_.erase(smaller);
+      return AllocateZeros(bytes, at::kByte);
+    }
     at::Tensor buffer = std::move(*found);
     spare_.erase(found);
     return buffer;
