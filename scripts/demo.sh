@@ -63,7 +63,7 @@ done
 # So that the shell does not announce their deaths.
 disown -a
 # shellcheck disable=SC2329  # Called by await.
-all_joined() { [[ $(muster nodes | grep -c READY) == 3 ]]; }
+all_joined() { [[ $(muster nodes 2>/dev/null | grep -c READY) == 3 ]]; }
 await "the workers" all_joined
 echo "Dashboard: $(muster dashboard)"
 
@@ -78,7 +78,7 @@ halfway() { (($(field "$stormy" step) >= steps / 2)); }
 (
   await "step $((steps / 2))" halfway
   victim=$(field "$stormy" node)
-  printf '\n==> kill -9 on the worker %s, which holds two of the four ranks\n' "$victim"
+  printf '\n==> kill -9 on the worker %s, which holds rank 0\n' "$victim"
   kill -KILL "${worker_pids[$victim]}"
 ) &
 started+=($!)
@@ -86,7 +86,7 @@ muster wait "$stormy" >/dev/null
 
 say "What happened"
 [[ -n $(field "$stormy" cause) ]] || die "the job ended before the worker was killed"
-printf 'A node was lost. Its ranks moved to the spare and were filled from a %s in %.0f ms, with %s steps lost.\n' \
+printf 'A node was lost. Its ranks moved to free slots and were filled from a %s in %.0f ms, with %s steps lost.\n' \
   "$(field "$stormy" restored_from)" "$(field "$stormy" recovery_ms)" "$(field "$stormy" steps_lost)"
 for job in "$calm" "$stormy"; do
   printf '%-12s loss %.6f  weights %s\n' "$(field "$job" name)" "$(field "$job" loss)" "$(field "$job" weights_digest)"
