@@ -143,7 +143,9 @@ class Chaos:
             incident = None
             if blow.cause:
                 incidents += 1
-                after = job.until_recovered(incidents)
+                job.until_recovered(incidents)
+                # A coordinator that has just restarted shows a pid of 0 until the rank's worker reports.
+                after = job.until("every rank's report", lambda status: all(pids(status)))
                 cluster.faults.pace(cluster.engines, first=0.03)
                 assert len(after["incidents"]) == incidents, f"one fault gave {after['incidents'][incidents - 1 :]}"
                 incident = check_incident(job, status, after, blow)
