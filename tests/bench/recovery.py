@@ -117,7 +117,10 @@ def measure_goodput(folder: Path, seconds: float) -> None:
     for name in ("torchrun", "torchft"):
         try:
             with peer_run(folder / f"goodput-{name}", name) as peer:
-                rows.append(goodput_row(name, peer, seconds))
+                row = goodput_row(name, peer, seconds)
+                if sum(event["step"] == 1 for event in peer.events("step") if event["rank"] == 0) > 1:
+                    row[2:] = ["no figure: a kill made it start again from step 1", ""]
+                rows.append(row)
         except (TimeoutError, FileNotFoundError) as error:
             rows.append([name, f"did not run: {error}", "", ""])
     print_table(rows)
