@@ -3,6 +3,7 @@ project(Muster VERSION 0.1.0 LANGUAGES CXX)
 
 option(MUSTER_CUDA "Build the engine with CUDA and NCCL" OFF)
 option(MUSTER_TESTS "Define the test programs" OFF)
+option(MUSTER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(MUSTER_TENSOR_ONLY "Build only what needs LibTorch alone" OFF)
 
 include(cmake/Targets.cmake)

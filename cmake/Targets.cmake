@@ -15,6 +15,15 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 set(MUSTER_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -Werror)
 
+if(MUSTER_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+  # The headers of Abseil and protobuf must not notice: they would change layouts and poison memory, which their
+  # uninstrumented libraries know nothing of. GCC warns falsely about instrumented code, and other builds check warnings.
+  add_compile_options(${sanitizers} -fno-sanitize-recover=all -U__SANITIZE_ADDRESS__ -U__has_feature -w
+                      -D_GLIBCXX_ASSERTIONS -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+
 # A flavour is a set of compiler flags and the headers precompiled under them. Code that is not on the step path is
 # optimised less, because it then builds in half the time.
 function(muster_flavour name)
