@@ -16,6 +16,12 @@ inline SavePoint MakeSavePoint(int64_t generation, int64_t step) {
   return point;
 }
 
+// Of a Checkpoint. A template, so that this header need not bring in client.proto.
+template <typename Saved>
+SavePoint PointOf(const Saved& checkpoint) {
+  return MakeSavePoint(checkpoint.generation(), checkpoint.step());
+}
+
 inline std::strong_ordering operator<=>(const SavePoint& a, const SavePoint& b) {
   return std::pair(a.generation(), a.step()) <=> std::pair(b.generation(), b.step());
 }
