@@ -24,6 +24,7 @@ muster_flavour(tensor_test FLAGS -O0 LIBRARIES dep::torch GTest::gmock
 muster_program(kernel_tests FLAVOUR tensor_test FOLDERS worker/kernels LIBRARIES muster_tensor GTest::gmock_main)
 muster_program(training_tests FLAVOUR tensor_test FOLDERS worker/parallel worker/model worker/optim worker/train
                LIBRARIES muster_tensor GTest::gmock_main)
+muster_program(trainer_steps FLAVOUR tensor SOURCES bench/trainer_steps.cc LIBRARIES muster_tensor)
 if(MUSTER_TENSOR_ONLY)
   return()
 endif()
