@@ -6,6 +6,7 @@ dependencies:
   - gmock=1.17
   - clang-tools=22
   - clang-22
+  - buf=1.66
   - shellcheck
   - ruff
   - mypy

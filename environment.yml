@@ -15,6 +15,7 @@ dependencies:
   - xxhash=0.8
   - libhwloc=2.15
   - libhwy=1.4
+  - onednn=3.13.*=omp*
   - libsentencepiece=0.2
   - cpp-httplib=0.43
   - prometheus-cpp=1.3
