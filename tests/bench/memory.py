@@ -1,7 +1,6 @@
 """Peak private memory of a rank, above an idle engine's, against ZeRO's arithmetic and against `muster plan`."""
 
 import argparse
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -11,10 +10,10 @@ from tests.cluster.cli import pids
 from tests.cluster.cluster import Cluster
 from tests.cluster.specs import Json, write_job
 
+from .turns import MIB, private_bytes
 from .workload import print_table, reference_job
 
 RANKS = 4
-MIB = 2**20
 # About 100 M parameters, with a batch so small that the state is nearly all of the memory.
 MODEL = {"layers": 30, "hidden": 512, "heads": 8, "ffn": 1408, "vocab": 4096}
 SMALL_BATCH = {"data": {"seq_len": 16}, "train": {"global_batch": 8, "micro_batch": 1}}
@@ -28,13 +27,6 @@ OTHER_LAYOUTS: dict[str, Json] = {
         "train": {"global_batch": 8, "micro_batch": 4, "precision": "bf16", "recompute": "full"},
     },
 }
-
-
-def private_bytes(pid: int) -> int:
-    """Snapshots are shared pages of the worker's, and are not counted."""
-    found = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert found
-    return 1024 * int(found[1])
 
 
 def measure(cluster: Cluster, name: str, idle: int, **changes: Any) -> tuple[int, Json]:

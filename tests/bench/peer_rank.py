@@ -16,9 +16,10 @@ from torch import distributed
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from .peer_model import add_gradients, make_model, make_optimizer
+from .peer_layouts import DDP_OPTIONS, RANKS, ddp, replicated
+from .peer_model import Model, batches, make_optimizer
+from .workload import REFERENCE
 
-RANKS = 2
 # About the best interval for a kill every 15 to 60 s, by Young's formula for a save of 0.2 s and a step of 3 s.
 SAVE_EVERY = 1
 
@@ -43,19 +44,18 @@ def train_with_checkpoints(folder: Path) -> None:
     store, _, _ = next(rendezvous("env://"))
     store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
-    model = make_model()
-    optimizer = make_optimizer(model)
+    training = ddp(REFERENCE)
+    model, optimizer = training.model, make_optimizer(training.model)
     checkpoint, step = folder / "checkpoint.pt", 0
     if checkpoint.exists():
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         step = saved["step"]
-    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     note(folder, rank, "ready")
-    while True:
+    for batch in batches(REFERENCE):
         optimizer.zero_grad()
-        add_gradients(parallel, RANKS)
+        training.add_gradients(*batch)
         optimizer.step()
         step += 1
         note(folder, rank, "step", step=step)
@@ -68,14 +68,23 @@ def train_with_checkpoints(folder: Path) -> None:
             (folder / "draft.pt").replace(checkpoint)
 
 
+def reduce_through_manager(manager: Any, bucket: distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """The manager notes a failure, and then refuses to commit the step."""
+    manager.allreduce(bucket.buffer()).wait()
+    done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
+
+
 def train_with_torchft(folder: Path) -> None:
     """Each rank is a replica group. Both must be there for a step, so that the global batch stays the same."""
     import torchft
     from torchft.checkpointing.pg_transport import PGTransport
+    from torchft.process_group import ProcessGroupDummy
 
     rank = int(os.environ["REPLICA_GROUP_ID"])
     pin(rank)
-    model = make_model()
+    model = Model(REFERENCE)
     inner = make_optimizer(model)
 
     def load(state: dict[str, Any]) -> None:
@@ -95,12 +104,17 @@ def train_with_torchft(folder: Path) -> None:
         timeout=timeout,
         checkpoint_transport=PGTransport(group, timeout=timeout, device=torch.device("cpu")),
     )
-    parallel, optimizer = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, inner)
+    # As torchft.DistributedDataParallel, whose own hook asserts once a reduction has failed and so ends the survivor.
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        model, process_group=ProcessGroupDummy(0, 1), find_unused_parameters=True, **DDP_OPTIONS
+    )
+    parallel.register_comm_hook(manager, reduce_through_manager)
+    training, optimizer = replicated(REFERENCE, parallel, rank), torchft.Optimizer(manager, inner)
     note(folder, rank, "ready")
-    while True:
+    for batch in batches(REFERENCE):
         optimizer.zero_grad()
         before = manager.current_step()
-        add_gradients(parallel, RANKS)
+        training.add_gradients(*batch)
         optimizer.step()
         if manager.current_step() > before:
             note(folder, rank, "step", step=manager.current_step())

@@ -17,6 +17,7 @@ from tests.cluster.cluster import Cluster
 from tests.cluster.processes import descendants_of, send_signal, wait_for
 from tests.cluster.specs import Json
 
+from .turns import PEER_ENVIRONMENT, pinned
 from .workload import reference_job
 
 # Watching takes CPU from the ranks, so it is slow, and times come from the systems' own clocks.
@@ -62,12 +63,9 @@ class PinnedCluster(Cluster):
     """Gives each worker a core of its own, as a node would have. A spare takes that of the worker that it replaces."""
 
     def start_on_core(self, name: str, core: int) -> None:
-        allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, {sorted(allowed)[core % len(allowed)]})
-        try:
+        allowed = sorted(os.sched_getaffinity(0))
+        with pinned([allowed[core % len(allowed)]]):
             self.start_workers(name)
-        finally:
-            os.sched_setaffinity(0, allowed)
 
 
 @contextlib.contextmanager
@@ -111,11 +109,7 @@ def free_port() -> int:
 def peer_run(folder: Path, peer: str) -> Iterator[PeerRun]:
     folder.mkdir()
     lighthouse = f"127.0.0.1:{free_port()}"
-    env = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "TORCHFT_LIGHTHOUSE": f"http://{lighthouse}",
-    }
+    env = os.environ | PEER_ENVIRONMENT | {"OMP_NUM_THREADS": "1", "TORCHFT_LIGHTHOUSE": f"http://{lighthouse}"}
     started: list[subprocess.Popen[bytes]] = []
 
     def start(*command: object, **variables: str) -> None:

@@ -1,34 +1,91 @@
-"""The reference workload: 16.9 M parameters, 4,096 tokens a step, one thread a rank."""
+"""The models and batches that benchmarks train, and the form of their reports."""
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tests.cluster.specs import Json, merged, seeded_text
 
-LAYERS, HIDDEN, HEADS, FFN, VOCAB = 6, 384, 6, 1024, 8192
-SEQ_LEN, GLOBAL_BATCH, MICRO_BATCH = 256, 16, 2
+# So low that the routing of experts, and with it the work of a step, stays as it starts.
+LEARNING_RATE = 1e-5
 
 
-def reference_job(folder: Path, **changes: Any) -> Json:
-    """It has more steps than any benchmark waits for."""
-    text = folder / "reference.txt"
-    if not text.exists():
-        text.write_text(seeded_text(1, words=50_000))
-    job = {
-        "model": {"layers": LAYERS, "hidden": HIDDEN, "heads": HEADS, "ffn": FFN, "vocab": VOCAB},
-        "data": {"train": [str(text)], "tokenizer": "bytes", "seq_len": SEQ_LEN},
-        "train": {"steps": 100_000, "global_batch": GLOBAL_BATCH, "micro_batch": MICRO_BATCH},
-        "optimizer": {"lr": 1e-3, "min_lr": 1e-4, "warmup_steps": 20},
-        "checkpoint": {"every": 0},
-        "resources": {"device": "cpu"},
-    }
-    return merged(job, changes)
+@dataclass(frozen=True)
+class Workload:
+    """The defaults are the reference workload: 16.9 M parameters, and 4,096 tokens a step."""
+
+    family: str = "llama"
+    layers: int = 6
+    hidden: int = 384
+    heads: int = 6
+    ffn: int = 1024
+    vocab: int = 8192
+    # For hy_v3, whose first block is dense, and whose others also have one shared expert.
+    experts: int = 16
+    top_k: int = 4
+    expert_ffn: int = 192
+    seq_len: int = 256
+    global_batch: int = 16
+    micro_batch: int = 2
+    precision: str = "fp32"
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.global_batch * self.seq_len
+
+    def block_flops(self, layer: int) -> int:
+        """Of a token's matrix products, forward and backward. Attention counts only what is not masked."""
+        widths = (2 if self.family == "gpt2" else 3) * self.ffn
+        if self.family == "hy_v3" and layer > 0:
+            widths = 3 * (self.top_k + 1) * self.expert_ffn + self.experts
+        return 6 * self.hidden * (4 * self.hidden + self.seq_len + widths)
+
+    @property
+    def token_flops(self) -> int:
+        return sum(map(self.block_flops, range(self.layers))) + 6 * self.hidden * self.vocab
+
+    def tiny(self) -> "Workload":
+        """Only good for seeing that a benchmark runs."""
+        return replace(self, layers=2, hidden=32, heads=2, ffn=64, vocab=512, expert_ffn=16, seq_len=16)
+
+    def job(self, folder: Path, **changes: Any) -> Json:
+        """It has more steps than any benchmark waits for."""
+        text = folder / "reference.txt"
+        if not text.exists():
+            text.write_text(training_text())
+        model = {key: getattr(self, key) for key in ("family", "layers", "hidden", "heads", "ffn", "vocab")}
+        if self.family == "hy_v3":
+            model["moe"] = {"experts": self.experts, "top_k": self.top_k, "ffn": self.expert_ffn}
+        batch = {"global_batch": self.global_batch, "micro_batch": self.micro_batch}
+        job = {
+            "model": model,
+            "data": {"train": [str(text)], "tokenizer": "bytes", "seq_len": self.seq_len},
+            "train": {"steps": 10_000_000, "precision": self.precision, **batch},
+            "optimizer": {"lr": LEARNING_RATE, "decay": "constant"},
+            "checkpoint": {"every": 0},
+            "resources": {"device": "cpu"},
+        }
+        return merged(job, changes)
 
 
-def spread(values: Sequence[float], unit: str = "ms") -> str:
-    return f"{statistics.median(values):,.0f} {unit} ({min(values):,.0f} to {max(values):,.0f})"
+REFERENCE = Workload()
+SMALL_HY_V3 = Workload(family="hy_v3")
+GPT2_SMALL = Workload(
+    family="gpt2", layers=12, hidden=768, heads=12, ffn=3072, vocab=50257, seq_len=1024, global_batch=1, micro_batch=1
+)
+
+reference_job = REFERENCE.job
+
+
+def training_text() -> str:
+    return seeded_text(1, words=50_000)
+
+
+def spread(values: Sequence[float], unit: str = "ms", decimals: int = 0) -> str:
+    median, least, most = (f"{figure(values):,.{decimals}f}" for figure in (statistics.median, min, max))
+    return f"{median} {unit}".strip() + f" ({least} to {most})"
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
