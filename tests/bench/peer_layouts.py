@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from .peer_model import Model, make_layers, mean_loss
+from .peer_model import Model, make_layers, mean_loss, multiply_in_onednn
 from .workload import Workload
 
 RANKS = 2
@@ -56,9 +56,11 @@ def clip_across_ranks(split: Iterable[nn.Parameter], replicated: Iterable[nn.Par
     return norm
 
 
-def one_rank(workload: Workload, device: str = "cpu", compiled: bool = False) -> Training:
+def one_rank(workload: Workload, device: str = "cpu", compiled: bool = False, onednn: bool = False) -> Training:
     with torch.device(device):
         model = Model(workload)
+    if onednn:
+        multiply_in_onednn(model)
     if compiled:
         model.compile()
 

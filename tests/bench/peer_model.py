@@ -136,6 +136,31 @@ class Model(nn.Module):
             return mean_loss(self.layers(tokens), labels)
 
 
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return result
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return OneDnnLinear.product(x, weight)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), (gradient,) = context.saved_tensors, gradients
+        of_weight = OneDnnLinear.product(gradient.flatten(0, 1).T, x.flatten(0, 1).T)
+        return OneDnnLinear.product(gradient, weight.T), of_weight
+
+
+def multiply_in_onednn(model: nn.Module) -> None:
+    """For the maps that have no bias. PyTorch has no switch for this in fp32."""
+    maps: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear) and module.bias is None]
+    for module in maps:
+        module.forward = lambda x, weight=module.weight: OneDnnLinear.apply(x, weight)
+
+
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     """With Muster's defaults. The groups also part the matrices that tensor ranks split from the norms."""
     groups = [

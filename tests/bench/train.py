@@ -35,9 +35,9 @@ class Row:
     key: str
     peer: str
     target: float | None
-    # A function of peer_layouts.
+    # A function of peer_layouts, and its options.
     layout: str = "one_rank"
-    compiled: bool = False
+    options: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Setup:
     env: Mapping[str, str] = field(default_factory=dict)
     # Its steps are so long that one makes a turn.
     long_steps: bool = False
-    # The peer is so slow that its turn is one row. Its update then weighs more, but is still nothing beside that.
+    # The peer is so slow that its turn is one micro-batch, beside which its update still takes no time.
     slow_peer: bool = False
 
     @property
@@ -64,12 +64,21 @@ class Setup:
         return sorted(os.sched_getaffinity(0))[: self.ranks * self.threads]
 
 
+COMPILED = {"compiled": True}
 BF16 = replace(REFERENCE, precision="bf16")
 SETUPS = (
-    Setup("1 rank", [Row("eager", "eager", 1.2), Row("compile", "`torch.compile`", 1.05, compiled=True)]),
+    Setup(
+        "1 rank",
+        [
+            Row("eager", "eager", 1.2),
+            Row("compile", "`torch.compile`", 1.05, options=COMPILED),
+            # Where MKL is the slower library, this shows how much of a gain is only the choice of the other.
+            Row("onednn", "eager, with oneDNN's products put in by hand", None, options={"onednn": True}),
+        ],
+    ),
     Setup(
         "data 2",
-        [Row("ddp", "DDP, eager", 1.25, "ddp"), Row("ddp-compile", "DDP, compiled", 1.05, "ddp", compiled=True)],
+        [Row("ddp", "DDP, eager", 1.25, "ddp"), Row("ddp-compile", "DDP, compiled", 1.05, "ddp", COMPILED)],
         parallel={"data": 2},
     ),
     Setup("ZeRO 3 on 2", [Row("fsdp", "FSDP2", 1.4, "fsdp")], parallel={"data": 2, "zero": 3}),
@@ -135,7 +144,8 @@ def take_musters_turn(outcome: Outcome, folder: Path, steps: int) -> None:
 
         rows, peak = until_steps(folder / "runs/job/metrics.jsonl", WARM_UP_STEPS + steps, check, engines)
         status = job.status()
-        assert not (status["incidents"] or status["skipped_steps"]), f"the job was disturbed: {status}"
+        for disturbance in ("incidents", "skipped_steps"):
+            assert not status[disturbance], f"the job had {disturbance}: {status}"
         figures.add_turn(setup.workload, rows[WARM_UP_STEPS:])
         figures.peak_bytes = max(figures.peak_bytes, peak)
         figures.start_seconds.append(first_step_time(job) - submitted)
@@ -146,12 +156,11 @@ def measure(setup: Setup, folder: Path, repeats: int, steps: int, with_peers: bo
     outcome, peers = Outcome(setup), []
     steps = 1 if setup.long_steps else steps
     slow_peer = setup.slow_peer or (setup.workload.precision == "bf16" and not has_bf16_units())
-    peer_workload = replace(setup.workload, global_batch=1, micro_batch=1) if slow_peer else setup.workload
+    peer_workload = replace(setup.workload, global_batch=setup.workload.micro_batch) if slow_peer else setup.workload
     with contextlib.ExitStack() as stack:
         for row in setup.rows if with_peers else ():
-            options = {"compiled": True} if row.compiled else {}
             with pinned(setup.cores):
-                peer = Peer(folder / f"{row.key}.log", peer_workload, row.layout, options, setup.threads, setup.env)
+                peer = Peer(folder / f"{row.key}.log", peer_workload, row.layout, row.options, setup.threads, setup.env)
             stack.callback(peer.close)
             peer.warm_up(1 if slow_peer else WARM_UP_STEPS)
             peers.append(peer)
@@ -205,7 +214,7 @@ def print_memory(outcomes: Sequence[Outcome]) -> None:
         if len(setup.cores) > 1 or setup.workload.precision != "fp32":
             continue
         compared = ["", "", ""]
-        if row.key in outcome.peers and not row.compiled:
+        if row.key in outcome.peers and not row.options:
             theirs = outcome.peers[row.key].peak_bytes
             target = verdict("0.80 × or less", ours <= 0.8 * theirs) if row.key == "eager" else ""
             compared = [f"{theirs / MIB:,.0f} MiB", f"{ours / theirs:.2f} ×", target]
@@ -238,7 +247,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=keys, default=keys, metavar="ROW", help=", ".join(keys))
     parser.add_argument("--repeats", type=positive_number, default=3, help="turns of each side (default: %(default)s)")
     parser.add_argument(
-        "--steps", type=positive_number, default=3, help="timed in a turn (default: %(default)s; gpt2 takes 1)"
+        "--steps", type=positive_number, default=2, help="timed in a turn (default: %(default)s; gpt2 takes 1)"
     )
     parser.add_argument("--alone", action="store_true", help="runs Muster and no peer")
     parser.add_argument("--tiny", action="store_true", help="shrinks the models, only to see that the rows run")
