@@ -11,6 +11,7 @@
 #include "worker/engine/job_config.h"
 #include "worker/engine/profiler.h"
 #include "worker/engine/snapshotter.h"
+#include "worker/train/read_ahead.h"
 
 namespace muster {
 namespace {
@@ -45,6 +46,7 @@ class StepLoop {
         state_(state),
         trainer_(*state.trainer),
         rows_(rows),
+        read_ahead_(rows.train, trainer_.config().batch),
         snapshotter_(link, generation, checkpoint_step),
         profiler_(link, generation, trainer_.mesh()) {}
 
@@ -81,7 +83,11 @@ class StepLoop {
   // Returns the sums of the ballots.
   std::vector<double> TakeStep() {
     if (FaultPoint("step")) throw std::runtime_error("a planted error");
-    trainer_.ComputeGradients(rows_.train);
+    trainer_.ComputeGradients(read_ahead_.rows());
+    if (step() + 1 < rows_.total_steps) {
+      const auto doing = trainer_.mesh().Doing(Activity::kData, "read the next batch");
+      read_ahead_.ReadNext();
+    }
     if (FaultPoint("gradient"))
       trainer_.Gradients(Trainer::Part::kOwned).at(0).data[0] = std::numeric_limits<float>::infinity();
     const Clock::time_point stall = Clock::now();
@@ -177,6 +183,7 @@ class StepLoop {
   RankState& state_;
   Trainer& trainer_;
   const JobRows& rows_;
+  ReadAhead read_ahead_;
   Snapshotter snapshotter_;
   Profiler profiler_;
   Clock::time_point started_ = Clock::now();
