@@ -72,10 +72,6 @@ struct PlannedRead {
   std::function<bool()> run;
 };
 
-v1::SavePoint PointOf(const v1::Checkpoint& checkpoint) {
-  return v1::MakeSavePoint(checkpoint.generation(), checkpoint.step());
-}
-
 // Checkpoints as local folders. One in object storage is mirrored, and its shards hold data only once they are fetched.
 class CheckpointFolders {
  public:

@@ -83,8 +83,11 @@ void Snapshotter::Begin(const RankState& state, bool checkpoint, double stepping
   snapshot.set_rank(generation_.rank());
   snapshot.set_world_size(state.trainer->mesh().layout().world_size());
   *snapshot.mutable_state() = state.scalars;
-  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled),
-                        state.trainer->State(Trainer::Part::kOwned));
+  std::vector<LiveSlice> slices = state.trainer->State(Trainer::Part::kOwned);
+  if (!downloads_ && !slices.empty() && !slices[0].data.is_cpu()) downloads_.emplace(slices[0].data.device());
+  // The update may still be in the device's queue.
+  if (downloads_) downloads_->FollowCompute();
+  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled), std::move(slices));
 }
 
 void Snapshotter::Finish() {
@@ -121,7 +124,9 @@ char* Snapshotter::Map(const v1::Buffer& buffer) {
 double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices) {
   const double start = ThreadCpuSeconds();
   v1::Snapshot& snapshot = *filled.mutable_snapshot();
+  std::vector<at::Tensor> tensors;
   for (const LiveSlice& live : slices) {
+    tensors.push_back(live.data);
     *snapshot.add_slices() = ToProto(live.slice);
     snapshot.mutable_slices()->rbegin()->set_byte_offset(snapshot.bytes());
     snapshot.set_bytes(snapshot.bytes() + static_cast<int64_t>(live.data.nbytes()));
@@ -130,14 +135,15 @@ double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>
   if (!buffer.ok()) throw std::runtime_error(std::string(buffer.status().message()));
   filled.set_buffer_id(buffer->id());
   char* next = Map(*buffer);
-  for (const LiveSlice& live : slices) {
+  const auto append = [&](const at::Tensor& values) {
     generation_.monitor().Tick();
-    if (live.data.is_cpu()) {
-      std::memcpy(next, live.data.const_data_ptr(), live.data.nbytes());
-    } else {
-      at::from_blob(next, live.data.sizes(), at::kFloat).copy_(live.data);
-    }
-    next += live.data.nbytes();
+    std::memcpy(next, values.const_data_ptr(), values.nbytes());
+    next += values.nbytes();
+  };
+  if (downloads_) {
+    downloads_->Read(tensors, [&](size_t /*index*/, int64_t /*start*/, const at::Tensor& values) { append(values); });
+  } else {
+    std::ranges::for_each(tensors, append);
   }
   FaultPoint("snapshot_copy");
   link_.SendSnapshot(filled);

@@ -14,6 +14,7 @@
 #include "worker/engine/generation.h"
 #include "worker/engine/rank_state.h"
 #include "worker/engine/worker_link.h"
+#include "worker/parallel/host_copy.h"
 
 namespace muster {
 
@@ -66,6 +67,8 @@ class Snapshotter {
 
   // By buffer id, the most recently used first.
   std::list<std::pair<int64_t, Mapping>> mappings_;
+  // Only where the state is on a GPU.
+  std::optional<Downloads> downloads_;
   // Last, so that its destructor waits for the copy before anything else goes.
   std::future<double> copying_;
 };

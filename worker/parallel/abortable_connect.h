@@ -15,6 +15,7 @@
 
 namespace muster {
 
+// Copies share one abort.
 class AbortableConnect {
  public:
   // `connect` must own all that it uses. Throws Interrupted if it throws, or as soon as Abort is called.

@@ -14,6 +14,7 @@
 
 #include "worker/parallel/abortable_connect.h"
 #include "worker/parallel/c10d_store.h"
+#include "worker/parallel/gloo_waiters.h"
 #include "worker/parallel/monitor.h"
 #include "worker/parallel/transport.h"
 
@@ -27,6 +28,7 @@ namespace {
 constexpr std::chrono::seconds kPairTimeout{60};
 // With its sockets shut, an operation that is awake ends at once. One that has not by now touches no tensor again.
 constexpr std::chrono::seconds kStopLimit{1};
+constexpr std::chrono::milliseconds kWakePeriod{1};
 
 int SocketOption(int fd, int option) {
   int value = -1;
@@ -49,8 +51,8 @@ void ShutDownTcpConnections() {
   }
 }
 
-// Now and then an operation whose peer died under it sleeps through the shutdown. Gloo can abort a send or a receive,
-// but a collective can only be declared failed, by a call that is protected.
+// An operation can sleep through the shutdown: see gloo_waiters.h. Gloo can abort a send or a receive, but a collective
+// can only be declared failed, by a call that is protected.
 struct StuckWork : c10d::Work {
   static void Abandon(c10d::Work& work) {
     if (c10d::isP2POp(work.retrieveOpType())) return work.abort();
@@ -58,14 +60,17 @@ struct StuckWork : c10d::Work {
   }
 };
 
-// Its destructor would wait for such an operation for ever.
-void StopOrLeaveBehind(c10::intrusive_ptr<c10d::ProcessGroupGloo> backend) {
+// Its destructor waits for such operations, and one may fall asleep at any time until its thread has ended.
+void StopOrLeaveBehind(std::shared_ptr<c10d::Backend> backend, bool aborted) {
   std::packaged_task<void()> stop([backend = std::move(backend)]() mutable { backend.reset(); });
   const std::future<void> stopped = stop.get_future();
   std::thread(std::move(stop)).detach();
-  if (stopped.wait_for(kStopLimit) == std::future_status::timeout) {
-    std::fputs("a collective did not notice the abort, and is left behind\n", stderr);
+  const auto deadline = std::chrono::steady_clock::now() + kStopLimit;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (aborted) FailGlooWaiters();
+    if (stopped.wait_for(kWakePeriod) == std::future_status::ready) return;
   }
+  std::fputs("a collective did not notice the abort, and is left behind\n", stderr);
 }
 
 // On a thread of its own, whose scheduling policy Gloo's threads inherit.
@@ -79,7 +84,7 @@ std::shared_ptr<c10d::Backend> ConnectGloo(const c10::intrusive_ptr<c10d::Store>
   options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(host));
   auto backend = c10::make_intrusive<c10d::ProcessGroupGloo>(store, index, size, options);
   c10d::Backend* shared = backend.get();
-  return {shared, [backend = std::move(backend)](c10d::Backend*) mutable { StopOrLeaveBehind(std::move(backend)); }};
+  return {shared, [backend = std::move(backend)](c10d::Backend*) mutable { backend.reset(); }};
 }
 
 class GlooTransport : public Transport {
@@ -87,12 +92,16 @@ class GlooTransport : public Transport {
   GlooTransport(std::shared_ptr<KeyStore> store, std::string host) : store_(std::move(store)), host_(std::move(host)) {}
 
   std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) override {
-    return connecting_.Run(name, [=, host = host_, store = c10::make_intrusive<C10dStore>(store_, name)] {
+    auto backend = connecting_.Run(name, [=, host = host_, store = c10::make_intrusive<C10dStore>(store_, name)] {
       return ConnectGloo(store, host, index, size);
     });
+    c10d::Backend* shared = backend.get();
+    return {shared, [backend = std::move(backend), connecting = connecting_](c10d::Backend*) mutable {
+              StopOrLeaveBehind(std::move(backend), connecting.aborted());
+            }};
   }
 
-  void Await(c10d::Backend& /*backend*/, c10d::Work& work) override {
+  void Await(c10d::Work& work) override {
     const auto await = [&](c10d::Work* awaited) {
       const std::lock_guard lock(mutex_);
       awaited_ = awaited;

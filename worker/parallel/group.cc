@@ -7,6 +7,7 @@
 
 #include "worker/kernels/memory.h"
 #include "worker/kernels/random.h"
+#include "worker/parallel/host_copy.h"
 
 namespace muster {
 namespace {
@@ -74,8 +75,20 @@ void Group::Connect(Transport& transport, Monitor& monitor) {
   sums_ = 0;
   transport_ = &transport;
   device_ = transport.device();
+  if (DeviceQueue* queue = transport.queue()) monitor.Follow(queue);
   if (size() == 1) return;
   monitor.Wait(name_, monitor.Start(name_), [&] { backend_ = transport.Connect(name_, index_, size()); });
+}
+
+std::shared_ptr<c10d::Backend> Group::Disconnect() {
+  monitor_ = nullptr;
+  transport_ = nullptr;
+  return std::move(backend_);
+}
+
+at::Tensor Group::ToHost(const at::Tensor& x) {
+  if (monitor_ != nullptr && !x.is_cpu()) monitor_->CatchUp();
+  return x.cpu();
 }
 
 std::string Group::LinkName(int from, int to) const { return c10::str("send ", ranks_[from], ">", ranks_[to]); }
@@ -85,25 +98,32 @@ Pending Group::Run(const std::string& label, const at::Tensor& in, const at::Ten
   TORCH_CHECK(backend_, label, " is not connected");
   // Gloo would ignore the strides and say nothing.
   TORCH_CHECK(in.is_contiguous() && out.is_contiguous(), "collectives take contiguous tensors");
-  Operation operation{.in = in.to(device_), .out = out};
+  Operation operation{.in = ToDevice(in, device_), .out = out};
   if (out.device() != device_) {
     operation.out = out.is_same(in) ? operation.in : at::empty_like(out, out.options().device(device_));
   }
+  const bool copied = (in.numel() > 0 && in.device() != device_) || out.device() != device_;
   const int64_t number = monitor_->Start(label);
-  AsInterruption(label, [&] { start(operation); });
-  Pending result([this, label, number, operation, out] {
+  const auto launch = [&] { AsInterruption(label, [&] { transport_->Launch([&] { start(operation); }); }); };
+  if (number == 1 && !device_.is_cpu()) {
+    // NCCL opens a point-to-point link at its first use, which waits for the peer.
+    monitor_->Wait(label, number, launch);
+  } else {
+    launch();
+  }
+  Pending result([this, label, number, operation, out, copied] {
     const bool idle = label != name_ || timeline_->current() == Activity::kWaiting;
     const Timeline::Scope scope(*timeline_, idle ? Activity::kWaiting : Activity::kCommunication, label);
-    monitor_->Wait(label, number, [&] {
-      AsInterruption(label, [&] {
-        for (const auto& work : operation.works) transport_->Await(*backend_, *work);
-        if (!operation.out.is_same(out)) out.copy_(operation.out);
+    AsInterruption(label, [&] {
+      monitor_->Wait(label, number, [&] {
+        for (const auto& work : operation.works) transport_->Await(*work);
       });
+      if (copied) monitor_->CatchUp();
+      if (!operation.out.is_same(out)) out.copy_(operation.out);
     });
     return out;
   });
   // Copies on the backend's device must not pile up: offloaded state is larger than a GPU.
-  const bool copied = (in.numel() > 0 && in.device() != device_) || out.device() != device_;
   return copied ? Pending(result.Wait()) : result;
 }
 
@@ -120,7 +140,8 @@ std::vector<T> Group::Sum(const std::vector<T>& terms) {
   const at::Tensor sums = AllReduce(at::tensor(terms)).Wait();
   if (!device_.is_cpu() && size() > 1) {
     // A member whose NCCL kernel is aborted passes on whatever it has, and the others cannot tell. So all compare a
-    // hash of their results, which differs from one sum to the next.
+    // hash of their results, which differs from one sum to the next. A member sends it only once its device has
+    // finished all earlier work with no abort.
     const std::string_view bytes(static_cast<const char*>(sums.const_data_ptr()), sums.nbytes());
     const auto mark = static_cast<int64_t>(RandomKey(++sums_, bytes) >> 20);
     if (AllReduce(at::tensor({mark})).Wait().item<int64_t>() != mark * size()) {

@@ -23,7 +23,8 @@ class Pending {
   Pending(at::Tensor ready) : value_(std::move(ready)) {}
   explicit Pending(std::function<at::Tensor()> finish) : finish_(std::move(finish)) {}
 
-  // Throws Interrupted if the operation failed.
+  // Throws Interrupted if the operation failed. For a tensor on a GPU only the device waits, and a failure shows in
+  // the next Sum or ToHost.
   at::Tensor Wait() {
     if (finish_) value_ = std::exchange(finish_, nullptr)();
     return value_;
@@ -54,10 +55,13 @@ class Group {
   // Both must outlive the connection.
   void Connect(Transport& transport, Monitor& monitor);
   // Returns the backend, whose destructor waits for its threads.
-  std::shared_ptr<c10d::Backend> Disconnect() { return std::move(backend_); }
+  std::shared_ptr<c10d::Backend> Disconnect();
+
+  // As `x.cpu()`, but an abort or a failed operation of any group ends the wait for the device. It is local.
+  at::Tensor ToHost(const at::Tensor& x);
 
   // Of a few numbers in host memory, int64_t or double. It waits for the result, and an abort elsewhere cannot
-  // spoil that unnoticed, so decisions may rest on it.
+  // spoil that, or any operation that a member waited for before, unnoticed. So decisions may rest on it.
   template <typename T>
   std::vector<T> Sum(const std::vector<T>& terms);
 

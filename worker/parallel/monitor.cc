@@ -1,6 +1,23 @@
 #include "worker/parallel/monitor.h"
 
+#include <chrono>
+#include <thread>
+
 namespace muster {
+namespace {
+
+// A sum of a few numbers is over within this time. After it the thread sleeps, so that it does not look busy.
+constexpr std::chrono::microseconds kSpinTime{300};
+constexpr std::chrono::microseconds kPollPeriod{50};
+
+}  // namespace
+
+void Monitor::Follow(DeviceQueue* queue) {
+  const std::lock_guard lock(mutex_);
+  if (queue == queue_) return;
+  queue_ = queue;
+  first_mark_ = queue->Passed();
+}
 
 void Monitor::Tick() {
   if (aborted_) throw Interrupted("the generation was aborted");
@@ -9,27 +26,55 @@ void Monitor::Tick() {
 
 int64_t Monitor::Start(const std::string& group) {
   Tick();
-  const std::lock_guard lock(mutex_);
-  return ++groups_[group].started;
+  const int64_t operation = ++started_[group];
+  Show(group, /*waiting_for=*/0);
+  return operation;
 }
 
 void Monitor::Wait(const std::string& group, int64_t operation, const std::function<void()>& wait) {
-  {
-    const std::lock_guard lock(mutex_);
-    groups_[group].waiting_for = operation;
-  }
+  Show(group, operation);
   wait();
-  {
-    const std::lock_guard lock(mutex_);
-    groups_[group].waiting_for = 0;
-  }
-  // An aborted NCCL operation returns as if it had finished.
+  Show(group, /*waiting_for=*/0);
   Tick();
+}
+
+void Monitor::CatchUp() {
+  if (queue_ == nullptr) return;
+  const int64_t mark = queue_->Mark();
+  const auto spin_until = std::chrono::steady_clock::now() + kSpinTime;
+  while (!aborted_ && queue_->Passed() < mark) {
+    if (std::chrono::steady_clock::now() < spin_until) continue;
+    queue_->Check();
+    std::this_thread::sleep_for(kPollPeriod);
+  }
+  // An aborted NCCL operation ends as if it had finished.
+  Tick();
+  queue_->Check();
+}
+
+void Monitor::Show(const std::string& group, int64_t waiting_for) {
+  // Outside the lock, since a full queue blocks.
+  const int64_t mark = queue_ == nullptr ? 0 : queue_->Mark();
+  const std::lock_guard lock(mutex_);
+  changes_.push_back({mark, group, {started_[group], waiting_for}});
+  for (const int64_t passed = Passed(); !changes_.empty() && changes_.front().mark <= passed; changes_.pop_front()) {
+    groups_[changes_.front().group] = changes_.front().counters;
+  }
+}
+
+int64_t Monitor::progress() const {
+  const std::lock_guard lock(mutex_);
+  return progress_ + Passed() - first_mark_;
 }
 
 std::map<std::string, Monitor::GroupCounters> Monitor::groups() const {
   const std::lock_guard lock(mutex_);
-  return groups_;
+  std::map<std::string, GroupCounters> groups = groups_;
+  const int64_t passed = Passed();
+  for (const Change& change : changes_) {
+    if (change.mark <= passed) groups[change.group] = change.counters;
+  }
+  return groups;
 }
 
 }  // namespace muster

@@ -4,9 +4,12 @@
 #include <c10/core/Device.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "worker/parallel/device_queue.h"
 
 namespace c10d {
 class Backend;
@@ -34,8 +37,13 @@ class Transport {
   // Blocks until all members of the group `name` have called it, or Abort is called.
   virtual std::shared_ptr<c10d::Backend> Connect(const std::string& name, int index, int size) = 0;
 
-  // Returns once this thread may use the result of an operation that `backend` started. Throws if it failed.
-  virtual void Await(c10d::Backend& backend, c10d::Work& work) = 0;
+  // Runs `start`, which starts operations on this transport's backends.
+  virtual void Launch(const std::function<void()>& start) { start(); }
+
+  // Makes what this thread computes next follow the operation. With a queue, that waits and this returns at once.
+  // Without, it blocks, and throws if the operation failed.
+  virtual void Await(c10d::Work& work) = 0;
+  virtual DeviceQueue* queue() { return nullptr; }
 
   // Wakes every operation on this transport's backends, for good. It may come from any thread.
   virtual void Abort() = 0;

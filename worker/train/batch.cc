@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "worker/parallel/host_copy.h"
+
 namespace muster {
 namespace {
 
-at::Tensor ToDevice(const std::vector<int32_t>& values, c10::Device device) {
-  return at::tensor(values).to(device, at::kLong);
+at::Tensor IdsOn(const std::vector<int32_t>& values, c10::Device device) {
+  return ToDevice(at::tensor(values), device, at::kLong);
 }
 
 // `count` rows from `first`, of which those from `end` onwards are padding.
@@ -27,9 +29,9 @@ Rows ReadRows(const RowSource& source, int64_t first, int64_t count, int64_t end
     if (token % seq_len == 0 || positions[token] == 0) rows.document_starts.push_back(token);
   }
   rows.document_starts.push_back(std::ssize(tokens));
-  rows.tokens_T = ToDevice(tokens, device);
-  rows.labels_T = ToDevice(labels, device);
-  rows.positions_T = ToDevice(positions, device);
+  rows.tokens_T = IdsOn(tokens, device);
+  rows.labels_T = IdsOn(labels, device);
+  rows.positions_T = IdsOn(positions, device);
   rows.token_ids_T = at::arange(first * seq_len, (first + count) * seq_len, rows.tokens_T.options());
   return rows;
 }
@@ -57,7 +59,7 @@ Batch LoadBatch(const RowSource& source, int64_t cursor, const BatchShape& shape
 Rows RowsOfTokens(std::span<const int32_t> tokens, int64_t first_position, c10::Device device) {
   const int64_t count = std::ssize(tokens);
   Rows rows{.seq_len = count, .real_rows = 1, .position_limit = first_position + count, .document_starts = {0, count}};
-  rows.tokens_T = ToDevice({tokens.begin(), tokens.end()}, device);
+  rows.tokens_T = IdsOn({tokens.begin(), tokens.end()}, device);
   rows.labels_T = at::full_like(rows.tokens_T, -1);
   rows.positions_T = rows.token_ids_T = at::arange(first_position, rows.position_limit, rows.tokens_T.options());
   return rows;
