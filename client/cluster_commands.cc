@@ -1,4 +1,7 @@
-// jobs, nodes, drain, cordon, uncordon and backup.
+// jobs, nodes, drain, cordon and backup.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <map>
@@ -7,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -26,6 +30,7 @@ using absl::StrCat;
 
 struct ClusterArguments {
   std::string node;
+  std::optional<int64_t> least_ready;
   bool undo = false;
   bool no_wait = false;
   std::optional<double> timeout;
@@ -62,7 +67,17 @@ void PrintNodeBriefly(const v1::Node& node, bool json) {
                                node.reason())));
 }
 
-absl::Status ShowNodes(Connection& coordinator, bool json) {
+absl::Status AwaitNodes(Connection& coordinator, int64_t count, std::optional<double> timeout) {
+  const std::string what = StrCat(count, count == 1 ? " ready node" : " ready nodes");
+  return coordinator.PollUntil(what, timeout, [&]() -> absl::StatusOr<bool> {
+    ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest()));
+    return std::ranges::count(list.nodes(), v1::NODE_STATE_READY, &v1::Node::state) >= count;
+  });
+}
+
+absl::Status ShowNodes(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+  if (arguments.timeout && !arguments.least_ready) return absl::InvalidArgumentError("--timeout needs --wait N");
+  if (arguments.least_ready) RETURN_IF_ERROR(AwaitNodes(coordinator, *arguments.least_ready, arguments.timeout));
   ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest()));
   Table table = {
       {"NAME", "STATE", "DEVICE", "FREE SLOTS", "MEMORY", "SNAPSHOTS", "ADDRESS", "LABELS", "JOBS", "REASON"}};
@@ -99,14 +114,29 @@ absl::Status DrainNode(const ClusterArguments& arguments, Connection& coordinato
   return absl::OkStatus();
 }
 
-template <bool kUndo>
 absl::Status CordonNode(const ClusterArguments& arguments, Connection& coordinator, bool json) {
   v1::CordonNodeRequest request;
   request.set_node(arguments.node);
-  request.set_undo(kUndo);
+  request.set_undo(arguments.undo);
   ASSIGN_OR_RETURN(const v1::Node node, coordinator.Call(&Stub::CordonNode, request));
   PrintNodeBriefly(node, json);
   return absl::OkStatus();
+}
+
+// Gives its size. After any failure, `to` is as it was.
+absl::StatusOr<int64_t> DownloadBackup(Connection& coordinator, const std::filesystem::path& to) {
+  const std::filesystem::path draft = StrCat(to.string(), ".", getpid(), ".tmp");
+  const absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
+  ASSIGN_OR_RETURN(const Fd file, OpenFile(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600));
+  int64_t bytes = 0;
+  RETURN_IF_ERROR(coordinator.FetchBackup([&](std::string_view piece) {
+    bytes += std::ssize(piece);
+    return WriteAll(file, piece, draft);
+  }));
+  if (fsync(file.get()) != 0) return FileError("cannot sync", draft);
+  if (rename(draft.c_str(), to.c_str()) != 0) return FileError("cannot replace", to);
+  RETURN_IF_ERROR(SyncFolderNames(to.parent_path()));
+  return bytes;
 }
 
 absl::Status BackUp(const ClusterArguments& arguments, Connection& coordinator, bool json) {
@@ -119,11 +149,10 @@ absl::Status BackUp(const ClusterArguments& arguments, Connection& coordinator, 
   if (std::filesystem::exists(to.string() + "-wal", ignored)) {
     return absl::InvalidArgumentError(StrCat("--to: ", to.string(), " is a database in use; choose another file"));
   }
-  ASSIGN_OR_RETURN(const std::string bytes, coordinator.FetchBackup());
   RETURN_IF_ERROR(MakeFolders(to.parent_path()));
-  RETURN_IF_ERROR(ReplaceFile(to, bytes, 0600));
-  json ? PrintJson(absl::StrFormat(R"({"path": %s, "bytes": %d})", JsonString(to.string()), bytes.size()))
-       : Print(StrCat("Wrote ", FormatBytes(std::ssize(bytes)), " to ", to.string()));
+  ASSIGN_OR_RETURN(const int64_t bytes, DownloadBackup(coordinator, to));
+  json ? PrintJson(absl::StrFormat(R"({"path": %s, "bytes": %d})", JsonString(to.string()), bytes))
+       : Print(StrCat("Wrote ", FormatBytes(bytes), " to ", to.string()));
   return absl::OkStatus();
 }
 
@@ -134,18 +163,23 @@ std::vector<Command> ClusterCommands() {
   const Flag node = Positional("NODE", "As `muster nodes` names it", &arguments->node);
   return {
       Connected({"jobs", "Lists the jobs, oldest first", {"muster jobs"}}, ShowJobs),
-      Connected({"nodes", "Lists the nodes and their slots", {"muster nodes"}}, ShowNodes),
+      Connected({"nodes",
+                 "Lists the nodes and their slots",
+                 {"muster nodes", "muster nodes --wait 16 --timeout 300"},
+                 {IntegerFlag("--wait", "First waits until this many are ready", 1, 1 << 20, &arguments->least_ready),
+                  TimeoutFlag(&arguments->timeout)}},
+                WithArguments(arguments, ShowNodes)),
       Connected({"drain",
                  "Moves a node's ranks away, and places no more on it",
                  {"muster drain gpu-07", "muster drain gpu-07 --undo"},
                  {node, Switch("--undo", "Returns a drained or quarantined node to service", &arguments->undo),
                   NoWaitFlag(&arguments->no_wait), TimeoutFlag(&arguments->timeout)}},
                 WithArguments(arguments, DrainNode)),
-      Connected(
-          {"cordon", "Places no more ranks on a node, and leaves those that it has", {"muster cordon gpu-07"}, {node}},
-          WithArguments(arguments, CordonNode<false>)),
-      Connected({"uncordon", "Lets a cordoned node take ranks again", {"muster uncordon gpu-07"}, {node}},
-                WithArguments(arguments, CordonNode<true>)),
+      Connected({"cordon",
+                 "Places no more ranks on a node, and leaves those that it has",
+                 {"muster cordon gpu-07", "muster cordon gpu-07 --undo"},
+                 {node, Switch("--undo", "Lets it take ranks again", &arguments->undo)}},
+                WithArguments(arguments, CordonNode)),
       Connected({"backup",
                  "Copies the coordinator's database while it runs",
                  {"muster backup --to muster-backup.db"},

@@ -26,6 +26,12 @@ struct Flag {
   bool greedy = false;
 };
 
+// Both ends are included.
+struct StepRange {
+  int64_t first = 0;
+  int64_t last = 0;
+};
+
 // Each of these fills `target`, which must outlive the flag.
 Flag Switch(std::string names, std::string help, bool* target);
 Flag Positional(std::string name, std::string help, std::string* target);
@@ -33,6 +39,12 @@ Flag TextFlag(std::string names, std::string value_name, std::string help, std::
 Flag ListFlag(std::string names, std::string value_name, std::string help, std::vector<std::string>* target);
 Flag IntegerFlag(std::string names, std::string help, int64_t least, int64_t most, std::optional<int64_t>* target);
 Flag NumberFlag(std::string names, std::string help, double least, double most, std::optional<double>* target);
+// A number with a unit, such as 500MB or 80GiB.
+Flag SizeFlag(std::string names, std::string help, std::optional<int64_t>* bytes);
+Flag SecondsFlag(std::string names, std::string help, double least, double most, std::optional<double>* target);
+Flag StepFlag(std::string names, std::string help, int64_t least, std::optional<int64_t>* target);
+// "1230-1250", or "1230" for one step.
+Flag StepRangeFlag(std::string names, std::string help, std::optional<StepRange>* target);
 Flag Required(Flag flag);
 
 // A job file and the changes to it, as several commands take them.

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "client/terminal.h"
 #include "proto/channel.h"
+#include "proto/files.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -28,16 +29,21 @@ absl::StatusOr<Connection> Connection::Open(const CommonArguments& arguments) {
   Connection connection;
   connection.address_ = CoordinatorAddress(arguments.coordinator);
   connection.token_file_ = TokenFile(arguments.token_file);
-  const absl::StatusOr<std::string> token = ReadToken(connection.token_file_);
-  if (!token.ok()) {
-    return absl::UnauthenticatedError(
-        absl::StrCat("cannot read the token: ", token.status().message(),
-                     ". Start muster-coordinator, which writes admin.token in its state folder, or name that file "
-                     "with --token-file or MUSTER_TOKEN_FILE"));
-  }
-  ASSIGN_OR_RETURN(const Tls tls, LoadTls(arguments.tls_dir, /*serves=*/false));
-  connection.stub_ = v1::ClientService::NewStub(OpenChannel(connection.address_, *token, tls));
+  ASSIGN_OR_RETURN(connection.tls_, LoadTls(arguments.tls_dir, /*serves=*/false));
   return connection;
+}
+
+absl::Status Connection::Connect() {
+  if (stub_ != nullptr) return absl::OkStatus();
+  const absl::StatusOr<std::string> token = ReadToken(token_file_);
+  if (!token.ok()) {
+    return {absl::IsNotFound(token.status()) ? absl::StatusCode::kUnavailable : absl::StatusCode::kUnauthenticated,
+            absl::StrCat("cannot read the token: ", token.status().message(),
+                         ". Start muster-coordinator, which writes admin.token in its state folder, or name that file "
+                         "with --token-file or MUSTER_TOKEN_FILE")};
+  }
+  stub_ = v1::ClientService::NewStub(OpenChannel(address_, *token, tls_));
+  return absl::OkStatus();
 }
 
 void Connection::Limit(grpc::ClientContext* context, absl::Duration limit) const {
@@ -46,6 +52,13 @@ void Connection::Limit(grpc::ClientContext* context, absl::Duration limit) const
 }
 
 absl::Status Connection::Explain(const grpc::Status& status) const {
+  // The coordinator itself says that it cannot serve now, or that this token calls too often.
+  if ((status.error_code() == grpc::StatusCode::UNAVAILABLE &&
+       status.error_message().starts_with("the coordinator ")) ||
+      (status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED &&
+       status.error_message().starts_with("the token "))) {
+    return absl::UnavailableError(status.error_message());
+  }
   switch (status.error_code()) {
     case grpc::StatusCode::UNAVAILABLE:
     case grpc::StatusCode::CANCELLED:
@@ -70,6 +83,7 @@ absl::Status Connection::Explain(const grpc::Status& status) const {
 
 absl::Status Connection::Watch(const v1::WatchJobRequest& request, const std::stop_token& stop,
                                const std::function<void(const v1::WatchJobResponse&)>& take) {
+  RETURN_IF_ERROR(Connect());
   grpc::ClientContext context;
   const std::stop_callback cancel(stop, [&] { context.TryCancel(); });
   const auto reader = stub_->WatchJob(&context, request);
@@ -77,14 +91,18 @@ absl::Status Connection::Watch(const v1::WatchJobRequest& request, const std::st
   return Explain(reader->Finish());
 }
 
-absl::StatusOr<std::string> Connection::FetchBackup() {
+absl::Status Connection::FetchBackup(const std::function<absl::Status(std::string_view)>& take) {
+  RETURN_IF_ERROR(Connect());
   grpc::ClientContext context;
   Limit(&context, kBackupLimit);
   const auto reader = stub_->Backup(&context, {});
-  std::string bytes;
-  for (v1::BackupChunk chunk; reader->Read(&chunk);) bytes += chunk.data();
-  if (const grpc::Status status = reader->Finish(); !status.ok()) return Explain(status);
-  return bytes;
+  absl::Status taken;
+  for (v1::BackupChunk chunk; reader->Read(&chunk);) {
+    if (taken.ok()) taken = take(chunk.data());
+    if (!taken.ok()) context.TryCancel();
+  }
+  taken.Update(Explain(reader->Finish()));
+  return taken;
 }
 
 absl::Status Connection::PollUntil(std::string_view what, std::optional<double> timeout_seconds,
@@ -105,8 +123,9 @@ absl::Status Connection::PollUntil(std::string_view what, std::optional<double> 
     }
     if (away == done.ok()) {
       away = !away;
-      Note(absl::StrCat("The coordinator at ", address_, away ? " does not answer; trying again." : " answers again."),
-           away ? Colour::kYellow : Colour::kNone);
+      const std::string_view why = done.status().message();
+      away ? Note(absl::StrCat("Trying again: ", why.substr(0, why.find(". ")), "."), Colour::kYellow)
+           : Note(absl::StrCat("The coordinator at ", address_, " answers again."));
     }
     std::fflush(stdout);
     absl::SleepFor(kPollPeriod);
@@ -117,6 +136,19 @@ v1::JobRequest JobNamed(const std::string& id_or_name) {
   v1::JobRequest request;
   request.set_job(id_or_name);
   return request;
+}
+
+bool MayNameJob(const std::string& argument) {
+  return argument.find('/') == std::string::npos && !PathExists(argument);
+}
+
+absl::StatusOr<v1::JobSpec> FetchSpecInPlaceOf(std::string_view kind, const std::string& job,
+                                               const CommonArguments& common) {
+  ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
+  absl::StatusOr<v1::JobSpec> spec = coordinator.Call(&Stub::GetJobSpec, JobNamed(job));
+  if (spec.ok()) return spec;
+  return absl::InvalidArgumentError(absl::StrCat("there is no ", kind, " ", job,
+                                                 " here, and asking for such a job failed: ", spec.status().message()));
 }
 
 v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec) {
@@ -141,9 +173,7 @@ Flag JobArgument(std::string* target) {
 }
 
 Flag TimeoutFlag(std::optional<double>* target) {
-  Flag flag = NumberFlag("--timeout", "Stops waiting after this long, with exit status 1", 0, 1e9, target);
-  flag.value_name = "SECONDS";
-  return flag;
+  return SecondsFlag("--timeout", "Stops waiting after this long, with exit status 1", 0, 1e9, target);
 }
 
 Flag NoWaitFlag(bool* target) {

@@ -13,6 +13,8 @@
 #include "absl/time/time.h"
 #include "client/command.h"
 #include "muster/v1/client.grpc.pb.h"
+#include "proto/channel.h"
+#include "proto/status.h"
 
 namespace muster::client {
 
@@ -21,12 +23,13 @@ using Stub = v1::ClientService::Stub;
 // How often a command that waits asks again.
 inline constexpr absl::Duration kPollPeriod = absl::Milliseconds(100);
 
-// Whether the error means that the coordinator did not answer, so that asking again may help.
+// Whether the error means that the coordinator did not answer or cannot serve now, so that asking again may help.
 bool IsOutage(const absl::Status& status);
 
 class Connection {
  public:
-  // Reads the token. Nothing is sent until the first call.
+  // Nothing is sent, and the token is not read, until the first call: a coordinator that is starting has yet to write
+  // it.
   static absl::StatusOr<Connection> Open(const CommonArguments& arguments);
 
   void set_call_limit(absl::Duration limit) { call_limit_ = limit; }
@@ -34,6 +37,7 @@ class Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
                                 const Request& request) {
+    RETURN_IF_ERROR(Connect());
     grpc::ClientContext context;
     Limit(&context, call_limit_);
     Response response;
@@ -60,8 +64,8 @@ class Connection {
   absl::Status Watch(const v1::WatchJobRequest& request, const std::stop_token& stop,
                      const std::function<void(const v1::WatchJobResponse&)>& take);
 
-  // The whole of a database backup.
-  absl::StatusOr<std::string> FetchBackup();
+  // Hands over the pieces of a database backup, in order.
+  absl::Status FetchBackup(const std::function<absl::Status(std::string_view)>& take);
 
   // Repeats `attempt` until it gives true or an error. It rides out any outage, once the coordinator has answered or
   // if that starts within a few seconds. DEADLINE_EXCEEDED, which mentions `what`, after `timeout_seconds`.
@@ -69,11 +73,13 @@ class Connection {
                          const std::function<absl::StatusOr<bool>()>& attempt);
 
  private:
+  absl::Status Connect();
   void Limit(grpc::ClientContext* context, absl::Duration limit) const;
   absl::Status Explain(const grpc::Status& status) const;
 
   std::string address_;
   std::filesystem::path token_file_;
+  Tls tls_;
   std::unique_ptr<Stub> stub_;
   absl::Duration call_limit_ = absl::Seconds(30);
   // The end of the PollUntil in progress, which no call outlasts by much.
@@ -81,6 +87,12 @@ class Connection {
 };
 
 v1::JobRequest JobNamed(const std::string& id_or_name);
+
+// For an argument that is a path or a job. A word with no slash that names nothing here is taken for a job.
+bool MayNameJob(const std::string& argument);
+// `kind` is what else it could have been, such as "file".
+absl::StatusOr<v1::JobSpec> FetchSpecInPlaceOf(std::string_view kind, const std::string& job,
+                                               const CommonArguments& common);
 
 // A request with a fresh request_id. Sending it again makes no second job.
 v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec);

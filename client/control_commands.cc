@@ -10,7 +10,6 @@
 #include "client/job_view.h"
 #include "client/terminal.h"
 #include "proto/job/job_file.h"
-#include "proto/layout.h"
 #include "proto/status.h"
 
 namespace muster::client {
@@ -22,8 +21,6 @@ struct ControlArguments {
   std::optional<double> timeout;
   std::vector<std::string> sets;
 };
-
-void PrintJobBriefly(const v1::Job& job, bool json) { json ? PrintJson(job) : Print(JobHeadline(job)); }
 
 absl::Status AwaitStop(const ControlArguments& arguments, Connection& coordinator, v1::Job job, bool json) {
   if (!arguments.no_wait && !IsAtRest(job)) {
@@ -62,8 +59,6 @@ absl::Status ResizeJob(const ControlArguments& arguments, Connection& coordinato
   request.set_job(before.id());
   ASSIGN_OR_RETURN(*request.mutable_parallel(), AmendLayout(spec, arguments.sets));
   ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::ResizeJob, request));
-  Note(absl::StrCat("The job moves once there are slots for the new layout, which takes ",
-                    WorldSize(request.parallel()), "."));
   PrintJobBriefly(job, json);
   return absl::OkStatus();
 }

@@ -1,18 +1,21 @@
 // data prepare and data show.
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/command.h"
+#include "client/connection.h"
 #include "client/engine_tool.h"
 #include "client/terminal.h"
 #include "proto/channel.h"
+#include "proto/job/check_launch.h"
+#include "proto/job/job_file.h"
 #include "proto/remote.h"
 #include "proto/status.h"
 
@@ -24,10 +27,20 @@ struct DataArguments {
   std::optional<int64_t> step;
 };
 
+absl::StatusOr<v1::JobSpec> LoadOrFetchJob(const JobFileArguments& job, const CommonArguments& common) {
+  const bool named_as_file = job.file.ends_with(".yaml") || job.file.ends_with(".yml") || job.file.ends_with(".json");
+  if (named_as_file || !MayNameJob(job.file)) return LoadJobForTool(job);
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("file", job.file, common));
+  if (!job.sets.empty()) return absl::InvalidArgumentError("--set changes a job file, and not a job of the cluster");
+  if (RunsCommand(spec))
+    return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`, and has no data"));
+  return FetchRemoteInputs(spec);
+}
+
 // Fills the keys that both requests have.
 template <typename Request>
-absl::Status DescribeData(const DataArguments& arguments, Request* request) {
-  ASSIGN_OR_RETURN(*request->mutable_spec(), LoadJobForTool(arguments.job));
+absl::Status DescribeData(const DataArguments& arguments, const CommonArguments& common, Request* request) {
+  ASSIGN_OR_RETURN(*request->mutable_spec(), LoadOrFetchJob(arguments.job, common));
   request->set_cache_dir(DefaultDataCacheDir().string());
   return absl::OkStatus();
 }
@@ -58,7 +71,7 @@ void PrintSamples(const v1::ShowDataResult& result) {
 
 absl::Status PrepareData(const DataArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
-  RETURN_IF_ERROR(DescribeData(arguments, request.mutable_prepare_data()));
+  RETURN_IF_ERROR(DescribeData(arguments, common, request.mutable_prepare_data()));
   ASSIGN_OR_RETURN(v1::ToolResponse response, RunEngineTool(request));
   for (auto& corpus : *response.mutable_prepare_data()->mutable_corpora()) {
     for (std::string& file : *corpus.mutable_files()) file = WithRemoteNames(file);
@@ -69,7 +82,7 @@ absl::Status PrepareData(const DataArguments& arguments, const CommonArguments& 
 
 absl::Status ShowData(const DataArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
-  RETURN_IF_ERROR(DescribeData(arguments, request.mutable_show_data()));
+  RETURN_IF_ERROR(DescribeData(arguments, common, request.mutable_show_data()));
   request.mutable_show_data()->set_step(*arguments.step);
   ASSIGN_OR_RETURN(v1::ToolResponse response, RunEngineTool(request));
   for (auto& sample : *response.mutable_show_data()->mutable_samples()) sample.set_file(WithRemoteNames(sample.file()));
@@ -81,18 +94,23 @@ absl::Status ShowData(const DataArguments& arguments, const CommonArguments& com
 
 std::vector<Command> DataCommands() {
   const auto arguments = std::make_shared<DataArguments>();
-  const Flag step =
-      Required(IntegerFlag("--step", "Counted from 1", 1, std::numeric_limits<int64_t>::max(), &arguments->step));
+  const auto flags = [&](std::vector<Flag> more) {
+    std::vector<Flag> all = arguments->job.Flags(std::move(more));
+    all.front() = Positional("JOB", "A job file, or the id or name of a job on the cluster", &arguments->job.file);
+    return all;
+  };
   return {
       {.name = "data prepare",
        .summary = "Tokenises a job's data into this machine's cache, and counts it",
        .examples = {"muster data prepare job.yaml"},
-       .flags = arguments->job.Flags(),
+       .flags = flags({}),
+       .calls_coordinator = true,
        .run = WithArguments(arguments, PrepareData)},
       {.name = "data show",
        .summary = "Prints the samples that one step trains on",
-       .examples = {"muster data show job.yaml --step 1200"},
-       .flags = arguments->job.Flags({step}),
+       .examples = {"muster data show shakespeare --step 1230", "muster data show job.yaml --step 1"},
+       .flags = flags({Required(StepFlag("--step", "Counted from 1", 1, &arguments->step))}),
+       .calls_coordinator = true,
        .run = WithArguments(arguments, ShowData)},
   };
 }

@@ -1,7 +1,6 @@
 // status, wait, logs, metrics, events and checkpoints.
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +13,7 @@
 #include "client/command.h"
 #include "client/connection.h"
 #include "client/job_view.h"
+#include "client/spikes.h"
 #include "client/terminal.h"
 #include "proto/job/keys.h"
 #include "proto/status.h"
@@ -31,6 +31,8 @@ struct InspectArguments {
   std::string job;
   bool follow = false;
   bool csv = false;
+  bool spikes = false;
+  std::optional<int64_t> step;
   std::optional<int64_t> rank;
   std::optional<int64_t> after;
   std::optional<double> timeout;
@@ -45,12 +47,22 @@ absl::Status ShowStatus(const InspectArguments& arguments, Connection& coordinat
 absl::Status WaitForJob(const InspectArguments& arguments, Connection& coordinator, bool json) {
   JobFollower follower(&coordinator, arguments.job);
   std::optional<v1::Job> job;
+  const auto reached_step = [&] { return arguments.step && job->step() >= *arguments.step; };
   absl::Status waited =
       coordinator.PollUntil(StrCat("job ", arguments.job), arguments.timeout, [&]() -> absl::StatusOr<bool> {
         ASSIGN_OR_RETURN(job, follower.Refresh());
-        return IsAtRest(*job);
+        return IsAtRest(*job) || reached_step();
       });
-  if (waited.ok()) return ReportOutcome(coordinator, *job, json);
+  if (waited.ok() && reached_step()) {
+    ClearProgressBar();
+    PrintJobBriefly(*job, json);
+    return absl::OkStatus();
+  }
+  if (waited.ok()) {
+    RETURN_IF_ERROR(ReportOutcome(coordinator, *job, json));
+    if (!arguments.step) return absl::OkStatus();
+    return absl::AbortedError(StrCat(job->name(), " completed before step ", *arguments.step));
+  }
   if (json && job) PrintJson(*job);
   return waited;
 }
@@ -71,7 +83,9 @@ absl::Status ShowLogs(const InspectArguments& arguments, Connection& coordinator
   v1::ReadLogsRequest request;
   request.set_job(job.id());
   if (arguments.rank) request.set_rank(static_cast<int>(*arguments.rank));
+  bool printed = false;
   const auto print = [&](const v1::LogLine& line) {
+    printed = true;
     if (json) return PrintJson(ToJson(line));
     Print(arguments.rank ? line.text() : StrCat("[rank ", line.rank(), "] ", line.text()));
   };
@@ -85,7 +99,11 @@ absl::Status ShowLogs(const InspectArguments& arguments, Connection& coordinator
       return over;
     });
   }
-  if (!json) return ReadNewLogLines(coordinator, &request, print);
+  if (!json) {
+    RETURN_IF_ERROR(ReadNewLogLines(coordinator, &request, print));
+    if (!printed) Note(StrCat(arguments.rank ? StrCat("Rank ", *arguments.rank) : job.name(), " has written nothing."));
+    return absl::OkStatus();
+  }
   std::vector<v1::LogLine> lines;
   RETURN_IF_ERROR(ReadNewLogLines(coordinator, &request, [&](const v1::LogLine& line) { lines.push_back(line); }));
   PrintJsonArray(lines);
@@ -133,7 +151,8 @@ absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordina
   ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(arguments.job)));
   v1::ListMetricsRequest request;
   request.set_job(job.id());
-  request.set_after_step(arguments.after.value_or(0));
+  const int64_t after = arguments.after.value_or(0);
+  request.set_after_step(arguments.spikes ? std::max<int64_t>(after - kSpikeWindow, 0) : after);
   std::vector<v1::StepMetrics> rows;
   // A job that steps quickly always has another row, so stop at the step that it had reached.
   do {
@@ -142,6 +161,10 @@ absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordina
     rows.insert(rows.end(), page.metrics().begin(), page.metrics().end());
     request.set_after_step(rows.back().step());
   } while (request.after_step() < job.step());
+  if (arguments.spikes) {
+    rows = FindSpikes(rows);
+    std::erase_if(rows, [&](const v1::StepMetrics& row) { return row.step() <= after; });
+  }
   json ? PrintJsonArray(rows) : arguments.csv ? PrintMetricsCsv(rows) : PrintTable(MetricsTable(rows));
   return absl::OkStatus();
 }
@@ -178,8 +201,9 @@ std::vector<Command> InspectCommands() {
                 with(ShowStatus)),
       Connected({"wait",
                  "Follows a job until it stops; exit status 0 means that it completed",
-                 {"muster wait \"$(muster submit job.yaml)\"", "muster wait shakespeare --timeout 3600 --json"},
-                 {job, TimeoutFlag(&arguments->timeout)}},
+                 {"muster wait \"$(muster submit job.yaml)\"", "muster wait shakespeare --step 500 --timeout 3600"},
+                 {job, StepFlag("--step", "Waits only until it has taken this step", 1, &arguments->step),
+                  TimeoutFlag(&arguments->timeout)}},
                 with(WaitForJob)),
       Connected({"logs",
                  "Prints what a job's ranks wrote",
@@ -187,14 +211,15 @@ std::vector<Command> InspectCommands() {
                  {job, Switch("-f,--follow", "Goes on until the job stops", &arguments->follow),
                   IntegerFlag("--rank", "Only this rank", 0, 65535, &arguments->rank)}},
                 with(ShowLogs)),
-      Connected({"metrics",
-                 "Prints each step's loss, gradient norm, rate and speed",
-                 {"muster metrics shakespeare --after 100", "muster metrics shakespeare --csv > metrics.csv"},
-                 {job,
-                  IntegerFlag("--after", "Only later steps than this", 0, std::numeric_limits<int64_t>::max(),
-                              &arguments->after),
-                  Switch("--csv", "Prints every key as CSV, with all its digits", &arguments->csv)}},
-                with(ShowMetrics)),
+      Connected(
+          {"metrics",
+           "Prints each step's loss, gradient norm, rate and speed",
+           {"muster metrics shakespeare --after 100", "muster metrics shakespeare --spikes",
+            "muster metrics shakespeare --csv > metrics.csv"},
+           {job, StepFlag("--after", "Only later steps than this", 0, &arguments->after),
+            Switch("--spikes", "Only steps whose loss stands far above that of the steps before", &arguments->spikes),
+            Switch("--csv", "Prints every key as CSV, with all its digits", &arguments->csv)}},
+          with(ShowMetrics)),
       Connected({"events", "Prints what has happened to a job, and why", {"muster events shakespeare"}, {job}},
                 with(ShowEvents)),
       Connected({"checkpoints", "Lists a job's committed checkpoints", {"muster checkpoints shakespeare"}, {job}},

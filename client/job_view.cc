@@ -197,6 +197,12 @@ void PrintJobStatus(const v1::Job& job) {
   if (!job.incidents().empty()) PrintIncidents(job);
 }
 
+void PrintJobBriefly(const v1::Job& job, bool json) { json ? PrintJson(job) : Print(JobHeadline(job)); }
+
+void ClearProgressBar() {
+  if (IsFancy(stderr)) std::fputs("\r\033[K", stderr);
+}
+
 absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, const std::string& job, int64_t after_id) {
   v1::ListEventsRequest request;
   request.set_job(job);
@@ -219,7 +225,7 @@ absl::Status OutcomeOf(const v1::Job& job) {
 }
 
 absl::Status ReportOutcome(Connection& coordinator, const v1::Job& job, bool json) {
-  if (IsFancy(stderr)) std::fputs("\r\033[K", stderr);
+  ClearProgressBar();
   if (job.state() == v1::JOB_STATE_FAILED) ShowLastLogLines(coordinator, job);
   if (json) PrintJson(job);
   if (!json && job.state() == v1::JOB_STATE_COMPLETED) PrintJobStatus(job);

@@ -28,6 +28,9 @@ Table RankTable(const std::vector<v1::Rank>& ranks);
 std::string EventLine(const v1::Event& event);
 Colour SeverityColour(v1::Severity severity);
 void PrintJobStatus(const v1::Job& job);
+void PrintJobBriefly(const v1::Job& job, bool json);
+// Takes away what a JobFollower drew on a terminal.
+void ClearProgressBar();
 
 // Every event after `after_id`.
 absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, const std::string& job, int64_t after_id);

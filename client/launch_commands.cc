@@ -316,8 +316,8 @@ Command LaunchCommand() {
                          &arguments->remote_dir),
                 TextFlag("--ssh", "PROGRAM", "Default: ssh", &arguments->ssh.program),
                 ListFlag("--ssh-option", "KEY=VALUE", "Given to it after -o. May be repeated", &arguments->ssh.options),
-                NumberFlag("--timeout", "Seconds for each host to answer, and then to join or stop. Default: 60", 0.1,
-                           86400, &arguments->timeout),
+                SecondsFlag("--timeout", "For each host to answer, and then to join or stop. Default: 60", 0.1, 86400,
+                            &arguments->timeout),
                 worker_flags},
       .calls_coordinator = true,
       .run = WithArguments(arguments, LaunchWorkers)};

@@ -1,7 +1,9 @@
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 #include <exception>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,11 +15,40 @@
 #include "client/terminal.h"
 #include "proto/channel.h"
 #include "proto/files.h"
+#include "proto/job/scalars.h"
 #include "proto/status.h"
 #include "proto/version.h"
 
 namespace muster::client {
 namespace {
+
+// " (did you mean status?)", or nothing if no name is near.
+std::string Suggestion(std::string_view typed, const std::vector<std::string>& names) {
+  constexpr size_t kLongestWorthComparing = 64;
+  if (typed.size() > kLongestWorthComparing || names.empty()) return "";
+  const auto distance = [&](const std::string& name) { return SpellingDistance(typed, name); };
+  const std::string& nearest = *std::ranges::min_element(names, {}, distance);
+  return distance(nearest) <= std::max<int>(1, typed.size() / 3) ? absl::StrCat(" (did you mean ", nearest, "?)") : "";
+}
+
+// Names the first word that the parser could not place. The parser's own complaint is often only a consequence of it.
+std::optional<std::string> DescribeStrayWord(const CLI::App& app) {
+  const std::vector<std::string> strays = app.remaining();
+  if (strays.empty()) {
+    return app.get_subcommands().empty() ? std::nullopt : DescribeStrayWord(*app.get_subcommands().front());
+  }
+  const std::string& word = strays.front();
+  std::vector<std::string> names;
+  if (word.starts_with("--") && word != "--") {
+    const std::string flag = word.substr(0, word.find('='));
+    for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+    return absl::StrCat("there is no flag ", flag, Suggestion(flag, names));
+  }
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  if (!names.empty()) return absl::StrCat("there is no command ", word, Suggestion(word, names));
+  if (word.find('=') == std::string::npos || app.get_option_no_throw("--set") == nullptr) return std::nullopt;
+  return absl::StrCat(word, " needs --set before it");
+}
 
 class CommandLine {
  public:
@@ -42,14 +73,21 @@ class CommandLine {
     Add("The shell", CompletionCommands(&commands_));
   }
 
-  absl::Status Run(int argc, char** argv) {
+  absl::Status Run(std::vector<std::string> words) {
+    if (words.empty()) std::fputs(root_.help().append("\n").c_str(), stderr);
+    if (!words.empty() && words.front() == "help") {
+      words.erase(words.begin());
+      words.emplace_back("--help");
+    }
+    // The parser takes them from the back.
+    std::ranges::reverse(words);
     try {
-      root_.parse(argc, argv);
+      root_.parse(words);
     } catch (const CLI::Success& request) {
       root_.exit(request);
       return absl::OkStatus();
     } catch (const CLI::ParseError& error) {
-      return UsageError(error.what());
+      return UsageError(DescribeStrayWord(root_).value_or(error.what()));
     }
     for (const auto& [option, flag] : flags_) {
       for (const std::string& value : option->results()) {
@@ -131,7 +169,7 @@ class CommandLine {
 int Main(int argc, char** argv) {
   absl::Status status;
   try {
-    status = CommandLine().Run(argc, argv);
+    status = CommandLine().Run({argv + std::min(argc, 1), argv + argc});
   } catch (const std::exception& error) {
     status = absl::InternalError(error.what());
   }

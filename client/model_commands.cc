@@ -1,20 +1,19 @@
 // verify, export, eval and generate.
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
+#include <cstdio>
 #include <limits>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "client/command.h"
+#include "client/connection.h"
 #include "client/engine_tool.h"
 #include "client/terminal.h"
 #include "proto/job/draft.h"
@@ -31,6 +30,7 @@ using absl::StrCat;
 using absl::StrFormat;
 
 constexpr int64_t kLargestInt32 = std::numeric_limits<int32_t>::max();
+constexpr int64_t kDefaultMaxFileBytes = 5'000'000'000;
 constexpr size_t kMaxPromptFileBytes = 16 << 20;
 
 struct ModelArguments {
@@ -40,7 +40,7 @@ struct ModelArguments {
   InferenceOptions inference;
   std::string to;
   std::string precision = "fp32";
-  std::string max_file_size = "5GB";
+  std::optional<int64_t> max_file_bytes;
   std::optional<int64_t> seq_len;
 
   std::vector<std::string> prompts;
@@ -81,18 +81,11 @@ absl::Status Verify(const ModelArguments& arguments, const CommonArguments& comm
   return response.verify().matches() ? absl::OkStatus() : absl::AbortedError("the layout does not match one process");
 }
 
-absl::StatusOr<int64_t> ParseFileSize(std::string_view text) {
-  const std::map<std::string, double> units = {{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
-                                               {"gb", 1e9},     {"tb", 1e12},   {"kib", 0x1p10}, {"mib", 0x1p20},
-                                               {"gib", 0x1p30}, {"tib", 0x1p40}};
-  const size_t digits = text.find_last_of("0123456789") + 1;
-  const auto unit = units.find(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(digits))));
-  double count = 0;
-  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &count) ||
-      !(count * unit->second >= 1 && count * unit->second < 0x1p62)) {
-    return absl::InvalidArgumentError(StrCat("--max-file-size: '", text, "' is not a size such as 500MB or 2GiB"));
-  }
-  return std::llround(count * unit->second);
+// The CHECKPOINT argument as a path or URL. A job of the cluster stands for its output_dir.
+absl::StatusOr<std::string> LocateWeights(const std::string& argument, const CommonArguments& common) {
+  if (!MayNameJob(argument)) return AbsolutePathOrUrl(argument, ".");
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("folder", argument, common));
+  return spec.output_dir();
 }
 
 absl::Status Export(const ModelArguments& arguments, const CommonArguments& common) {
@@ -105,9 +98,8 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   const absl::StatusOr<FieldValue> precision = ParseValue(*field, arguments.precision);
   RETURN_IF_ERROR(WithContext(precision.status(), "--precision"));
   PutValue(wanted, *field, *precision);
-  ASSIGN_OR_RETURN(const int64_t max_file_bytes, ParseFileSize(arguments.max_file_size));
-  wanted->set_max_file_bytes(max_file_bytes);
-  const std::string weights = AbsolutePathOrUrl(arguments.inference.weights, ".");
+  wanted->set_max_file_bytes(arguments.max_file_bytes.value_or(kDefaultMaxFileBytes));
+  ASSIGN_OR_RETURN(const std::string weights, LocateWeights(arguments.inference.weights, common));
   ASSIGN_OR_RETURN(*wanted->mutable_checkpoint(),
                    IsRemote(weights) ? MirrorWhole(weights, RemoteInput::kWeights) : weights);
 
@@ -123,7 +115,8 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::JobSpec> LoadForInference(const InferenceOptions& options) {
+absl::StatusOr<v1::JobSpec> LoadForInference(InferenceOptions options, const CommonArguments& common) {
+  ASSIGN_OR_RETURN(options.weights, LocateWeights(options.weights, common));
   ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveForInference(options));
   return FetchRemoteInputs(spec);
 }
@@ -132,7 +125,7 @@ absl::Status Evaluate(const ModelArguments& arguments, const CommonArguments& co
   InferenceOptions options = arguments.inference;
   if (arguments.seq_len) options.sets.push_back(StrCat("data.seq_len=", *arguments.seq_len));
   v1::ToolRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), LoadForInference(options));
+  ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), LoadForInference(options, common));
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   const v1::EvalResult& result = response.eval();
   common.json ? PrintJson(result)
@@ -168,7 +161,7 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
   if (arguments.top_p == 0.0) return absl::InvalidArgumentError("--top-p: 0 leaves no token; use a share above 0");
   v1::ToolRequest request;
   v1::GenerateRequest* wanted = request.mutable_generate();
-  ASSIGN_OR_RETURN(*wanted->mutable_spec(), LoadForInference(arguments.inference));
+  ASSIGN_OR_RETURN(*wanted->mutable_spec(), LoadForInference(arguments.inference, common));
   if (const int vocab = wanted->spec().model().vocab(); arguments.end_token >= vocab) {
     return absl::InvalidArgumentError(
         StrCat("--end-token: ", *arguments.end_token, " is not below the model's vocabulary of ", vocab));
@@ -188,6 +181,10 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
   for (int i = 0; !common.json && i < response.generate().samples_size(); ++i) {
     const auto& sample = response.generate().samples(i);
     Print(StrCat(i == 0 ? "" : "\n---\n\n", sample.prompt(), sample.text()));
+    if (sample.stopped_by() == "max_positions") {
+      std::fflush(stdout);
+      Note(StrCat("The text stops at the model's ", wanted->spec().model().max_positions(), " positions."));
+    }
   }
   return absl::OkStatus();
 }
@@ -196,10 +193,14 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
 
 std::vector<Command> ModelCommands() {
   const auto arguments = std::make_shared<ModelArguments>();
-  const Flag weights = Positional("CHECKPOINT", "A checkpoint, an output_dir (its newest) or a Hugging Face folder",
-                                  &arguments->inference.weights);
-  const Flag sets = ListFlag("--set", "KEY=VALUE", "Changes a key of `model`, `data` or `resources`. May be repeated",
-                             &arguments->inference.sets);
+  const Flag weights =
+      Positional("CHECKPOINT", "A checkpoint, an output_dir or a job (its newest), or a Hugging Face folder",
+                 &arguments->inference.weights);
+  const Flag sets = ListFlag(
+      "--set", "KEY=VALUE",
+      "Changes a key of model, data.tokenizer, data.seq_len, data.column, data.eod_id, data.reset_documents, "
+      "data.chat, resources.device, resources.threads_per_rank, train.micro_batch or eval.max_rows. May be repeated",
+      &arguments->inference.sets);
   Flag data =
       Required(ListFlag("--data", "FILE", "Files, folders or globs to score", &arguments->inference.eval_files));
   data.greedy = true;
@@ -207,31 +208,35 @@ std::vector<Command> ModelCommands() {
       {.name = "verify",
        .summary = "Compares a few steps in the job's layout with one process",
        .examples = {"muster verify job.yaml", "muster verify big.yaml --set model.layers=4 --set data.seq_len=64"},
-       .flags = arguments->job.Flags({IntegerFlag("--steps", "Default: 3", 1, kLargestInt32, &arguments->steps)}),
+       .flags = arguments->job.Flags(
+           {IntegerFlag("--steps", "How many steps to compare. Default: 3", 1, kLargestInt32, &arguments->steps)}),
        .run = WithArguments(arguments, Verify)},
       {.name = "export",
        .summary = "Writes a model as a Hugging Face folder",
        .examples = {"muster export runs/shakespeare --to shakespeare-hf --precision bf16"},
        .flags = {weights, Required(TextFlag("--to", "FOLDER", "Where to write it", &arguments->to)),
                  TextFlag("--precision", "TYPE", "fp32, bf16 or fp16. Default: fp32", &arguments->precision),
-                 TextFlag("--max-file-size", "SIZE", "Of each weights file. Default: 5GB", &arguments->max_file_size)},
+                 SizeFlag("--max-file-size", "Of each weights file. Default: 5GB", &arguments->max_file_bytes)},
+       .calls_coordinator = true,
        .run = WithArguments(arguments, Export)},
       {.name = "eval",
        .summary = "Measures a model's loss and perplexity on some text",
        .examples = {"muster eval runs/shakespeare --data valid.txt",
-                    "muster eval gpt2 --data valid.jsonl --seq-len 512 --set data.column=body"},
+                    "muster eval models/gpt2 --data valid.jsonl --seq-len 512 --set data.column=body"},
        .flags = {weights, data,
                  IntegerFlag("--seq-len", "Tokens in a row. Default: the run's own, or up to 1024", 1, kLargestInt32,
                              &arguments->seq_len),
                  sets},
+       .calls_coordinator = true,
        .run = WithArguments(arguments, Evaluate)},
       {.name = "generate",
        .summary = "Continues a prompt",
        .examples = {"muster generate runs/shakespeare --prompt ROMEO:",
-                    "muster generate gpt2 --prompt-file prompts.txt --temperature 0.8 --top-p 0.95 --seed 7"},
-       .flags = {weights, ListFlag("--prompt", "TEXT", "May be repeated", &arguments->prompts),
+                    "muster generate models/gpt2 --prompt-file prompts.txt --temperature 0.8 --top-p 0.95 --seed 7"},
+       .flags = {weights, ListFlag("--prompt", "TEXT", "The text to continue. May be repeated", &arguments->prompts),
                  TextFlag("--prompt-file", "FILE", "Prompts, parted by blank lines", &arguments->prompt_file),
-                 IntegerFlag("--max-tokens", "Default: 100", 1, kLargestInt32, &arguments->max_tokens),
+                 IntegerFlag("--max-tokens", "New tokens for each prompt. Default: 100", 1, kLargestInt32,
+                             &arguments->max_tokens),
                  NumberFlag("--temperature",
                             "0 takes the likeliest token. Default: 0, or 1 with --top-k, --top-p or --seed", 0, 1e6,
                             &arguments->temperature),
@@ -243,7 +248,10 @@ std::vector<Command> ModelCommands() {
                             &arguments->presence_penalty),
                  IntegerFlag("--end-token", "The id to stop at. Default: the end of a document", 0, kLargestInt32,
                              &arguments->end_token),
-                 IntegerFlag("--seed", "Default: 0", 0, std::numeric_limits<int64_t>::max(), &arguments->seed), sets},
+                 IntegerFlag("--seed", "Decides the draws. Default: 0", 0, std::numeric_limits<int64_t>::max(),
+                             &arguments->seed),
+                 sets},
+       .calls_coordinator = true,
        .run = WithArguments(arguments, Generate)},
   };
 }

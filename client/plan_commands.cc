@@ -1,19 +1,20 @@
 // plan.
 #include <algorithm>
-#include <cmath>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/command.h"
+#include "client/connection.h"
 #include "client/engine_tool.h"
+#include "client/hardware.h"
 #include "client/terminal.h"
 #include "proto/job/job_file.h"
+#include "proto/job/keys.h"
 #include "proto/plan/estimate.h"
 #include "proto/plan/plan.h"
 #include "proto/status.h"
@@ -28,22 +29,38 @@ struct PlanArguments {
   JobFileArguments job;
   std::optional<int64_t> nodes;
   std::optional<int64_t> slots;
-  std::string memory;
+  std::optional<int64_t> memory_bytes;
   std::optional<int64_t> top;
   bool draw = false;
 };
 
-// Devices are sold in binary units under either spelling, so 80GB and 80GiB are the same here.
-absl::StatusOr<int64_t> ParseMemorySize(const std::string& text) {
-  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  const std::string unit = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(digits)));
-  const size_t power = unit.empty() ? std::string::npos : std::string_view("mgt").find(unit[0]);
-  double number = 0;
-  if (power == std::string::npos || !(unit.size() == 1 || unit.substr(1) == "b" || unit.substr(1) == "ib") ||
-      !absl::SimpleAtod(text.substr(0, digits), &number) || number <= 0 || number > 1e6) {
-    return absl::InvalidArgumentError(absl::StrCat("--memory is \"", text, "\"; give a size such as 80GiB or 512MiB"));
+// The flags' hardware, with the cluster's for whatever they leave open.
+absl::StatusOr<Hardware> HardwareToPlanFor(const PlanArguments& arguments, const v1::JobSpec& spec,
+                                           const CommonArguments& common) {
+  Hardware hardware{.gpu = spec.resources().device() != v1::DEVICE_CPU};
+  if (!arguments.slots || !arguments.memory_bytes) {
+    constexpr std::string_view kMend = "give --slots and --memory, since the cluster cannot be planned for: ";
+    ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
+    const auto nodes = coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest());
+    if (!nodes.ok()) return absl::InvalidArgumentError(absl::StrCat(kMend, nodes.status().message()));
+    const std::optional<Hardware> cluster = ClusterHardware(spec, *nodes);
+    if (!cluster) return absl::InvalidArgumentError(absl::StrCat(kMend, "no ready node suits the job"));
+    hardware = *cluster;
   }
-  return std::llround(std::ldexp(number, 20 + 10 * static_cast<int>(power)));
+  hardware.nodes = static_cast<int>(arguments.nodes.value_or(hardware.nodes));
+  hardware.slots_per_node = static_cast<int>(arguments.slots.value_or(hardware.slots_per_node));
+  hardware.slot_memory_bytes = arguments.memory_bytes.value_or(hardware.slot_memory_bytes);
+  return hardware;
+}
+
+// "{data: 2, zero: 1}": the keys that differ from their defaults. A plan gives no list.
+std::string LayoutAsYaml(const v1::ParallelSpec& layout) {
+  std::vector<std::string> keys;
+  for (const auto* field : FieldsOf(*v1::ParallelSpec::descriptor())) {
+    if (field->is_repeated() || GetValue(layout, *field) == GetValue(v1::ParallelSpec(), *field)) continue;
+    keys.push_back(absl::StrCat(field->name(), ": ", FormatValue(*field, GetValue(layout, *field))));
+  }
+  return absl::StrCat("{", absl::StrJoin(keys, ", "), "}");
 }
 
 std::vector<std::string> PlanRow(const std::string& label, const v1::Plan::Layout& layout) {
@@ -67,7 +84,9 @@ std::vector<std::string> PlanRow(const std::string& label, const v1::Plan::Layou
           layout.fits() ? absl::StrFormat("%.2f", layout.relative_step_time()) : "does not fit"};
 }
 
-void PrintPlan(const v1::Plan& plan) {
+void PrintPlan(const v1::Plan& plan, const Hardware& hardware) {
+  Print(absl::StrFormat("For %d x %d %s slots of %s each.", hardware.nodes, hardware.slots_per_node,
+                        hardware.gpu ? "GPU" : "CPU", FormatBytes(hardware.slot_memory_bytes)));
   Print(absl::StrCat(FormatCount(plan.parameters()), " parameters. A checkpoint takes ",
                      FormatBytes(plan.checkpoint_bytes()),
                      ". Sizes below are for one rank, and traffic for one step.\n"));
@@ -78,8 +97,9 @@ void PrintPlan(const v1::Plan& plan) {
   PrintTable(table);
   if (plan.layouts().empty()) return;
   const v1::Plan::Layout& best = plan.layouts(0);
-  Print(absl::StrCat("\nTo take the first:\n  parallel: ", ToJson(best.parallel()), "\n  train.micro_batch: ",
-                     best.micro_batch(), "\n  train.recompute: ", EnumName(best.recompute())));
+  Print(absl::StrCat("\nTo take the first:\n  --set ", ShellQuoted("parallel=" + LayoutAsYaml(best.parallel())),
+                     " --set train.micro_batch=", best.micro_batch(),
+                     " --set train.recompute=", EnumName(best.recompute())));
 }
 
 void PrintDrawing(const v1::DrawScheduleResult& drawing) {
@@ -90,13 +110,9 @@ void PrintDrawing(const v1::DrawScheduleResult& drawing) {
 }
 
 absl::Status PlanJob(const PlanArguments& arguments, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(const int64_t memory, ParseMemorySize(arguments.memory));
   ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(arguments.job.file, arguments.job.sets));
   if (!spec.command().empty()) return absl::InvalidArgumentError("a `command` job has no model to plan for");
-  const Hardware hardware{.nodes = static_cast<int>(arguments.nodes.value_or(1)),
-                          .slots_per_node = static_cast<int>(*arguments.slots),
-                          .slot_memory_bytes = memory,
-                          .gpu = spec.resources().device() != v1::DEVICE_CPU};
+  ASSIGN_OR_RETURN(const Hardware hardware, HardwareToPlanFor(arguments, spec, common));
   if (spec.parallel().auto_()) spec = ChooseLayout(spec, hardware).value_or(spec);
   v1::Plan plan = MakePlan(spec, hardware);
   while (plan.layouts_size() > arguments.top.value_or(10)) plan.mutable_layouts()->RemoveLast();
@@ -111,7 +127,7 @@ absl::Status PlanJob(const PlanArguments& arguments, const CommonArguments& comm
   if (common.json) {
     PrintJson(plan);
   } else {
-    PrintPlan(plan);
+    PrintPlan(plan, hardware);
     if (arguments.draw) PrintDrawing(plan.schedule());
   }
   if (!plan.layouts().empty()) return absl::OkStatus();
@@ -123,16 +139,18 @@ absl::Status PlanJob(const PlanArguments& arguments, const CommonArguments& comm
 std::vector<Command> PlanCommands() {
   const auto arguments = std::make_shared<PlanArguments>();
   return {{.name = "plan",
-           .summary = "Lists the layouts that fit some hardware, best first",
-           .examples = {"muster plan job.yaml --nodes 4 --slots 8 --memory 80GiB",
+           .summary = "Lists the layouts that fit the cluster or other hardware, best first",
+           .examples = {"muster plan job.yaml", "muster plan job.yaml --nodes 4 --slots 8 --memory 80GiB",
                         "muster plan job.yaml --slots 4 --memory 4GiB --set resources.device=cpu --draw"},
            .flags = arguments->job.Flags(
-               {IntegerFlag("--nodes", "Nodes. Default: 1", 1, 65536, &arguments->nodes),
-                Required(IntegerFlag("--slots", "Slots on each node: GPUs, unless resources.device is cpu", 1, 4096,
-                                     &arguments->slots)),
-                Required(TextFlag("--memory", "SIZE", "Memory of each slot", &arguments->memory)),
+               {IntegerFlag("--nodes", "How many nodes. Default: the cluster's, or 1 with --slots and --memory", 1,
+                            65536, &arguments->nodes),
+                IntegerFlag("--slots", "On each node: GPUs, unless resources.device is cpu. Default: the cluster's", 1,
+                            4096, &arguments->slots),
+                SizeFlag("--memory", "Of each slot. Default: the cluster's", &arguments->memory_bytes),
                 IntegerFlag("--top", "How many layouts to list. Default: 10", 1, 100000, &arguments->top),
                 Switch("--draw", "Draws the pipeline schedule of the job's own layout", &arguments->draw)}),
+           .calls_coordinator = true,
            .run = WithArguments(arguments, PlanJob)}};
 }
 

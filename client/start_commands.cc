@@ -18,6 +18,7 @@
 #include "client/job_view.h"
 #include "client/local_run.h"
 #include "client/terminal.h"
+#include "proto/data/step_samples.h"
 #include "proto/job/check_launch.h"
 #include "proto/job/job_file.h"
 #include "proto/job/keys.h"
@@ -30,12 +31,14 @@ namespace {
 
 constexpr int64_t kMostLocalWorkers = 256;
 constexpr int kMostForksOfAStep = 100;
+constexpr int64_t kLastStep = std::numeric_limits<int64_t>::max();
 
 struct StartArguments {
   JobFileArguments job;
   std::optional<int64_t> workers;
   std::string parent;
   std::optional<int64_t> from_step;
+  std::optional<StepRange> skip_steps;
 };
 
 absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
@@ -43,6 +46,7 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
   if (const absl::Status continues = CheckOutputDirContinues(spec); !continues.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", continues.message()));
   }
+  RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(spec), job.file));
   return spec;
 }
 
@@ -62,8 +66,7 @@ absl::Status Run(const StartArguments& arguments, const CommonArguments& common)
   if (!spec.resources().pins().empty() || !spec.resources().labels().empty()) {
     return absl::InvalidArgumentError(
         "resources.hostfile, resources.pins and resources.labels choose among a cluster's nodes, and `run` has only "
-        "its "
-        "own; use `muster submit`, or unset the key, as in --set resources.hostfile=null");
+        "its own; use `muster submit`, or unset the key, as in --set resources.hostfile=null");
   }
   const bool gpu = LocalHardware(spec, workers, machine).gpu;
   if (!gpu && machine.gpus > 0 && spec.resources().device() == v1::DEVICE_AUTO) {
@@ -115,42 +118,59 @@ absl::Status Submit(const StartArguments& arguments, const CommonArguments& comm
   return absl::OkStatus();
 }
 
-// The job's newest checkpoint of that step, or of any.
-absl::StatusOr<v1::Checkpoint> CheckpointToFork(Connection& coordinator, const v1::Job& job,
-                                                std::optional<int64_t> step) {
+bool SetsKey(const StartArguments& arguments, std::string_view key) {
+  return std::ranges::any_of(arguments.job.sets,
+                             [&](std::string_view set) { return set.substr(0, set.find_first_of("=[")) == key; });
+}
+
+// The job's newest checkpoint that is of --from-step and lies before --skip-steps.
+absl::StatusOr<v1::Checkpoint> CheckpointToFork(const StartArguments& arguments, Connection& coordinator,
+                                                const v1::Job& job) {
+  const std::optional<int64_t>& wanted = arguments.from_step;
+  const int64_t first_skipped = arguments.skip_steps ? arguments.skip_steps->first : kLastStep;
+  if (wanted >= first_skipped) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--from-step: choose a step before the first to skip, ", first_skipped));
+  }
   ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListCheckpoints, JobNamed(job.id())));
   std::set<int64_t> steps;
   for (const v1::Checkpoint& checkpoint : list.checkpoints() | std::views::reverse) {
-    if (!step || checkpoint.step() == step) return checkpoint;
+    if (wanted ? checkpoint.step() == *wanted : checkpoint.step() < first_skipped) return checkpoint;
     steps.insert(checkpoint.step());
   }
   if (steps.empty()) return absl::FailedPreconditionError(absl::StrCat(job.name(), " has no checkpoint to fork from"));
-  return absl::InvalidArgumentError(absl::StrCat("--from-step: ", job.name(), " has no checkpoint of step ", *step,
-                                                 "; it has those of steps ", absl::StrJoin(steps, ", ")));
+  const std::string others = absl::StrCat("; it has those of steps ", absl::StrJoin(steps, ", "));
+  return absl::InvalidArgumentError(
+      wanted ? absl::StrCat("--from-step: ", job.name(), " has no checkpoint of step ", *wanted, others)
+             : absl::StrCat("--skip-steps: ", job.name(), " has no checkpoint before step ", first_skipped, others,
+                            ". checkpoint.keep_every keeps older ones"));
 }
 
 absl::Status Fork(const StartArguments& arguments, Connection& coordinator, bool json) {
   ASSIGN_OR_RETURN(const v1::Job parent, coordinator.Call(&Stub::GetJob, JobNamed(arguments.parent)));
-  ASSIGN_OR_RETURN(const v1::JobSpec parent_spec, coordinator.Call(&Stub::GetJobSpec, JobNamed(parent.id())));
-  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, CheckpointToFork(coordinator, parent, arguments.from_step));
-  const bool folder_chosen = std::ranges::any_of(arguments.job.sets, [](const std::string& set) {
-    return set.starts_with("name=") || set.starts_with("output_dir=");
-  });
+  ASSIGN_OR_RETURN(v1::JobSpec inherited, coordinator.Call(&Stub::GetJobSpec, JobNamed(parent.id())));
+  ASSIGN_OR_RETURN(const v1::Checkpoint checkpoint, CheckpointToFork(arguments, coordinator, parent));
+  std::string leaving_out;
+  if (const std::optional<StepRange>& steps = arguments.skip_steps) {
+    if (SetsKey(arguments, "data") || SetsKey(arguments, "data.skip")) {
+      return absl::InvalidArgumentError("--skip-steps adds to data.skip; give either it or a --set of that key");
+    }
+    const v1::SampleRange samples = SamplesOfSteps(inherited, steps->first, steps->last);
+    *inherited.mutable_data()->add_skip() = samples;
+    leaving_out = absl::StrCat(" without samples ", samples.first(), " to ", samples.last(), ",");
+  }
+  const bool folder_chosen = SetsKey(arguments, "name") || SetsKey(arguments, "output_dir");
   // Earlier forks of this step may have taken the first names.
   absl::StatusOr<v1::Job> job = absl::AlreadyExistsError("");
   for (int attempt = 1; absl::IsAlreadyExists(job.status()) && attempt <= (folder_chosen ? 1 : kMostForksOfAStep);
        ++attempt) {
-    const auto spec = ForkJob(parent_spec, checkpoint.path(), checkpoint.step(), attempt, arguments.job.sets);
+    const auto spec = ForkJob(inherited, checkpoint.path(), checkpoint.step(), attempt, arguments.job.sets);
+    if (spec.ok()) RETURN_IF_ERROR(CheckSkipLiesAhead(*spec));
     job = spec.ok() ? SubmitToCluster(coordinator, *spec) : spec.status();
   }
   RETURN_IF_ERROR(job.status());
-  Note(absl::StrCat(job->name(), " goes on from step ", checkpoint.step(), " of ", parent.name(), ", in ",
-                    job->output_dir()));
-  if (!IsAtRest(parent)) {
-    Note(absl::StrCat("The fork needs that checkpoint until it has one of its own, and ", parent.name(),
-                      " may remove it as it goes on. `muster pause` prevents that."),
-         Colour::kYellow);
-  }
+  Note(absl::StrCat(job->name(), " goes on from step ", checkpoint.step(), " of ", parent.name(), ",", leaving_out,
+                    " in ", job->output_dir()));
   json ? PrintJson(*job) : Print(job->id());
   return absl::OkStatus();
 }
@@ -182,10 +202,12 @@ std::vector<Command> StartCommands() {
           {"fork",
            "Starts a new job from a checkpoint of another, and prints its id",
            {"muster fork shakespeare --from-step 1200 --set optimizer.lr=3e-4",
-            "muster fork shakespeare --from-step 1200 --set 'data.skip=[{first: 19200, last: 20799}]'"},
+            "muster fork shakespeare --skip-steps 1230-1250"},
            {JobArgument(&arguments->parent),
-            IntegerFlag("--from-step", "The step of the checkpoint. Default: the newest", 0,
-                        std::numeric_limits<int64_t>::max(), &arguments->from_step),
+            StepFlag("--from-step", "Of the checkpoint. Default: the newest, before any step to skip", 0,
+                     &arguments->from_step),
+            StepRangeFlag("--skip-steps", "Leaves out the samples that these steps of the job trained on",
+                          &arguments->skip_steps),
             ListFlag("--set", "KEY=VALUE", "Changes a key of the new job. May be repeated", &arguments->job.sets)}},
           WithArguments(arguments, Fork)),
   };

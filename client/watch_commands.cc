@@ -166,12 +166,12 @@ std::vector<Command> WatchCommands() {
                  {"muster watch shakespeare", "muster watch shakespeare --json"},
                  {job}},
                 WithArguments(arguments, WatchJob)),
-      Connected(
-          {"profile",
-           "Traces a job's next steps on all ranks, and prints the path of the trace",
-           {"muster profile shakespeare --steps 5"},
-           {job, IntegerFlag("--steps", "Default: 3", 1, 1000, &arguments->steps), TimeoutFlag(&arguments->timeout)}},
-          WithArguments(arguments, ProfileJob)),
+      Connected({"profile",
+                 "Traces a job's next steps on all ranks, and prints the path of the trace",
+                 {"muster profile shakespeare --steps 5"},
+                 {job, IntegerFlag("--steps", "How many steps to trace. Default: 3", 1, 1000, &arguments->steps),
+                  TimeoutFlag(&arguments->timeout)}},
+                WithArguments(arguments, ProfileJob)),
       Connected({"dashboard", "Prints a link that signs in to the dashboard as a viewer", {"muster dashboard"}},
                 ShowDashboardLink),
   };

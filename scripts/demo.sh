@@ -24,15 +24,6 @@ die() {
 # The first value of a key in a job's status.
 field() { muster status "$1" --json | sed -n "s/^ *\"$2\": \"\{0,1\}\([^\",]*\).*/\1/p" | sed -n 1p; }
 
-# await WHAT COMMAND...
-await() {
-  local deadline=$((SECONDS + 300))
-  until "${@:2}"; do
-    ((SECONDS < deadline)) || die "gave up waiting for $1"
-    sleep 0.2
-  done
-}
-
 if (($# > 0)); then
   [[ -f $1 ]] || die "$1 is not a file; name a UTF-8 text, or nothing to train on Muster's own docs and sources"
   cp -- "$1" "$work/text.txt"
@@ -51,7 +42,10 @@ END
 say "Starting a coordinator and three workers with two slots each"
 muster-coordinator --state-dir "$work/coordinator" --listen 127.0.0.1:0 --http 127.0.0.1:0 >"$work/coordinator.log" 2>&1 &
 started+=($!)
-await "the coordinator" test -s "$work/coordinator/address"
+until [[ -s $work/coordinator/address ]]; do
+  kill -0 "${started[0]}" 2>/dev/null || die "the coordinator did not start: $(<"$work/coordinator.log")"
+  sleep 0.1
+done
 MUSTER_ADDR=$(<"$work/coordinator/address")
 export MUSTER_ADDR
 declare -A worker_pids
@@ -62,9 +56,7 @@ for name in ash birch cedar; do
 done
 # So that the shell does not announce their deaths.
 disown -a
-# shellcheck disable=SC2329  # Called by await.
-all_joined() { [[ $(muster nodes 2>/dev/null | grep -c READY) == 3 ]]; }
-await "the workers" all_joined
+muster nodes --wait 3 --timeout 300
 echo "Dashboard: $(muster dashboard)"
 
 say "First run, undisturbed: $(wc -c <"$work/text.txt") bytes of text, at data 2 x pipeline 2"
@@ -73,10 +65,8 @@ muster wait "$calm" >/dev/null
 
 say "Second run, the same job: a worker will be killed halfway"
 stormy=$(muster submit "$work/job.yaml" --set name=disturbed)
-# shellcheck disable=SC2329  # Called by await.
-halfway() { (($(field "$stormy" step) >= steps / 2)); }
 (
-  await "step $((steps / 2))" halfway
+  muster wait "$stormy" --step $((steps / 2)) &>/dev/null
   victim=$(field "$stormy" node)
   printf '\n==> kill -9 on the worker %s, which holds rank 0\n' "$victim"
   kill -KILL "${worker_pids[$victim]}"
@@ -95,4 +85,4 @@ done
 echo "The weights are the same, bit for bit."
 
 say "A sample from this tiny model"
-muster generate "$work/runs/disturbed" --prompt "The " --max-tokens 60 --temperature 0.6
+muster generate disturbed --prompt "The " --max-tokens 60 --temperature 0.6

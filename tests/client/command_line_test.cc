@@ -37,12 +37,13 @@ class CommandLineTest : public ::testing::Test {
 TEST_F(CommandLineTest, EveryCommandHasHelpWithAnExample) {
   EXPECT_EQ(Muster("--version").out, absl::StrCat("muster ", Version(), "\n"));
   for (const std::string command :
-       {"run",         "check",  "submit",   "status", "wait",     "logs",         "metrics",        "events",
-        "checkpoints", "cancel", "pause",    "resume", "resize",   "jobs",         "nodes",          "drain",
-        "backup",      "verify", "export",   "eval",   "generate", "data prepare", "data show",      "fork",
-        "delete",      "cordon", "uncordon", "watch",  "profile",  "dashboard",    "completion bash"}) {
+       {"run",         "check",  "submit", "status",  "wait",      "logs",           "metrics",   "events",
+        "checkpoints", "cancel", "pause",  "resume",  "resize",    "jobs",           "nodes",     "drain",
+        "backup",      "verify", "export", "eval",    "generate",  "data prepare",   "data show", "fork",
+        "delete",      "cordon", "watch",  "profile", "dashboard", "completion bash"}) {
     const MusterResult help = Muster(command + " --help");
     EXPECT_EQ(help.status, 0);
+    EXPECT_EQ(Muster("help " + command).out, help.out);
     EXPECT_THAT(help.out, HasSubstr("--json"));
     EXPECT_THAT(help.out, HasSubstr("Examples:\n  muster " + command));
   }
@@ -52,7 +53,11 @@ TEST_F(CommandLineTest, BadUsageEndsWithStatusTwo) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"", "a command is missing"},
       {"data", "see `muster data --help`"},
-      {"stauts", "stauts"},
+      {"", "Start a job:"},
+      {"stauts tiny", "there is no command stauts (did you mean status?)"},
+      {"data shw", "there is no command shw (did you mean show?)"},
+      {"data show @job.yaml --stpe=3", "there is no flag --stpe (did you mean --step?)"},
+      {"check @job.yaml train.steps=3", "train.steps=3 needs --set before it"},
       {"check", "JOB_FILE is required"},
       {"check @job.yaml --colour", "--colour"},
       {"check @absent.yaml", "absent.yaml"},
@@ -69,6 +74,13 @@ TEST_F(CommandLineTest, BadUsageEndsWithStatusTwo) {
       {"export @runs --to s3://bucket/hf", "give a local folder"},
       {"run @job.yaml --set resources.labels.gpu=large", "`run` has only its own"},
       {"fork 1 --from-step last", "'last' is not a whole number"},
+      {"fork 1 --skip-steps 9-3", "'9-3' is not a step, or a range"},
+      {"fork 1 --skip-steps 3 --skip-steps 9", "takes one range"},
+      {"nodes --timeout 3", "needs --wait"},
+      {"plan @job.yaml", "give --slots and --memory"},
+      {"generate gpt2 --prompt a", "there is no folder gpt2 here"},
+      {"data show tiny --step 1", "there is no file tiny here"},
+      {"data show absent.yaml --step 1", "cannot open absent.yaml"},
       {"profile 1 --steps 0", "from 1 to 1000"},
       {"completion csh", "csh"},
       {"generate @runs", "either --prompt"},

@@ -63,7 +63,17 @@ class ShakyCoordinator : public v1::ClientService::Service {
     return Away();
   }
 
+  grpc::Status ListNodes(grpc::ServerContext* /*context*/, const v1::ListNodesRequest* /*request*/,
+                         v1::ListNodesResponse* list) override {
+    const int call = ++node_calls_;
+    if (call == 1) return {grpc::StatusCode::UNAVAILABLE, "the coordinator cannot store its state"};
+    if (call == 2) return {grpc::StatusCode::RESOURCE_EXHAUSTED, "the token 'a' makes too many calls"};
+    list->add_nodes()->set_state(v1::NODE_STATE_READY);
+    return grpc::Status::OK;
+  }
+
   std::mutex mutex_;
+  std::atomic<int> node_calls_ = 0;
   std::vector<std::string> request_ids_;
   std::atomic<int> get_calls_ = 0;
 };
@@ -95,7 +105,13 @@ TEST_F(OutageTest, WaitRidesItOut) {
   const MusterResult result = RunMuster(folder_, {"wait", "7", "--json"});
   EXPECT_EQ(result.status, 0);
   EXPECT_THAT(result.out, HasSubstr(R"("state": "COMPLETED")"));
-  EXPECT_THAT(result.err, HasSubstr("does not answer; trying again"));
+  EXPECT_THAT(result.err, HasSubstr("Trying again: no coordinator answers at"));
+}
+
+TEST_F(OutageTest, AFullDiskAndTheRateLimitAreNamedAndRiddenOut) {
+  const MusterResult result = RunMuster(folder_, {"nodes", "--wait", "1"});
+  EXPECT_EQ(result.status, 0) << result.err;
+  EXPECT_THAT(result.err, HasSubstr("Trying again: the coordinator cannot store its state."));
 }
 
 TEST_F(OutageTest, WaitShowsWhyAJobFailed) {

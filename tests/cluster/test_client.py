@@ -7,6 +7,7 @@ import os
 import pty
 import re
 import select
+import shlex
 import shutil
 import signal
 import struct
@@ -66,6 +67,10 @@ def watching(job: Job, **variables: str) -> Iterator[tuple[Terminal, subprocess.
             os.close(terminal.inner)
 
 
+def sample_numbers(job: Job, step: int) -> list[int]:
+    return [sample["sample"] for sample in job.muster("data", "show", job.id, "--step", step)["samples"]]
+
+
 def test_a_fork_goes_on_past_skipped_samples(cluster: Cluster) -> None:
     cluster.start_workers("a")
     parent = cluster.submit(tiny_job(train={"steps": 12}, checkpoint={"every": 4, "keep": 3}), paced=False)
@@ -80,9 +85,7 @@ def test_a_fork_goes_on_past_skipped_samples(cluster: Cluster) -> None:
     )
 
     twin = Job(cluster.muster, parent("fork", "--from-step", start)["id"])
-    # The second step after the fork would have started with this sample.
-    skip = f"data.skip=[{{first: {(start + 1) * 6}, last: {(start + 2) * 6 - 1}}}]"
-    skipping = Job(cluster.muster, parent("fork", "--from-step", start, "--set", skip)["id"])
+    skipping = Job(cluster.muster, parent("fork", "--from-step", start, "--skip-steps", start + 2)["id"])
     assert cluster.finish(twin)["weights_digest"] == digest
     ended = cluster.finish(skipping)
     assert ended["name"] == f"job-fork-{start}-2"
@@ -90,6 +93,45 @@ def test_a_fork_goes_on_past_skipped_samples(cluster: Cluster) -> None:
     before, after = ([row["loss"] for row in job("metrics", "--after", start)] for job in (parent, skipping))
     assert after[0] == before[0]
     assert after[1] != before[1]
+    assert sample_numbers(skipping, start + 2) == sample_numbers(parent, start + 3)
+
+    for flags, words in (
+        (("--skip-steps", start), f"no checkpoint before step {start}"),
+        (("--skip-steps", start, "--from-step", start), "choose a step before"),
+        (("--skip-steps", start + 1, "--set", "data.skip[0]=null"), "give either"),
+        (("--from-step", start, "--set", "data.skip=[{first: 0, last: 5}]"), f"the samples up to {start * 6 - 1}"),
+    ):
+        assert words in cluster.muster.run("fork", parent.id, *flags, status=2).stderr
+
+
+def test_samples_are_counted_through_a_change_of_batch(cluster: Cluster) -> None:
+    cluster.start_workers("a")
+    parent = cluster.submit(tiny_job(train={"steps": 4}), paced=False)
+    cluster.finish(parent)
+    halved = Job(cluster.muster, parent("fork", "--set", "train.steps=6", "--set", "train.global_batch=3")["id"])
+    assert sample_numbers(halved, 5) == [24, 25, 26]
+    cluster.finish(halved)
+    assert sample_numbers(halved, 6) == [27, 28, 29]
+    skipping = cluster.muster.run("fork", halved.id, "--set", "train.steps=8", "--skip-steps", "7-8")
+    assert "without samples 30 to 35" in skipping.stderr
+
+
+def test_waits_end_at_a_step_and_at_a_count_of_nodes(cluster: Cluster) -> None:
+    token = cluster.folder / "late.token"
+    with cluster.muster.start("nodes", "--wait", 1, "--json", "--token-file", token) as waiting:
+        assert waiting.stderr is not None
+        assert "cannot read the token" in waiting.stderr.readline()
+        token.symlink_to(cluster.env["MUSTER_TOKEN_FILE"])
+        cluster.start_workers("a")
+        assert [node["name"] for node in json.loads(waiting.communicate(timeout=DEADLINE_SECONDS)[0])] == ["a"]
+    assert "2 ready nodes" in cluster.muster.run("nodes", "--wait", 2, "--timeout", 0.1, status=1).stderr
+
+    job = cluster.submit(tiny_job(train={"steps": 20}))
+    assert 2 <= job("wait", "--step", 2)["step"] < 20
+    cluster.faults.release()
+    assert "completed before step 21" in cluster.muster.run("wait", job.id, "--step", 21, status=1).stderr
+    assert cluster.muster("export", "job", "--to", cluster.folder / "exported")["step"] == 20
+    assert "Rank 9 has written nothing" in cluster.muster.run("logs", job.id, "--rank", 9).stderr
 
 
 def test_a_cordoned_node_takes_no_job_and_an_ended_job_is_deleted(cluster: Cluster) -> None:
@@ -102,7 +144,7 @@ def test_a_cordoned_node_takes_no_job_and_an_ended_job_is_deleted(cluster: Clust
     assert re.search(rf"{job.status()['owner']} +-7 +PENDING", cluster.muster.run("jobs").stdout)
     cluster.muster.run("delete", job.id, status=1)
 
-    assert not cluster.muster("uncordon", "a")["cordoned"]
+    assert not cluster.muster("cordon", "a", "--undo")["cordoned"]
     assert job("wait")["state"] == "COMPLETED"
     assert job("delete") == {"id": job.id}
     assert cluster.muster("jobs") == []
@@ -204,9 +246,13 @@ def test_submit_plans_for_the_cluster(cluster: Cluster) -> None:
     auto = write_job(cluster.folder, "auto", tiny_job(parallel="auto", train={"steps": 2}))
     assert "no ready node" in cluster.muster.run("submit", auto, status=1).stderr
     cluster.start_workers("a", "b")
+    planned = cluster.muster.run("plan", auto).stdout
+    assert planned.startswith("For 2 x 1 CPU slots")
+    taken = cluster.muster("check", auto, *shlex.split(planned.splitlines()[-1]))
     job = Job(cluster.muster, cluster.muster("submit", auto)["id"])
     layout = cluster.finish(job)["parallel"]
     assert not layout.get("auto")
+    assert layout == taken["parallel"]
     assert layout["data"] * layout["pipeline"] == 2
     # Too wide to be placed, so nothing tries to build it.
     huge = tiny_job(model={"layers": 400, "hidden": 65536}, parallel={"data": 3})
@@ -216,7 +262,7 @@ def test_submit_plans_for_the_cluster(cluster: Cluster) -> None:
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("muster unc", ["uncordon"]),
+        ("muster cor", ["cordon"]),
         ("muster data ", ["prepare", "show"]),
         ("muster --json data show --st", ["--step"]),
         ("muster metrics run --cs", ["--csv"]),

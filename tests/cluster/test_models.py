@@ -1,5 +1,6 @@
 """verify, eval, generate and the example recipes."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,16 @@ def test_a_layout_matches_one_process(muster: Muster, tmp_path: Path, layout: Js
     for gradient in result["gradients"]:
         assert gradient["norm"] > 0
         assert gradient["difference"] <= 1e-5 * gradient["norm"] + 1e-7 * result["steps"][0]["reference_grad_norm"]
+
+
+def test_verify_ends_with_status_one_on_a_mismatch(muster: Muster, tmp_path: Path) -> None:
+    # At this rate training is chaotic, so the layouts' different rounding grows into a real difference.
+    spec = tiny_job(parallel={"tensor": 2}, optimizer={"lr": 1, "min_lr": 1})
+    done = muster.run("verify", write_job(tmp_path, "job", spec), "--steps", 40, "--json", status=1)
+    result = json.loads(done.stdout)
+    assert not result["matches"]
+    assert result["largest_norm_difference"] > result["allowed_step_difference"]
+    assert "does not match one process" in done.stderr
 
 
 def test_every_kind_of_key_reaches_the_engine(muster: Muster, tmp_path: Path) -> None:

@@ -1,0 +1,21 @@
+// Which samples the steps of a run train on. Each function takes a resolved job, and reads the manifests of its run.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "muster/v1/job.pb.h"
+
+namespace muster {
+
+// The samples used up before `step`. A run that was continued or forked may have changed train.global_batch, so this
+// counts from its newest checkpoint.
+int64_t CursorBeforeStep(const v1::JobSpec& spec, int64_t step);
+
+// From the first sample of one step to the last of another.
+v1::SampleRange SamplesOfSteps(const v1::JobSpec& spec, int64_t first_step, int64_t last_step);
+
+// INVALID_ARGUMENT: data.skip has changed among the samples that the run has used up, which would shift all later ones.
+absl::Status CheckSkipLiesAhead(const v1::JobSpec& spec);
+
+}  // namespace muster
