@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, and a relay in front of it that can be switched off."""
+"""A real S3 server on loopback, and a relay in front of it that can be switched off or give odd replies."""
 
 import contextlib
 import http.client
@@ -127,6 +127,7 @@ class Relay:
         self._state = "up"
         self._lock = threading.Lock()
         self._links: list[socket.socket] = []
+        self._answers: list[tuple[str, bytes]] = []
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._accept, daemon=True).start()
@@ -160,6 +161,19 @@ class Relay:
                 link.close()
             self._links.clear()
 
+    def answer(self, pattern: str, status: int, body: str = "", *headers: str) -> None:
+        """The next request whose head matches gets this reply, with no length given, and does not reach the server."""
+        head = [f"HTTP/1.1 {status} Planted", "Connection: close", *headers]
+        with self._lock:
+            self._answers.append((pattern, "\r\n".join([*head, "", body]).encode()))
+
+    def _take_answer(self, head: str) -> bytes | None:
+        with self._lock:
+            for index, (pattern, _) in enumerate(self._answers):
+                if re.search(pattern, head):
+                    return self._answers.pop(index)[1]
+        return None
+
     def count(self, pattern: str) -> int:
         return sum(bool(re.search(pattern, request, re.DOTALL | re.IGNORECASE)) for request in list(self.requests))
 
@@ -184,7 +198,12 @@ class Relay:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 20):
                 if re.match(rb"[A-Z]+ /", data):
-                    self.requests.append(data.partition(b"\r\n\r\n")[0].decode("latin-1"))
+                    head = data.partition(b"\r\n\r\n")[0].decode("latin-1")
+                    self.requests.append(head)
+                    if reply := self._take_answer(head):
+                        source.sendall(reply)
+                        source.shutdown(socket.SHUT_WR)
+                        target = None
                 if target:
                     target.sendall(data)
             if target:

@@ -1,5 +1,6 @@
 // The only file that sees the AWS SDK.
 #include <aws/core/Aws.h>
+#include <aws/core/auth/AWSCredentialsProviderChain.h>
 #include <aws/core/client/DefaultRetryStrategy.h>
 #include <aws/core/config/ConfigAndCredentialsCacheManager.h>
 #include <aws/core/utils/HashingUtils.h>
@@ -15,13 +16,18 @@
 #include <aws/s3/model/PutObjectRequest.h>
 #include <aws/s3/model/UploadPartRequest.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "proto/remote.h"
@@ -32,12 +38,15 @@ namespace muster::storage {
 namespace {
 
 namespace s3 = Aws::S3::Model;
+using Aws::S3::S3Client;
 
 // An outage shows in status only once a call has failed, so a call gives up early and its caller tries again.
 constexpr int kRetriesOfARequest = 3;
 constexpr int kRetryScaleMilliseconds = 100;
 constexpr int kConnectMilliseconds = 5'000;
 constexpr int kStallMilliseconds = 20'000;
+// Joining an upload's parts may take minutes, and the blanks that a server sends meanwhile are too few to count.
+constexpr int kJoiningStallMilliseconds = 300'000;
 constexpr int kMostConnections = 64;
 
 // The first of the variables that is set, or else the key of the profile.
@@ -51,6 +60,8 @@ std::string AwsSetting(std::initializer_list<const char*> variables, const char*
 absl::StatusOr<Aws::S3::S3ClientConfiguration> ConfigureS3() {
   // It would otherwise ask the instance metadata service for a region, which takes seconds where there is none.
   Aws::S3::S3ClientConfiguration config(Aws::Client::ClientConfigurationInitValues{.shouldDisableIMDS = true});
+  // That also turned off the keys of an instance's role.
+  config.credentialProviderConfig.imdsConfig.disableImds = false;
   config.endpointOverride = AwsSetting({"AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"}, "endpoint_url");
   config.caFile = AwsSetting({"AWS_CA_BUNDLE"}, "ca_bundle");
   const std::string style = AwsSetting({"MUSTER_S3_ADDRESSING"}, "addressing_style");
@@ -71,12 +82,18 @@ absl::StatusOr<Aws::S3::S3ClientConfiguration> ConfigureS3() {
   return config;
 }
 
+bool HaveKeysExpired(const Aws::S3::S3Error& error) {
+  return error.GetExceptionName() == "ExpiredToken" || error.GetExceptionName() == "TokenRefreshRequired";
+}
+
 absl::StatusCode CodeOfS3Error(const Aws::S3::S3Error& error, bool has_body) {
   const int http = static_cast<int>(error.GetResponseCode());
+  if (http == 401 || http == 403 || HaveKeysExpired(error)) return absl::StatusCode::kPermissionDenied;
   if (http == 404 && (error.GetExceptionName() == "NoSuchKey" || !has_body)) return absl::StatusCode::kNotFound;
   if (error.GetExceptionName() == "NoSuchUpload" || http == 412) return absl::StatusCode::kAborted;
-  if (error.ShouldRetry() || http < 300 || http >= 500) return absl::StatusCode::kUnavailable;
-  return http == 401 || http == 403 ? absl::StatusCode::kPermissionDenied : absl::StatusCode::kFailedPrecondition;
+  // The SDK goes by the error's name, and other servers have their own names for "too slow" and "too many".
+  const bool may_pass = error.ShouldRetry() || http < 300 || http == 408 || http == 429 || http >= 500;
+  return may_pass ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition;
 }
 
 std::pair<std::string, std::string> BucketAndKey(std::string_view url) {
@@ -116,11 +133,15 @@ class S3Store : public ObjectStore {
  public:
   S3Store() {
     Aws::InitAPI(options_);
-    const absl::StatusOr<Aws::S3::S3ClientConfiguration> config = ConfigureS3();
+    absl::StatusOr<Aws::S3::S3ClientConfiguration> config = ConfigureS3();
     configured_ = config.status();
     if (!config.ok()) return;
     endpoint_ = config->endpointOverride.empty() ? "Amazon S3" : config->endpointOverride;
-    client_.emplace(*config);
+    region_ = config->region;
+    const auto keys = std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>(config->credentialProviderConfig);
+    client_.emplace(keys, nullptr, *config);
+    config->requestTimeoutMs = kJoiningStallMilliseconds;
+    joining_client_.emplace(keys, nullptr, *config);
   }
 
   std::string endpoint() const override { return endpoint_; }
@@ -134,7 +155,7 @@ class S3Store : public ObjectStore {
     if (depth == Depth::kOneLevel) request.SetDelimiter("/");
     Listing listing;
     while (true) {
-      ASSIGN_OR_RETURN(const auto page, Send("list", prefix, [&] { return client_->ListObjectsV2(request); }));
+      ASSIGN_OR_RETURN(const auto page, Send("list", prefix, &S3Client::ListObjectsV2, request));
       for (const s3::Object& object : page.GetContents()) {
         listing.objects.push_back({.url = root + object.GetKey(),
                                    .bytes = object.GetSize(),
@@ -150,14 +171,20 @@ class S3Store : public ObjectStore {
           (page.GetIsTruncated() && (next.empty() || next == request.GetContinuationToken()))) {
         return absl::UnavailableError(absl::StrCat(Failure("list", prefix), "the reply is not a whole listing"));
       }
-      if (!page.GetIsTruncated()) return listing;
+      if (!page.GetIsTruncated()) break;
       request.SetContinuationToken(next);
     }
+    // What is listed may then be removed.
+    const auto stray =
+        std::ranges::find_if(listing.objects, [&](const Object& object) { return !object.url.starts_with(prefix); });
+    if (stray == listing.objects.end()) return listing;
+    return absl::FailedPreconditionError(
+        absl::StrCat(Failure("list", prefix), "the reply names ", stray->url, ", which is not below it"));
   }
 
   absl::StatusOr<Object> Describe(const std::string& url) override {
     const auto request = RequestAbout<s3::HeadObjectRequest>(url);
-    ASSIGN_OR_RETURN(const auto head, Send("find", url, [&] { return client_->HeadObject(request); }, false));
+    ASSIGN_OR_RETURN(const auto head, Send("find", url, &S3Client::HeadObject, request));
     return Object{.url = url,
                   .bytes = head.GetContentLength(),
                   .modified = head.GetLastModified().SecondsWithMSPrecision(),
@@ -168,9 +195,10 @@ class S3Store : public ObjectStore {
     auto request = RequestAbout<s3::GetObjectRequest>(object.url);
     request.SetRange(absl::StrCat("bytes=", start, "-", start + bytes - 1));
     if (!object.etag.empty()) request.SetIfMatch(object.etag);
-    ASSIGN_OR_RETURN(const auto reply, Send("read", object.url, [&] { return client_->GetObject(request); }));
+    ASSIGN_OR_RETURN(const auto reply, Send("read", object.url, &S3Client::GetObject, request));
     std::string data(bytes, '\0');
-    if (reply.GetContentLength() == bytes && reply.GetBody().read(data.data(), bytes)) return data;
+    // Not by Content-Length, which a reply in chunks lacks.
+    if (reply.GetBody().read(data.data(), bytes) && reply.GetBody().peek() == EOF) return data;
     return absl::UnavailableError(
         absl::StrCat(Failure("read", object.url), "the reply does not have the ", bytes, " bytes that were asked for"));
   }
@@ -180,20 +208,20 @@ class S3Store : public ObjectStore {
     auto request = RequestAbout<s3::PutObjectRequest>(url);
     request.SetContentType("application/octet-stream");
     body.AddTo(request);
-    return Send("write", url, [&] { return client_->PutObject(request); }).status();
+    return Send("write", url, &S3Client::PutObject, request).status();
   }
 
   absl::Status Delete(const std::string& url) override {
     const auto request = RequestAbout<s3::DeleteObjectRequest>(url);
-    const absl::Status status = Send("remove", url, [&] { return client_->DeleteObject(request); }).status();
+    const absl::Status status = Send("remove", url, &S3Client::DeleteObject, request).status();
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
   absl::StatusOr<std::string> BeginUpload(const std::string& url) override {
     auto request = RequestAbout<s3::CreateMultipartUploadRequest>(url);
     request.SetContentType("application/octet-stream");
-    ASSIGN_OR_RETURN(const auto reply, Send("write", url, [&] { return client_->CreateMultipartUpload(request); }));
-    return reply.GetUploadId();
+    ASSIGN_OR_RETURN(const auto reply, Send("write", url, &S3Client::CreateMultipartUpload, request));
+    return Confirmed(url, reply.GetUploadId());
   }
 
   absl::StatusOr<std::string> PutPart(const std::string& url, const std::string& upload, int number,
@@ -203,8 +231,8 @@ class S3Store : public ObjectStore {
     request.SetUploadId(upload);
     request.SetPartNumber(number);
     body.AddTo(request);
-    ASSIGN_OR_RETURN(const auto reply, Send("write", url, [&] { return client_->UploadPart(request); }));
-    return reply.GetETag();
+    ASSIGN_OR_RETURN(const auto reply, Send("write", url, &S3Client::UploadPart, request));
+    return Confirmed(url, reply.GetETag());
   }
 
   absl::Status FinishUpload(const std::string& url, const std::string& upload,
@@ -216,14 +244,15 @@ class S3Store : public ObjectStore {
     auto request = RequestAbout<s3::CompleteMultipartUploadRequest>(url);
     request.SetUploadId(upload);
     request.SetMultipartUpload(std::move(parts));
-    return Send("write", url, [&] { return client_->CompleteMultipartUpload(request); }).status();
+    ASSIGN_OR_RETURN(const auto reply, Send("write", url, &S3Client::CompleteMultipartUpload, request));
+    // The status 200 is sent before the outcome is known, and the SDK takes an empty body after it for success.
+    return Confirmed(url, reply.GetETag() + reply.GetKey()).status();
   }
 
   absl::Status AbortUpload(const std::string& url, const std::string& upload) override {
     auto request = RequestAbout<s3::AbortMultipartUploadRequest>(url);
     request.SetUploadId(upload);
-    const absl::Status status =
-        Send("abort the upload of", url, [&] { return client_->AbortMultipartUpload(request); }).status();
+    const absl::Status status = Send("abort the upload of", url, &S3Client::AbortMultipartUpload, request).status();
     return absl::IsAborted(status) || absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
@@ -232,25 +261,51 @@ class S3Store : public ObjectStore {
     return absl::StrCat("cannot ", action, " ", url, " at ", endpoint_, ": ");
   }
 
-  template <typename Call>
-  auto Send(std::string_view action, const std::string& url, const Call& call, bool has_body = true) const
-      -> absl::StatusOr<std::remove_reference_t<decltype(call().GetResultWithOwnership())>> {
-    RETURN_IF_ERROR(configured_);
-    auto outcome = call();
-    if (outcome.IsSuccess()) return outcome.GetResultWithOwnership();
-    const Aws::S3::S3Error& error = outcome.GetError();
-    const absl::StatusCode code = CodeOfS3Error(error, has_body);
+  absl::StatusOr<std::string> Confirmed(const std::string& url, const std::string& receipt) const {
+    if (!receipt.empty()) return receipt;
+    return absl::UnavailableError(absl::StrCat(Failure("write", url), "the reply does not confirm it"));
+  }
+
+  std::string Explain(const Aws::S3::S3Error& error, absl::StatusCode code) const {
+    // The SDK wraps the message of an error whose name it does not know.
+    std::string message =
+        absl::StrReplaceAll(error.GetMessage(), {{"Unable to parse ExceptionName: ", ""}, {" Message: ", ": "}});
     const int http = static_cast<int>(error.GetResponseCode());
-    std::string message = absl::StrCat(Failure(action, url), error.GetMessage());
     if (http > 0) absl::StrAppend(&message, " (HTTP ", http, ")");
-    if (code == absl::StatusCode::kPermissionDenied) message += "; check this machine's AWS keys and region";
-    return absl::Status(code, message);
+    if (code == absl::StatusCode::kPermissionDenied) return message + "; check this machine's AWS keys and region";
+    const auto& headers = error.GetResponseHeaders();
+    const auto home = headers.find("x-amz-bucket-region");
+    const bool elsewhere = (http == 301 || http == 400) && home != headers.end() && home->second != region_;
+    return elsewhere ? absl::StrCat(message, "; set AWS_REGION to ", home->second) : message;
+  }
+
+  template <typename Reply, typename Request>
+  absl::StatusOr<Reply> Send(std::string_view action, const std::string& url,
+                             Aws::Utils::Outcome<Reply, Aws::S3::S3Error> (S3Client::*call)(const Request&) const,
+                             const Request& request) {
+    constexpr bool kJoins = std::is_same_v<Request, s3::CompleteMultipartUploadRequest>;
+    constexpr bool kHasBody = !std::is_same_v<Request, s3::HeadObjectRequest>;
+    RETURN_IF_ERROR(configured_);
+    auto outcome = std::invoke(call, kJoins ? *joining_client_ : *client_, request);
+    if (outcome.IsSuccess()) {
+      was_accepted_ = true;
+      return outcome.GetResultWithOwnership();
+    }
+    const Aws::S3::S3Error& error = outcome.GetError();
+    const absl::StatusCode code = CodeOfS3Error(error, kHasBody);
+    // Keys that ran out while in use are probably about to be renewed.
+    const bool renewal_is_due = was_accepted_ && HaveKeysExpired(error);
+    return absl::Status(renewal_is_due ? absl::StatusCode::kUnavailable : code,
+                        Failure(action, url) + Explain(error, code));
   }
 
   const Aws::SDKOptions options_;
   absl::Status configured_;
   std::string endpoint_;
-  std::optional<Aws::S3::S3Client> client_;
+  std::string region_;
+  std::optional<S3Client> client_;
+  std::optional<S3Client> joining_client_;
+  std::atomic<bool> was_accepted_ = false;
 };
 
 }  // namespace
