@@ -15,7 +15,8 @@
 #include "absl/strings/strip.h"
 #include "proto/channel.h"
 #include "proto/files.h"
-#include "proto/safetensors.h"
+#include "proto/outside_files.h"
+#include "proto/process.h"
 #include "proto/status.h"
 
 namespace muster {
@@ -31,9 +32,7 @@ absl::StatusOr<std::string> RunFetch(std::string_view url, RemoteInput input, bo
   std::vector<std::string> words = {SiblingProgram("muster-worker").string(), "fetch", "--as", kind};
   if (for_check) words.emplace_back("--for-check");
   ASSIGN_OR_RETURN(words.emplace_back(), NormalRemote(url));
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
+  const std::vector<char*> arguments = AsCStrings(words);
 
   const Fd output(memfd_create("output", MFD_CLOEXEC));
   const Fd errors(memfd_create("errors", MFD_CLOEXEC));
@@ -51,7 +50,7 @@ absl::StatusOr<std::string> RunFetch(std::string_view url, RemoteInput input, bo
 
   if (ending == 0) return ReadCapturedLine(output);
   ASSIGN_OR_RETURN(std::string message, ReadCapturedLine(errors));
-  if (message.empty()) message = absl::StrCat("muster-worker ended while it fetched ", url);
+  if (message.empty()) message = absl::StrCat("muster-worker ", DescribeExit(ending), " while it fetched ", url);
   const bool bad_input = WIFEXITED(ending) && WEXITSTATUS(ending) == 2;
   return bad_input ? absl::InvalidArgumentError(message) : absl::UnavailableError(message);
 }

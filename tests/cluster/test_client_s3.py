@@ -31,6 +31,14 @@ def test_check_keeps_urls_and_names_them_in_faults(s3: S3Server, muster: Muster,
         assert url in fault
 
 
+def test_a_local_checkpoint_exports_with_its_remote_tokenizer(s3: S3Server, muster: Muster, tmp_path: Path) -> None:
+    tokenizer = test_s3.write_tokenizer(tmp_path / "tokenizer")
+    spec = tiny_job(train={"steps": 1}, data={"tokenizer": s3.put_folder("tokenizer", tokenizer)})
+    trained = muster("run", write_job(tmp_path, "job", spec))
+    muster("export", trained["output_dir"], "--to", tmp_path / "exported")
+    assert (tmp_path / "exported/tokenizer.json").read_bytes() == (tokenizer / "tokenizer.json").read_bytes()
+
+
 def test_run_and_the_tools_give_what_they_give_locally(s3: S3Server, muster: Muster, tmp_path: Path) -> None:
     text, output_dir = s3.url("text/train.txt"), s3.url("run")
     local = write_job(tmp_path, "local", tiny_job(train={"steps": 3}))

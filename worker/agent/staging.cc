@@ -1,12 +1,12 @@
 #include "worker/agent/staging.h"
 
 #include <map>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "proto/locks.h"
 #include "proto/remote.h"
 #include "proto/status.h"
 #include "spdlog/spdlog.h"
@@ -16,6 +16,9 @@
 namespace muster::agent {
 
 namespace {
+
+constexpr Seconds kRoomPatience{60};
+constexpr Seconds kRoomTickPeriod{0.1};
 
 struct StagedInput {
   std::string_view key;
@@ -39,6 +42,20 @@ std::vector<StagedInput> RemoteInputsOf(v1::JobSpec& spec) {
 
 }  // namespace
 
+absl::Status WaitingForRoom(std::atomic<int64_t>& ticks, const std::stop_token& stop,
+                            const std::function<absl::Status()>& work) {
+  absl::Status status = work();
+  if (absl::IsResourceExhausted(status)) spdlog::warn("waiting for room: {}", status.message());
+  const Clock::time_point end = After(kRoomPatience);
+  for (Backoff backoff(Seconds(0.2), Seconds(5)); absl::IsResourceExhausted(status) && Clock::now() < end;) {
+    for (const Clock::time_point next = After(backoff.Next()); Clock::now() < next; ++ticks) {
+      if (!SleepFor(kRoomTickPeriod, stop)) return status;
+    }
+    status = work();
+  }
+  return status;
+}
+
 struct Staging::State {
   absl::Status Run(v1::JobSpec spec, const std::filesystem::path& cache_dir, const std::stop_token& stop) {
     storage::ObjectStore& store = storage::S3();
@@ -61,22 +78,24 @@ struct Staging::State {
   storage::MirrorProgress progress;
   // Only the staging thread uses it until there is an outcome.
   std::map<std::pair<RemoteInput, std::string>, std::string> local_paths;
-  std::mutex mutex;
-  std::optional<absl::Status> outcome;
+  absl::Mutex mutex;
+  std::optional<absl::Status> outcome ABSL_GUARDED_BY(mutex);
 };
 
 Staging::Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesystem::path& cache_dir,
                  std::function<void()> on_done)
     : state_(std::make_shared<State>()) {
   if (v1::JobSpec copy = spec; RemoteInputsOf(copy).empty()) {
+    const absl::MutexLock lock(state_->mutex);
     state_->outcome = absl::OkStatus();
     return;
   }
   task_.emplace(tasks.Start([state = state_, spec, cache_dir, done = std::move(on_done)](const std::stop_token& stop) {
     const Unmetered not_part_of_any_transfer;
-    const absl::Status status = state->Run(spec, cache_dir, stop);
+    const absl::Status status =
+        WaitingForRoom(state->progress.ticks, stop, [&] { return state->Run(spec, cache_dir, stop); });
     {
-      const std::lock_guard lock(state->mutex);
+      const absl::MutexLock lock(state->mutex);
       state->outcome = status;
     }
     if (!stop.stop_requested()) done();
@@ -84,7 +103,7 @@ Staging::Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesyste
 }
 
 std::optional<absl::Status> Staging::outcome() const {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   return state_->outcome;
 }
 

@@ -1,11 +1,13 @@
 // Brings a job's s3:// inputs into the node's cache, in the background.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stop_token>
 
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
@@ -15,6 +17,11 @@ namespace muster::agent {
 
 // How long a transfer for a job waits out an outage.
 inline constexpr Seconds kStoragePatience{600};
+
+// Repeats `work`, which fills the cache, for as long as the disk is full. It gives up after a minute, since only a
+// failure shows in the job's status.
+absl::Status WaitingForRoom(std::atomic<int64_t>& ticks, const std::stop_token& stop,
+                            const std::function<absl::Status()>& work);
 
 // Keep one for as long as the job has ranks on the node, across generations, so that a recovery needs no storage.
 // No call waits, and its end cancels the work.

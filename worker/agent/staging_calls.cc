@@ -28,11 +28,17 @@ struct StorageWork {
 void StageUntilStopped(StorageWork& work, const std::filesystem::path& cache_dir,
                        const v1::StageCheckpointRequest& request, const std::stop_token& stop) {
   storage::ObjectStore& store = storage::S3();
-  const auto lease = storage::MirrorLease::Take(cache_dir, store.endpoint(), request.path());
-  if (!lease.ok()) return work.outcome.set_value(lease.status());
-  storage::Mirror mirror(store, (*lease)->folder(), work.progress, {.patience = kStoragePatience, .stop = stop});
-  work.outcome.set_value(
-      storage::MirrorCheckpoint(mirror, request.path(), {request.files().begin(), request.files().end()}));
+  std::unique_ptr<storage::MirrorLease> lease;
+  std::string folder;
+  const absl::Status status = WaitingForRoom(work.progress.ticks, stop, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(lease, storage::MirrorLease::Take(cache_dir, store.endpoint(), request.path()));
+    storage::Mirror mirror(store, lease->folder(), work.progress, {.patience = kStoragePatience, .stop = stop});
+    ASSIGN_OR_RETURN(
+        folder, storage::MirrorCheckpoint(mirror, request.path(), {request.files().begin(), request.files().end()}));
+    return absl::OkStatus();
+  });
+  if (!status.ok()) return work.outcome.set_value(status);
+  work.outcome.set_value(folder);
   while (SleepFor(std::chrono::hours(1), stop)) continue;
 }
 

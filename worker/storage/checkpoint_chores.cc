@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -192,9 +193,10 @@ ChoreOutcome RemoveCheckpoint(FileSystem& files, const fs::path& output_dir, con
 
 ChoreOutcome Sweep(FileSystem& files, const fs::path& output_dir, const v1::Sweep& sweep) {
   ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListCheckpointFolders(files, output_dir));
+  const std::set<v1::SavePoint> keep(sweep.keep().begin(), sweep.keep().end());
   v1::ChoreResult result = ChoreDone();
   for (const v1::SavePoint& point : points) {
-    if (point >= sweep.before() || std::ranges::count(sweep.keep(), point) > 0) continue;
+    if (point >= sweep.before() || keep.contains(point)) continue;
     ASSIGN_OR_RETURN(const bool marked, Exists(files, CheckpointPath(output_dir, point) / kMarkerFile));
     if (marked) continue;
     ASSIGN_OR_RETURN(const v1::ChoreResult removal, RemoveCheckpoint(files, output_dir, point));

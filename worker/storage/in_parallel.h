@@ -4,27 +4,29 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "proto/locks.h"
 
 namespace muster::storage {
 
 // Calls `work` with 0 to `count` - 1. After the first error, which it returns, it begins no more.
 inline absl::Status InParallel(int64_t count, int threads, const std::function<absl::Status(int64_t)>& work) {
-  std::mutex mutex;
-  int64_t next = 0;
-  absl::Status outcome;
+  struct {
+    absl::Mutex mutex;
+    int64_t next ABSL_GUARDED_BY(mutex) = 0;
+    absl::Status outcome ABSL_GUARDED_BY(mutex);
+  } shared;
   const auto run = [&] {
-    std::unique_lock lock(mutex);
-    while (outcome.ok() && next < count) {
-      const int64_t index = next++;
+    UniqueLock lock(shared.mutex);
+    while (shared.outcome.ok() && shared.next < count) {
+      const int64_t index = shared.next++;
       lock.unlock();
       const absl::Status status = work(index);
       lock.lock();
-      outcome.Update(status);
+      shared.outcome.Update(status);
     }
   };
   {
@@ -32,7 +34,8 @@ inline absl::Status InParallel(int64_t count, int threads, const std::function<a
     for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) others.emplace_back(run);
     run();
   }
-  return outcome;
+  const absl::MutexLock lock(shared.mutex);
+  return shared.outcome;
 }
 
 }  // namespace muster::storage

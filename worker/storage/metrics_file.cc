@@ -55,6 +55,16 @@ absl::Status RetireEventFile(FileSystem& files, const std::filesystem::path& fil
   return info.bytes == 0 ? absl::OkStatus() : PublishBytes(files, file, "");
 }
 
+// Those of writers that died, each as large as the file or an upload that is still open.
+absl::Status RemoveDraftsOf(FileSystem& files, const std::filesystem::path& file) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, files.List(file.parent_path()));
+  for (const std::string& name : names) {
+    const std::filesystem::path draft = file.parent_path() / name;
+    if (name.ends_with(kDraftSuffix) && FileOfDraft(draft) == file.native()) RETURN_IF_ERROR(files.Remove(draft));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 MetricsFile::MetricsFile(FileSystem& files, const std::filesystem::path& output_dir, int64_t keep_through_step)
@@ -106,7 +116,7 @@ absl::Status MetricsFile::Replace(const RowSource& source) {
   first_time_ = next.time;
   RETURN_IF_ERROR(Rewrite(source));
   for (const std::string& name : replaced) RETURN_IF_ERROR(RetireEventFile(files_, events_folder_ / name));
-  return absl::OkStatus();
+  return RemoveDraftsOf(files_, path_);
 }
 
 absl::Status MetricsFile::Rewrite(const RowSource& source) {

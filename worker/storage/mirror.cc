@@ -15,6 +15,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "proto/checkpoint_folder.h"
+#include "proto/limits.h"
 #include "proto/remote.h"
 #include "proto/status.h"
 #include "spdlog/spdlog.h"
@@ -29,7 +30,6 @@ namespace {
 constexpr int kObjectsInFlight = 4;
 constexpr int kRangesInFlight = 4;
 constexpr int64_t kStartBytes = 64 << 10;
-constexpr int64_t kLongestFetchedHeader = 100'000'000;
 constexpr std::chrono::milliseconds kMirrorPollPeriod{20};
 constexpr std::chrono::duration<double> kFirstRetryDelay{0.05};
 constexpr std::chrono::duration<double> kLongestRetryDelay{5};
@@ -42,6 +42,19 @@ absl::Status WriteAtOffset(const fs::path& file, int64_t offset, std::string_vie
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(file, O_WRONLY));
   if (lseek(fd.get(), offset, SEEK_SET) < 0) return FileError("cannot write", file);
   return WriteAll(fd, bytes, file);
+}
+
+// So that a disk which is too small says so before anything is fetched, and not once it has been filled.
+absl::Status ReserveRoom(const Fd& fd, const Object& object, const fs::path& mirror) {
+  if (TEMP_FAILURE_RETRY(fallocate(fd.get(), 0, 0, object.bytes)) == 0) return absl::OkStatus();
+  const int error = errno;
+  // Not every file system can reserve.
+  if (error != ENOSPC && error != EDQUOT) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(absl::ErrnoToStatus(error, absl::StrCat("cannot keep the ", object.bytes, " bytes of ", object.url,
+                                                           " in ", mirror.parent_path().string()))
+                       .message(),
+                   "; make room, or move the cache with --cache-dir or MUSTER_CACHE_DIR"));
 }
 
 // Whether the file was not removed, or replaced, between its opening and its locking.
@@ -132,7 +145,7 @@ absl::StatusOr<std::string> Mirror::ReadStart(const Object& object) {
   if (!object.url.ends_with(".safetensors") || start.size() < sizeof(length)) return start;
   std::memcpy(&length, start.data(), sizeof(length));
   // The reader says what is wrong with such a file.
-  if (length > kLongestFetchedHeader) return start;
+  if (length > kLongestSafetensorsHeader) return start;
   // No tensor's bytes come along, since a check that compares two tensors must see both or neither.
   const auto header = static_cast<int64_t>(sizeof(length) + length);
   ASSIGN_OR_RETURN(const std::string rest, ReadRange(object, std::ssize(start), header - std::ssize(start)));
@@ -141,6 +154,7 @@ absl::StatusOr<std::string> Mirror::ReadStart(const Object& object) {
 
 absl::Status Mirror::Download(const Object& object, bool whole, const fs::path& file) {
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(file, O_WRONLY | O_CREAT | O_TRUNC));
+  if (whole) RETURN_IF_ERROR(ReserveRoom(fd, object, folder_));
   if (ftruncate(fd.get(), object.bytes) != 0) return FileError("cannot write", file);
   const int64_t range = options_.range_bytes;
   RETURN_IF_ERROR(InParallel(whole ? (object.bytes + range - 1) / range : 1, kRangesInFlight, [&](int64_t index) {

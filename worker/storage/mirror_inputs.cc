@@ -159,7 +159,8 @@ class InputMirror {
       if (tokenizer.ok()) {
         manifest->mutable_spec()->mutable_data()->set_tokenizer(*tokenizer);
         text = FormatManifest(*manifest);
-      } else if (absl::IsUnavailable(tokenizer.status()) || absl::IsCancelled(tokenizer.status())) {
+      } else if (absl::IsUnavailable(tokenizer.status()) || absl::IsCancelled(tokenizer.status()) ||
+                 absl::IsResourceExhausted(tokenizer.status())) {
         return tokenizer.status();
       }
     }
@@ -190,10 +191,10 @@ absl::StatusOr<std::string> MirrorCheckpoint(Mirror& mirror, std::string_view ur
   const auto is_whole = [&](const Object& object) { return whole.contains(LastPartOf(object.url)); };
   std::erase_if(listing.objects,
                 [&](const Object& object) { return !is_whole(object) && !object.url.ends_with(".safetensors"); });
+  std::set<std::string> absent = whole;
+  for (const Object& object : listing.objects) absent.erase(LastPartOf(object.url));
   // Otherwise a reader would take the zeros after its header for the shard.
-  RETURN_IF_ERROR(mirror.Prune(normal, [&](const std::string& copy) {
-    return whole.contains(LastPartOf(copy)) && !ListsFile(listing, LastPartOf(copy));
-  }));
+  RETURN_IF_ERROR(mirror.Prune(normal, [&](const std::string& copy) { return absent.contains(LastPartOf(copy)); }));
   RETURN_IF_ERROR(mirror.Fetch(listing.objects, is_whole));
   return mirror.PathOf(normal);
 }

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "proto/checkpoint_folder.h"
 #include "proto/fault_point.h"
+#include "proto/outside_files.h"
 #include "proto/safetensors.h"
 #include "proto/status.h"
 
@@ -107,7 +108,8 @@ absl::StatusOr<v1::Manifest> ReadShardDescription(FileSystem& files, const fs::p
   const fs::path file = checkpoint / ShardName(rank, kDescriptionSuffix);
   ASSIGN_OR_RETURN(const std::string bytes, files.Read(file));
   v1::Manifest description;
-  if (!description.ParseFromString(bytes) || description.shards_size() != 1) {
+  if (!description.ParseFromString(bytes) || description.shards_size() != 1 ||
+      !IsPlainFileName(description.shards(0).file())) {
     return absl::DataLossError(absl::StrCat(file.string(), " is damaged"));
   }
   return description;

@@ -72,6 +72,17 @@ TEST_F(CheckpointChoresTest, AShardIsSafetensorsWithChecksumsInTheManifest) {
   EXPECT_EQ(shard.slices(1).checksum(), Checksum(data.substr(24)));
 }
 
+TEST_F(CheckpointChoresTest, ADescriptionCannotNameAFileOutsideItsFolder) {
+  const v1::SavePoint point = MakeSavePoint(1, 10);
+  const fs::path folder = CheckpointPath(out_, point);
+  for (const int rank : {0, 1}) Must(Write(point, rank));
+  v1::Manifest description = Must(ReadShardDescription(files_, folder, 1));
+  fs::rename(folder / description.shards(0).file(), folder / "../elsewhere");
+  description.mutable_shards(0)->set_file("../elsewhere");
+  Must(ReplaceFile(folder / "rank-00001.description", description.SerializeAsString()));
+  EXPECT_THAT(Must(Seal(point)).error(), HasSubstr("rank-00001.description is damaged"));
+}
+
 TEST_F(CheckpointChoresTest, OnlyASurveyMakesTheOutputDir) {
   const v1::SavePoint point = MakeSavePoint(1, 10);
   fs::remove(out_);
@@ -251,6 +262,15 @@ TEST_F(MetricsFileTest, ARewriteThatFailsLeavesTheOldFile) {
   EXPECT_THAT(Losses(), ElementsAre(50));
   EXPECT_THAT(Must(LocalFileSystem().List(dir_.path())), ElementsAre("metrics.jsonl", "tensorboard"));
   EXPECT_TRUE(fs::is_empty(dir_ / "tensorboard"));
+}
+
+TEST_F(MetricsFileTest, TheDraftOfAWriterThatDiedIsRemoved) {
+  const fs::path draft = dir_.Write(NewDraftOf(dir_ / "metrics.jsonl"), "{");
+  const fs::path another = dir_.Write(NewDraftOf(dir_ / "notes.txt"), "");
+  MetricsFile file(LocalFileSystem(), dir_.path(), 0);
+  Must(Update(file));
+  EXPECT_FALSE(fs::exists(draft));
+  EXPECT_TRUE(fs::exists(another));
 }
 
 TEST_F(MetricsFileTest, AFileThatWasRemovedComesBack) {
