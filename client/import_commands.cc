@@ -29,8 +29,6 @@
 namespace muster::client {
 namespace {
 
-constexpr std::string_view kImportTrainers = "hunyuan, pangu, pangu-pipeline, pengcheng or ascend-launcher";
-
 struct ImportArguments {
   std::string to;
   std::string deepspeed;
@@ -50,18 +48,6 @@ struct ImportResult {
 
   void Add(const std::vector<Answer>& more) { answers.insert(answers.end(), more.begin(), more.end()); }
 };
-
-absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(const std::string& trainer, const std::vector<Setting>& flags,
-                                                      std::string* deepspeed_config, ImportedJob* job) {
-  if (trainer.empty() && flags.empty()) return std::vector<Answer>();
-  if (trainer == "hunyuan") return ApplyHunyuanFlags(flags, deepspeed_config, job);
-  if (trainer == "pangu") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPangu, job);
-  if (trainer == "pangu-pipeline") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPanguPipeline, job);
-  if (trainer == "pengcheng") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPengCheng, job);
-  if (trainer == "ascend-launcher") return ApplyAscendLauncherFlags(flags, job);
-  return absl::InvalidArgumentError(
-      absl::StrCat("--trainer must say whose flags these are, since the defaults differ: ", kImportTrainers));
-}
 
 // Of two keys that exclude each other, the one that --set gives drops the other.
 void MakeRoomForSets(const v1::JobSpec& typed, v1::JobSpec* spec) {

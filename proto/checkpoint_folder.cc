@@ -19,7 +19,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "proto/json.h"
-#include "proto/safetensors.h"
+#include "proto/limits.h"
+#include "proto/outside_files.h"
 #include "proto/save_point.h"
 #include "proto/status.h"
 
@@ -29,6 +30,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kCheckpointsFolder = "checkpoints";
+// About ten million slices.
+constexpr size_t kMostManifestBytes = size_t{2} << 30;
 // Retention holds its exclusive lock only while it removes the folder.
 constexpr absl::Duration kLongestWaitForHold = absl::Seconds(10);
 
@@ -76,8 +79,10 @@ absl::Status CheckShardEntry(const v1::Shard& shard) {
   if (!IsPlainFileName(shard.file())) {
     return absl::DataLossError(absl::StrCat("the shard \"", file, "\" is not a file of this folder"));
   }
-  if (!RangeFits(0, shard.header_bytes(), shard.bytes())) {
-    return absl::DataLossError(absl::StrCat("the header of ", file, " lies outside it"));
+  if (!RangeFits(0, shard.header_bytes(),
+                 std::min(shard.bytes(), kLongestSafetensorsHeader + int64_t{sizeof(uint64_t)}))) {
+    return absl::DataLossError(
+        absl::StrCat("the header of ", file, " lies outside it, or is too long for safetensors"));
   }
   for (const v1::Slice& slice : shard.slices()) {
     if (!LiesInsideTensor(slice) || !RangeFits(slice.byte_offset(), slice.flat_size() * int64_t{sizeof(float)},
@@ -174,7 +179,8 @@ absl::StatusOr<v1::Manifest> ParseManifest(std::string_view text) {
 
 absl::StatusOr<v1::Manifest> ReadManifest(const fs::path& checkpoint) {
   const fs::path file = checkpoint / kManifestFile;
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  RETURN_IF_ERROR(RefuseSpecialFile(file));
+  ASSIGN_OR_RETURN(const std::string text, ReadFileUpTo(file, kMostManifestBytes));
   absl::StatusOr<v1::Manifest> manifest = ParseManifest(text);
   if (!manifest.ok()) return WithContext(manifest.status(), file.string());
   return manifest;
@@ -199,7 +205,7 @@ absl::Status CheckShardFile(const fs::path& checkpoint, const v1::Shard& shard) 
 
 absl::StatusOr<Fd> HoldCheckpoint(const fs::path& checkpoint) {
   const fs::path file = checkpoint / kManifestFile;
-  ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_RDONLY));
+  ASSIGN_OR_RETURN(Fd fd, OpenFile(file, O_RDONLY | O_NONBLOCK));
   const absl::Time deadline = absl::Now() + kLongestWaitForHold;
   while (flock(fd.get(), LOCK_SH | LOCK_NB) != 0) {
     // Some cluster filesystems are mounted without locks. Their checkpoints must still load.

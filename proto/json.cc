@@ -12,6 +12,7 @@
 #include "absl/strings/strip.h"
 #include "muster/v1/options.pb.h"
 #include "proto/field_value.h"
+#include "proto/json_file.h"
 #include "proto/status.h"
 
 namespace muster {
@@ -42,7 +43,9 @@ Json MessageToJson(const Message& message) {
     Json& value = object[std::string(field->name())];
     if (field->is_map()) {
       value = Json::object();
-      for (const auto& [name, text] : GetMap(message, *field)) value[name] = text;
+      // An ordered object searches all its keys for each one that is set by name.
+      auto& entries = value.get_ref<Json::object_t&>();
+      for (const auto& [name, text] : GetMap(message, *field)) entries.emplace_back(name, text);
       continue;
     }
     if (!field->is_repeated()) {
@@ -56,14 +59,14 @@ Json MessageToJson(const Message& message) {
 }
 
 template <typename Narrow, typename Wide>
-std::optional<FieldValue> IntegerFromJson(const Json& json) {
+std::optional<FieldValue> IntegerFromJson(const nlohmann::json& json) {
   if (!json.is_number_integer()) return std::nullopt;
   const bool fits = json.is_number_unsigned() ? std::in_range<Narrow>(json.get<uint64_t>())
                                               : std::in_range<Narrow>(json.get<int64_t>());
   return fits ? std::optional<FieldValue>(json.get<Wide>()) : std::nullopt;
 }
 
-std::optional<FieldValue> ValueFromJson(const Json& json, const FieldDescriptor& field) {
+std::optional<FieldValue> ValueFromJson(const nlohmann::json& json, const FieldDescriptor& field) {
   switch (field.cpp_type()) {
     case FieldDescriptor::CPPTYPE_ENUM:
       if (json.is_string()) {
@@ -93,9 +96,9 @@ std::optional<FieldValue> ValueFromJson(const Json& json, const FieldDescriptor&
   }
 }
 
-absl::Status MessageFromJson(const Json& json, Message* message);
+absl::Status MessageFromJson(const nlohmann::json& json, Message* message);
 
-absl::Status ElementFromJson(const Json& json, const FieldDescriptor& field, Message* message) {
+absl::Status ElementFromJson(const nlohmann::json& json, const FieldDescriptor& field, Message* message) {
   if (field.message_type() != nullptr) return MessageFromJson(json, PutSection(message, field));
   const std::optional<FieldValue> value = ValueFromJson(json, field);
   if (!value) {
@@ -106,18 +109,18 @@ absl::Status ElementFromJson(const Json& json, const FieldDescriptor& field, Mes
   return absl::OkStatus();
 }
 
-absl::Status MapFromJson(const Json& json, const FieldDescriptor& field, Message* message) {
+absl::Status MapFromJson(const nlohmann::json& json, const FieldDescriptor& field, Message* message) {
   if (!json.is_object()) return absl::InvalidArgumentError(absl::StrCat("expected an object, not ", json.type_name()));
-  for (const auto& [name, text] : json.get_ref<const Json::object_t&>()) {
+  for (const auto& [name, text] : json.get_ref<const nlohmann::json::object_t&>()) {
     if (!text.is_string()) return absl::InvalidArgumentError(absl::StrCat(name, ": expected a string"));
     PutMapEntry(message, field, name, text.get<std::string>());
   }
   return absl::OkStatus();
 }
 
-absl::Status MessageFromJson(const Json& json, Message* message) {
+absl::Status MessageFromJson(const nlohmann::json& json, Message* message) {
   if (!json.is_object()) return absl::InvalidArgumentError(absl::StrCat("expected an object, not ", json.type_name()));
-  for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
+  for (const auto& [key, value] : json.get_ref<const nlohmann::json::object_t&>()) {
     const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(key);
     if (field == nullptr) return absl::InvalidArgumentError(absl::StrCat("unknown key '", key, "'"));
     if (field->is_map()) {
@@ -129,7 +132,8 @@ absl::Status MessageFromJson(const Json& json, Message* message) {
       continue;
     }
     if (!value.is_array()) return absl::InvalidArgumentError(absl::StrCat(key, ": expected a list"));
-    for (const Json& element : value) RETURN_IF_ERROR(WithContext(ElementFromJson(element, *field, message), key));
+    for (const nlohmann::json& element : value)
+      RETURN_IF_ERROR(WithContext(ElementFromJson(element, *field, message), key));
   }
   return absl::OkStatus();
 }
@@ -146,20 +150,8 @@ std::string JsonString(std::string_view text) {
 }
 
 absl::Status FromJson(std::string_view json, Message* message) {
-  // Copying a deeply nested value would overflow the stack.
-  constexpr int kMaxDepth = 64;
-  bool too_deep = false;
-  const auto limit_depth = [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    too_deep |= depth > kMaxDepth;
-    return !too_deep;
-  };
-  Json parsed;
-  try {
-    parsed = Json::parse(json, limit_depth);
-  } catch (const Json::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat("not valid JSON: ", error.what()));
-  }
-  if (too_deep) return absl::InvalidArgumentError("the JSON is nested too deeply");
+  // The caller bounds the text, and a manifest may rightly have any number of values.
+  ASSIGN_OR_RETURN(const nlohmann::json parsed, ParseJson(json, /*most_values=*/json.size()));
   message->Clear();
   return MessageFromJson(parsed, message);
 }

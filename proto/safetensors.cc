@@ -14,6 +14,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/files.h"
+#include "proto/json_file.h"
+#include "proto/limits.h"
+#include "proto/outside_files.h"
 #include "proto/status.h"
 
 namespace muster {
@@ -24,8 +27,6 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 using LengthField = std::array<char, sizeof(uint64_t)>;
 
 constexpr size_t kDataAlignment = 64;
-// The format's own limit.
-constexpr uint64_t kLongestHeader = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 
 // Empty unless the entry has this key, with a list of sizes.
@@ -91,20 +92,21 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::p
   LengthField field{};
   RETURN_IF_ERROR(ReadAt(fd, 0, field, file));
   const auto length = std::bit_cast<uint64_t>(field);
-  if (std::string_view(field.data(), field.size()) == "version ") {
-    return absl::DataLossError(
-        absl::StrCat(file.string(), " is a Git LFS pointer; fetch the file with `git lfs pull`"));
+  if (const absl::Status real = RefuseLfsPointer({field.data(), field.size()}, file); !real.ok()) {
+    return absl::DataLossError(real.message());
   }
   absl::Status no_header = absl::DataLossError(
       absl::StrCat(file.string(), " is damaged or is not a safetensors file: it has no valid header"));
-  if (length > kLongestHeader || length + sizeof(field) > static_cast<uint64_t>(info.st_size)) return no_header;
+  if (length > kLongestSafetensorsHeader || length + sizeof(field) > static_cast<uint64_t>(info.st_size))
+    return no_header;
   std::string text(length, '\0');
   RETURN_IF_ERROR(ReadAt(fd, sizeof(field), text, file));
-  const auto entries = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!entries.is_object()) return no_header;
+  const absl::StatusOr<nlohmann::json> entries = ParseJson(text);
+  if (!entries.ok()) return absl::DataLossError(absl::StrCat(no_header.message(), ": ", entries.status().message()));
+  if (!entries->is_object()) return no_header;
 
   SafetensorsHeader header{.bytes = static_cast<int64_t>(sizeof(field) + length)};
-  for (const auto& [name, entry] : entries.items()) {
+  for (const auto& [name, entry] : entries->items()) {
     if (name == kMetadataKey) continue;
     absl::StatusOr<StoredTensor> tensor = ParseTensorEntry(name, entry, info.st_size - header.bytes);
     if (!tensor.ok()) return WithContext(tensor.status(), file.string());
@@ -128,11 +130,6 @@ int BytesPerElement(std::string_view type) {
   if (type == "F32" || type == "I32" || type == "U32") return 4;
   if (type == "BF16" || type == "F16" || type == "I16" || type == "U16") return 2;
   return type == "BOOL" || type == "I8" || type == "U8" || absl::StartsWith(type, "F8_") ? 1 : 0;
-}
-
-bool IsPlainFileName(std::string_view name) {
-  return !name.empty() && name != "." && name != ".." &&
-         std::ranges::none_of(name, [](unsigned char byte) { return byte == '/' || byte < ' '; });
 }
 
 }  // namespace muster

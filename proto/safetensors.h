@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/outside_files.h"
 
 namespace muster {
 
@@ -35,8 +36,5 @@ absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const std::filesystem::p
 
 // 0 for a type that is unknown, or narrower than a byte.
 int BytesPerElement(std::string_view type);
-
-// Whether a name taken from an index or a manifest stays in the folder that it is joined to.
-bool IsPlainFileName(std::string_view name);
 
 }  // namespace muster

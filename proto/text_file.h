@@ -10,9 +10,8 @@
 
 namespace muster {
 
-// UTF-8 without a byte order mark, from UTF-8, or from UTF-16 or UTF-32 in either byte order. Wide text without a mark
-// is known by the zero bytes of its first two characters. Line endings stay as they are. INVALID_ARGUMENT names the
-// line of the first bad character, and not the file.
+// All of a file through a TextDecoder, as valid UTF-8. INVALID_ARGUMENT names the line of the first bad character, and
+// not the file.
 absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
 // Whether a file that starts with `head` (8 bytes are enough) is UTF-16 or UTF-32.
@@ -21,7 +20,13 @@ bool IsWideText(std::string_view head);
 // The length of the longest prefix that is valid UTF-8.
 size_t ValidUtf8Length(std::string_view text);
 
-// A small file that a person wrote, decoded, with every line ending as "\n". It may be a pipe.
+// A small file that a person wrote, decoded. It may be a pipe.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& file, size_t max_bytes);
+
+// The start of a user's text for a message, in quotes. It names a character that passes for ASCII, if there is one.
+std::string Quoted(std::string_view text);
+
+// What to call the first such character, as in "a no-break space". Empty if there is none.
+std::string_view LookalikeIn(std::string_view text);
 
 }  // namespace muster

@@ -11,7 +11,6 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/import/sources.h"
-#include "proto/json.h"
 #include "proto/launch/hosts.h"
 #include "proto/launch/ini.h"
 #include "proto/status.h"
@@ -61,8 +60,8 @@ absl::Status ReadOneCommand(const std::vector<CommandWord>& words, TrainerComman
       command->flags.push_back(std::move(flag));
     } else if (const std::optional<Setting> variable = flags_began ? std::nullopt : AsAssignment(words[i])) {
       command->variables.push_back(*variable);
-    } else if (flags_began && !text.ends_with(".py")) {
-      return absl::InvalidArgumentError(absl::StrCat(place, place.empty() ? "" : ": ", JsonString(text.substr(0, 80)),
+    } else if ((flags_began || !LookalikeIn(text.substr(0, 3)).empty()) && !text.ends_with(".py")) {
+      return absl::InvalidArgumentError(absl::StrCat(place, place.empty() ? "" : ": ", Quoted(text),
                                                      " belongs to no flag; write --NAME VALUE, and quote a value "
                                                      "that has spaces"));
     } else if (text != "export") {
@@ -81,6 +80,7 @@ class FlagScriptReader {
 
   absl::Status Read() {
     std::vector<CommandWord> words;
+    size_t word_count = 0;
     while (!rest_.empty()) {
       if (rest_[0] == '\n' || rest_[0] == ';') {
         Take();
@@ -95,6 +95,10 @@ class FlagScriptReader {
         rest_.remove_prefix(RestOfLine().size());
       } else {
         ASSIGN_OR_RETURN(CommandWord word, ReadWord());
+        if (++word_count > kMostImportedSettings) {
+          return absl::InvalidArgumentError(
+              absl::StrCat(Place(), ": the file has more than ", kMostImportedSettings, " words"));
+        }
         if (words.empty() && std::ranges::count(kShellKeywords, word.text) > 0) return NeedsShell(word.text);
         if (const std::optional<Setting> variable = AsAssignment(word)) variables_[variable->name] = variable->value;
         words.push_back(std::move(word));
@@ -115,14 +119,14 @@ class FlagScriptReader {
   }
 
   absl::Status NeedsShell(std::string_view what) const {
-    return absl::InvalidArgumentError(absl::StrCat(Place(), ": ", JsonString(what.substr(0, 40)),
+    return absl::InvalidArgumentError(absl::StrCat(Place(), ": ", Quoted(what),
                                                    " needs a shell, and none is run; keep only the flags and the "
                                                    "NAME=VALUE lines, with their values written out"));
   }
 
   // After the dollar sign.
   absl::StatusOr<std::string> ReadVariable() {
-    const std::string shown = absl::StrCat("$", RestOfLine());
+    const std::string shown = absl::StrCat("$", rest_.substr(0, std::min(rest_.substr(0, 40).find('\n'), size_t{40})));
     const bool braced = absl::ConsumePrefix(&rest_, "{");
     const auto found = variables_.find(std::string(rest_.substr(0, VariableNameLength(rest_))));
     if (found == variables_.end()) return NeedsShell(shown);
@@ -175,13 +179,25 @@ absl::Status ReadFlagWords(const std::vector<std::string>& words, TrainerCommand
 absl::Status ReadFlagFile(const std::filesystem::path& file, TrainerCommand* command) {
   const absl::StatusOr<std::string> text = ReadTextFile(file, kMaxFlagFileBytes);
   if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
-  if (absl::StrContains("\n" + *text, "\n[config]")) {
+  if (HasIniConfigSection(*text)) {
     ASSIGN_OR_RETURN(const std::vector<std::string> arguments, ParseIniArguments(*text, file.string()));
     return ReadFlagWords(arguments, command);
   }
   RETURN_IF_ERROR(FlagScriptReader(*text, file.string(), command).Read());
   if (!command->flags.empty() || !command->variables.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(file.string(), " holds no flag; write each as --NAME VALUE"));
+}
+
+absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const std::vector<Setting>& flags,
+                                                      std::string* deepspeed_config, ImportedJob* job) {
+  if (trainer.empty() && flags.empty()) return std::vector<Answer>();
+  if (trainer == "hunyuan") return ApplyHunyuanFlags(flags, deepspeed_config, job);
+  if (trainer == "pangu") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPangu, job);
+  if (trainer == "pangu-pipeline") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPanguPipeline, job);
+  if (trainer == "pengcheng") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPengCheng, job);
+  if (trainer == "ascend-launcher") return ApplyAscendLauncherFlags(flags, job);
+  return absl::InvalidArgumentError(
+      absl::StrCat("--trainer must say whose flags these are, since the defaults differ: ", kImportTrainers));
 }
 
 const RuleTable& VariableRules() {

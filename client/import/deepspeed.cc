@@ -22,7 +22,7 @@ constexpr size_t kMaxDeepSpeedConfigBytes = 1 << 20;
 
 // A list becomes its items, parted by commas.
 std::string FlatValueOf(const DocumentNode& node) {
-  if (node.kind == DocumentNode::Kind::kScalar) return node.text;
+  if (node.kind == DocumentNode::Kind::kScalar) return std::string(absl::StripAsciiWhitespace(node.text));
   if (node.kind == DocumentNode::Kind::kNull) return "null";
   std::string text;
   for (const DocumentNode& item : node.children) absl::StrAppend(&text, text.empty() ? "" : ",", FlatValueOf(item));
@@ -37,6 +37,10 @@ absl::Status FlattenConfig(const DocumentNode& object, const std::string& sectio
     if (const auto [first, is_new] = lines.emplace(entry.name, entry.line); !is_new) {
       return absl::InvalidArgumentError(
           absl::StrCat(setting.place, ": ", setting.name, " is given twice, first on line ", first->second));
+    }
+    if (settings->size() == kMostImportedSettings) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(setting.place, ": the file has more than ", kMostImportedSettings, " keys"));
     }
     if (entry.kind == DocumentNode::Kind::kMap && !entry.children.empty()) {
       RETURN_IF_ERROR(FlattenConfig(entry, setting.name, file, settings));

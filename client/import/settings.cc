@@ -6,12 +6,9 @@
 #include <utility>
 
 #include "absl/log/check.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "proto/job/scalars.h"
 #include "proto/json.h"
@@ -33,10 +30,12 @@ bool NamesCover(std::string_view names, std::string_view name) {
 }
 
 bool MeansValue(std::string_view text, std::string_view value) {
-  double number = 0;
-  double wanted = 0;
-  if (value == "off") return text.empty() || NamesCover("0 0.0 false none no off []", absl::AsciiStrToLower(text));
-  if (absl::SimpleAtod(text, &number) && absl::SimpleAtod(value, &wanted)) return number == wanted;
+  const absl::StatusOr<double> number = ParseNumber(text);
+  if (value == "off") {
+    return text.empty() || text == "[]" || absl::EqualsIgnoreCase(text, "none") || ParseFlag(text) == false ||
+           number.value_or(1) == 0;
+  }
+  if (const absl::StatusOr<double> wanted = ParseNumber(value); number.ok() && wanted.ok()) return *number == *wanted;
   return absl::EqualsIgnoreCase(text, value);
 }
 
@@ -187,25 +186,21 @@ void Settings::Refuse(std::string_view name, std::string_view mend) const {
 }
 
 double Settings::Number(std::string_view name) const {
-  double number = 0;
-  if (absl::SimpleAtod(absl::StrReplaceAll(Text(name), {{"_", ""}}), &number) && std::isfinite(number)) return number;
+  if (const auto number = ParseNumber(Text(name)); number.ok() && std::isfinite(*number)) return *number;
   Refuse(name, "give a number, such as 200 or 1e-4");
   return 0;
 }
 
 int64_t Settings::Count(std::string_view name, int64_t least) const {
-  double number = 0;
-  if (absl::SimpleAtod(Text(name), &number) && number >= least && number <= kLargestImportedCount &&
-      number == std::trunc(number)) {
-    return static_cast<int64_t>(number);
-  }
+  const absl::StatusOr<int64_t> count = ParseWholeNumber(Text(name));
+  if (count.ok() && *count >= least && *count <= kLargestImportedCount) return *count;
   Refuse(name, absl::StrCat("give a whole number from ", least, " to ", kLargestImportedCount));
   return least;
 }
 
 bool Settings::IsOn(std::string_view name) const {
   const std::string text = Text(name);
-  if (NamesCover("1 true yes on", absl::AsciiStrToLower(text))) return true;
+  if (text == "1" || ParseFlag(text) == true) return true;
   if (!MeansValue(text, "off")) Refuse(name, "give true or false, or 1 or 0");
   return false;
 }

@@ -15,6 +15,9 @@
 
 namespace muster::client {
 
+// Of one source. The trainers know a few hundred.
+inline constexpr size_t kMostImportedSettings = 4096;
+
 enum class Verdict { kApplied, kNotNeeded, kUnsupported };
 
 // "applied", "not needed" or "unsupported".

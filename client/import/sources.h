@@ -24,6 +24,11 @@ struct TrainerCommand {
 absl::Status ReadFlagFile(const std::filesystem::path& file, TrainerCommand* command);
 absl::Status ReadFlagWords(const std::vector<std::string>& words, TrainerCommand* command);
 
+inline constexpr std::string_view kImportTrainers = "hunyuan, pangu, pangu-pipeline, pengcheng or ascend-launcher";
+// Calls the Apply below that belongs to one of those.
+absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const std::vector<Setting>& flags,
+                                                      std::string* deepspeed_config, ImportedJob* job);
+
 const RuleTable& VariableRules();
 // Call it after the flags' own Apply, whose layout it completes.
 std::vector<Answer> ApplyVariables(const std::vector<Setting>& variables, ImportedJob* job);

@@ -28,14 +28,16 @@ class FileFinder {
   // Adds what `parts` match below `base`.
   absl::Status Match(const fs::path& base, std::span<const fs::path> parts) {
     if (parts.empty()) return AddAllOf(base);
+    if (!PathIsFolder(base.empty() ? "." : base)) return absl::OkStatus();
     const fs::path& part = parts.front();
     const auto rest = parts.subspan(1);
     // A name that exists means itself, even with brackets in it.
     if (part.native().find_first_of("*?[") == std::string::npos || PathExists(base / part)) {
       return Match(base / part, rest);
     }
-    if (!PathIsFolder(base.empty() ? "." : base)) return absl::OkStatus();
     if (part == "**") {
+      // Each one more would multiply the walks of the same folders.
+      if (!rest.empty() && rest.front() == "**") return Match(base, rest);
       RETURN_IF_ERROR(Match(base, rest));
       return ForEachChild(base, [&](const fs::path& child) { return Match(child, parts); });
     }

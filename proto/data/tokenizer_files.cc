@@ -8,10 +8,16 @@
 #include <stdexcept>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "proto/files.h"
+#include "absl/strings/strip.h"
+#include "proto/json_file.h"
+#include "proto/outside_files.h"
+#include "proto/status.h"
+#include "proto/text_file.h"
 
 // Like the JSON library, the readers in this file throw; DescribeTokenizer turns that into a status.
 namespace muster {
@@ -24,6 +30,20 @@ constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kAddedTokensFile = "added_tokens.json";
 // The limit of model.vocab.
 constexpr int64_t kMostTokenIds = 1 << 24;
+// Tables are as long as the highest id, so a small file may not name a huge one.
+constexpr size_t kMostUnusedTokenIds = 1 << 18;
+constexpr size_t kMostSentencePieceBytes = 128 << 20;
+constexpr size_t kMostComponentSteps = 32;
+// Matching costs this much at each byte of a text.
+constexpr size_t kLongestAddedToken = 1024;
+// How many times longer the normalizers and pre-tokenizers may make a text. A space that becomes a word mark is 3.
+constexpr double kMostTextGrowth = 256;
+
+template <typename T>
+T ValueOrThrow(absl::StatusOr<T> result) {
+  if (!result.ok()) throw std::runtime_error(std::string(result.status().message()));
+  return *std::move(result);
+}
 
 [[noreturn]] void RefuseComponent(std::string_view what) {
   throw std::runtime_error(absl::StrCat(what,
@@ -31,24 +51,23 @@ constexpr int64_t kMostTokenIds = 1 << 24;
                                         "and SentencePiece models, or Megatron files that you tokenised yourself"));
 }
 
-// Null where the key is missing.
-const json& JsonMember(const json& object, const char* key) {
-  static const json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
-
 template <typename T>
 T JsonMemberOr(const json& object, const char* key, T fallback) {
-  const json& value = JsonMember(object, key);
+  const json& value = JsonAt(object, key);
   return value.is_null() ? std::move(fallback) : value.get<T>();
 }
 
 std::string ComponentType(const json& component) { return component.at("type").get<std::string>(); }
 
-int32_t CheckedTokenId(int64_t id) {
-  if (id < 0 || id >= kMostTokenIds) throw std::runtime_error(absl::StrCat("the token id ", id, " is out of range"));
-  return static_cast<int32_t>(id);
+int32_t CheckedTokenId(const json& id) {
+  if (id.is_number_unsigned() && id.get<uint64_t>() < kMostTokenIds) return id.get<int32_t>();
+  throw std::runtime_error(absl::StrCat("the token id ", Quoted(id.dump()),
+                                        " is out of range; ids are whole numbers below ", kMostTokenIds));
+}
+
+void CheckUnusedIds(size_t size, size_t tokens) {
+  if (size <= tokens + kMostUnusedTokenIds) return;
+  throw std::runtime_error(absl::StrCat("its ids go up to ", size - 1, ", but it has only ", tokens, " tokens"));
 }
 
 // The steps of a component, which may be null or a Sequence with its steps under `key`.
@@ -65,6 +84,9 @@ std::vector<const json*> ComponentSteps(const json& component, const char* key) 
     }
     const json& inner = step->at(key);
     for (auto it = inner.rbegin(); it != inner.rend(); ++it) pending.push_back(&*it);
+  }
+  if (steps.size() > kMostComponentSteps) {
+    throw std::runtime_error(absl::StrCat("it has more than ", kMostComponentSteps, " ", key));
   }
   return steps;
 }
@@ -159,15 +181,17 @@ void ReadBpeModel(const json& model, BpeDescription& bpe) {
   bpe.ignore_merges = JsonMemberOr(model, "ignore_merges", false);
 
   absl::flat_hash_map<std::string_view, int32_t> ids;
-  for (const auto& [piece, value] : model.at("vocab").get_ref<const json::object_t&>()) {
-    const int32_t id = CheckedTokenId(value.get<int64_t>());
+  const auto& vocab = model.at("vocab").get_ref<const json::object_t&>();
+  for (const auto& [piece, value] : vocab) {
+    const int32_t id = CheckedTokenId(value);
+    CheckUnusedIds(id + 1, vocab.size());
     if (id >= bpe.pieces.size()) bpe.pieces.resize(id + 1);
     bpe.pieces[id] = piece;
     ids[piece] = id;
   }
   const auto id_of = [&](const std::string& piece) {
     const auto found = ids.find(piece);
-    if (found == ids.end()) throw std::runtime_error(absl::StrCat("the vocabulary lacks the piece \"", piece, "\""));
+    if (found == ids.end()) throw std::runtime_error(absl::StrCat("the vocabulary lacks the piece ", Quoted(piece)));
     return found->second;
   };
   for (const json& merge : model.at("merges")) {
@@ -179,7 +203,7 @@ void ReadBpeModel(const json& model, BpeDescription& bpe) {
     }
     bpe.merges.push_back({id_of(pair.first), id_of(pair.second), id_of(pair.first + pair.second)});
   }
-  if (const json& unknown = JsonMember(model, "unk_token");
+  if (const json& unknown = JsonAt(model, "unk_token");
       unknown.is_string() && ids.contains(unknown.get<std::string>())) {
     bpe.unknown = id_of(unknown);
   }
@@ -191,21 +215,41 @@ std::optional<int32_t> ReadPromptStart(const json& post_processor) {
     if (type == "ByteLevel") continue;
     if (type == "RobertaProcessing" || type == "BertProcessing") return CheckedTokenId(step->at("cls").at(1));
     if (type != "TemplateProcessing") RefuseComponent("the post-processor " + type);
-    if (const json& first = JsonMember(step->at("single").at(0), "SpecialToken"); !first.is_null()) {
+    if (const json& first = JsonAt(step->at("single").at(0), "SpecialToken"); !first.is_null()) {
       return CheckedTokenId(step->at("special_tokens").at(first.at("id").get<std::string>()).at("ids").at(0));
     }
   }
   return std::nullopt;
 }
 
-// The first to claim a text keeps it.
-void AddToken(AddedToken token, TokenizerDescription& description) {
-  if (token.text.empty() || std::ranges::count(description.added, token.text, &AddedToken::text) > 0) return;
-  description.size = std::max(description.size, token.id + 1);
-  description.added.push_back(std::move(token));
+// Keeps the first token that claims each text, and makes the size cover them.
+void SettleAddedTokens(TokenizerDescription& description, size_t pieces) {
+  absl::flat_hash_set<std::string> texts = {""};
+  std::erase_if(description.added, [&](const AddedToken& token) { return !texts.insert(token.text).second; });
+  for (const AddedToken& token : description.added) {
+    if (token.text.size() > kLongestAddedToken) {
+      throw std::runtime_error(
+          absl::StrCat("the added token ", Quoted(token.text), " is longer than ", kLongestAddedToken, " bytes"));
+    }
+    description.size = std::max(description.size, token.id + 1);
+  }
+  CheckUnusedIds(description.size, pieces + description.added.size());
 }
 
-AddedToken ReadAddedToken(const json& token, int64_t id) {
+// Steps that each lengthen a text multiply.
+void CheckTextGrowth(const BpeDescription& bpe) {
+  double growth = 1;
+  for (const NormalizerStep& step : bpe.normalizers) {
+    growth *= step.from.empty() ? 1.0 + step.to.size() : std::max(1.0, 1.0 * step.to.size() / step.from.size());
+  }
+  for (const SplitStep& step : bpe.splits) {
+    growth *= std::max<size_t>(1, step.space.size()) * (step.prefix == SplitStep::Prefix::kAlways ? 2 : 1);
+  }
+  if (growth <= kMostTextGrowth) return;
+  throw std::runtime_error(absl::StrCat("its steps can make a text more than ", kMostTextGrowth, " times longer"));
+}
+
+AddedToken ReadAddedToken(const json& token, const json& id) {
   return {.text = token.at("content"),
           .id = CheckedTokenId(id),
           .single_word = JsonMemberOr(token, "single_word", false),
@@ -214,35 +258,31 @@ AddedToken ReadAddedToken(const json& token, int64_t id) {
           .normalized = JsonMemberOr(token, "normalized", false)};
 }
 
-std::string ReadTokenizerFile(const fs::path& path) {
-  absl::StatusOr<std::string> bytes = ReadFile(path);
-  if (!bytes.ok()) throw std::runtime_error(std::string(bytes.status().message()));
-  if (bytes->starts_with("version https://git-lfs")) {
-    throw std::runtime_error("it is a Git LFS pointer; fetch the file itself with `git lfs pull`");
-  }
-  return *std::move(bytes);
+absl::StatusOr<std::string> ReadSentencePieceFile(const fs::path& path) {
+  RETURN_IF_ERROR(RefuseSpecialFile(path));
+  ASSIGN_OR_RETURN(std::string bytes, ReadFileUpTo(path, kMostSentencePieceBytes));
+  RETURN_IF_ERROR(RefuseLfsPointer(bytes, path));
+  return bytes;
 }
 
 // Null where there is no such file.
 json ReadBeside(const fs::path& tokenizer, const char* name) {
   const fs::path path = tokenizer.parent_path() / name;
-  if (!fs::exists(path)) return nullptr;
-  json parsed = json::parse(ReadTokenizerFile(path), nullptr, /*allow_exceptions=*/false);
-  if (parsed.is_discarded()) throw std::runtime_error(absl::StrCat(name, " beside it is not valid JSON"));
-  return parsed;
+  return fs::exists(path) ? ValueOrThrow(ReadJsonObject(path)) : json();
 }
 
 void AddConfiguredTokens(const json& config, TokenizerDescription& description) {
-  for (const auto& [id, token] : JsonMember(config, "added_tokens_decoder").items()) {
-    AddToken(ReadAddedToken(token, std::stoll(id)), description);
+  for (const auto& [id, token] : JsonAt(config, "added_tokens_decoder").items()) {
+    uint64_t number = 0;
+    description.added.push_back(ReadAddedToken(token, absl::SimpleAtoi(id, &number) ? json(number) : json(id)));
   }
 }
 
 // The id of the token that a configuration names under `key`, such as "eos_token".
 std::optional<int32_t> NamedToken(const json& config, const char* key, const TokenizerDescription& description,
                                   const std::vector<std::string>& pieces) {
-  const json& named = JsonMember(config, key);
-  const json& text = named.is_object() ? JsonMember(named, "content") : named;
+  const json& named = JsonAt(config, key);
+  const json& text = named.is_object() ? JsonAt(named, "content") : named;
   if (!text.is_string()) return std::nullopt;
   const auto added = std::ranges::find(description.added, text.get<std::string>(), &AddedToken::text);
   if (added != description.added.end()) return added->id;
@@ -255,31 +295,34 @@ std::optional<int32_t> FindEndToken(const fs::path& path, const json& config, co
   if (auto id = NamedToken(config, "eos_token", description, pieces)) return id;
   if (auto id = NamedToken(ReadBeside(path, "special_tokens_map.json"), "eos_token", description, pieces)) return id;
   const json model = ReadBeside(path, "config.json");
-  const json& ids = JsonMember(model, "eos_token_id");
+  const json& ids = JsonAt(model, "eos_token_id");
   const json& id = ids.is_array() && !ids.empty() ? ids.front() : ids;
   return id.is_number_unsigned() ? std::optional(CheckedTokenId(id)) : std::nullopt;
 }
 
 TokenizerDescription DescribeBpe(const fs::path& path, const json& config) {
-  const json file = json::parse(ReadTokenizerFile(path));
+  const json file = ValueOrThrow(ReadJsonObject(path));
   if (!file.contains("model")) throw std::runtime_error("it has no \"model\", so it is not a tokenizer.json");
   TokenizerDescription description;
   auto& bpe = description.model.emplace<BpeDescription>();
   ReadBpeModel(file.at("model"), bpe);
-  for (const json* step : ComponentSteps(JsonMember(file, "normalizer"), "normalizers")) {
+  for (const json* step : ComponentSteps(JsonAt(file, "normalizer"), "normalizers")) {
     bpe.normalizers.push_back(ReadNormalizer(*step));
   }
-  for (const json* step : ComponentSteps(JsonMember(file, "pre_tokenizer"), "pretokenizers")) {
+  for (const json* step : ComponentSteps(JsonAt(file, "pre_tokenizer"), "pretokenizers")) {
     if (bpe.byte_level) RefuseComponent("the pre-tokenizer " + ComponentType(*step) + " after ByteLevel");
     bpe.splits.push_back(ReadSplit(*step));
     bpe.byte_level = ComponentType(*step) == "ByteLevel";
   }
-  for (const json* step : ComponentSteps(JsonMember(file, "decoder"), "decoders")) ReadDecoder(*step, bpe);
+  for (const json* step : ComponentSteps(JsonAt(file, "decoder"), "decoders")) ReadDecoder(*step, bpe);
   description.size = static_cast<int>(bpe.pieces.size());
-  for (const json& token : JsonMember(file, "added_tokens"))
-    AddToken(ReadAddedToken(token, token.at("id")), description);
+  for (const json& token : JsonAt(file, "added_tokens")) {
+    description.added.push_back(ReadAddedToken(token, token.at("id")));
+  }
   AddConfiguredTokens(config, description);
-  description.prompt_start = ReadPromptStart(JsonMember(file, "post_processor"));
+  SettleAddedTokens(description, bpe.pieces.size());
+  CheckTextGrowth(bpe);
+  description.prompt_start = ReadPromptStart(JsonAt(file, "post_processor"));
   description.end_token = FindEndToken(path, config, description, bpe.pieces);
   return description;
 }
@@ -287,7 +330,7 @@ TokenizerDescription DescribeBpe(const fs::path& path, const json& config) {
 TokenizerDescription DescribeSentencePiece(const fs::path& path, const json& config) {
   TokenizerDescription description;
   const auto& described = description.model.emplace<SentencePieceDescription>(
-      SentencePieceDescription{ReadTokenizerFile(path), JsonMemberOr(config, "legacy", false)});
+      SentencePieceDescription{ValueOrThrow(ReadSentencePieceFile(path)), JsonMemberOr(config, "legacy", false)});
   sentencepiece::SentencePieceProcessor processor;
   if (!processor.LoadFromSerializedProto(described.model).ok()) {
     throw std::runtime_error("it is not a SentencePiece model, and its name does not end in .json");
@@ -295,12 +338,13 @@ TokenizerDescription DescribeSentencePiece(const fs::path& path, const json& con
   description.size = processor.GetPieceSize();
   AddConfiguredTokens(config, description);
   const json added = ReadBeside(path, kAddedTokensFile);
-  for (const auto& [text, id] : added.items()) AddToken({text, CheckedTokenId(id)}, description);
+  for (const auto& [text, id] : added.items()) description.added.push_back({text, CheckedTokenId(id)});
   std::vector<std::string> pieces;
   for (int id = 0; id < processor.GetPieceSize(); ++id) {
     pieces.push_back(processor.IdToPiece(id));
-    if (processor.IsControl(id) || processor.IsUnknown(id)) AddToken({pieces.back(), id}, description);
+    if (processor.IsControl(id) || processor.IsUnknown(id)) description.added.push_back({pieces.back(), id});
   }
+  SettleAddedTokens(description, pieces.size());
   description.end_token = FindEndToken(path, config, description, pieces);
   if (!description.end_token && processor.eos_id() >= 0) description.end_token = processor.eos_id();
   if (JsonMemberOr(config, "add_bos_token", false)) {
@@ -333,7 +377,8 @@ absl::StatusOr<TokenizerDescription> DescribeTokenizer(const std::string& tokeni
     const json config = ReadBeside(tokenizer, kTokenizerConfig);
     return tokenizer.ends_with(".json") ? DescribeBpe(tokenizer, config) : DescribeSentencePiece(tokenizer, config);
   } catch (const std::exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat("cannot use the tokenizer ", tokenizer, ": ", error.what()));
+    const std::string_view cause = absl::StripPrefix(error.what(), tokenizer + ": ");
+    return absl::InvalidArgumentError(absl::StrCat("cannot use the tokenizer ", tokenizer, ": ", cause));
   }
 }
 

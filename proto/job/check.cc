@@ -17,6 +17,7 @@
 #include "proto/json.h"
 #include "proto/model/resolve_model.h"
 #include "proto/remote.h"
+#include "proto/text_file.h"
 
 namespace muster {
 namespace {
@@ -27,10 +28,18 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
 constexpr size_t kMaxJobNameBytes = 255;
+// As a message. There is room for a pin for each of the most ranks.
+constexpr size_t kMaxJobBytes = 8 << 20;
+constexpr size_t kMostListEntries = kMaxWorldSize;
 
 void CheckSectionValues(const Message& message, const std::string& section, Faults* faults) {
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     const std::string name = SubKey(section, field->name());
+    if (const auto fault = LengthFault(CountValues(message, *field))) {
+      faults->Add(name, *fault);
+      faults->Mute(name);
+      continue;
+    }
     for (int i = 0; i < CountValues(message, *field); ++i) {
       const std::string key = field->is_repeated() ? ItemKey(name, i) : name;
       if (field->message_type() != nullptr) {
@@ -243,6 +252,10 @@ class JobRules {
     } else if (layout_.has_zero_group()) {
       MustDivide("parallel.zero_group", layout_.zero_group(), "parallel.data", layout_.data());
     }
+    if (Sound({"parallel.keep_gathered", "parallel.zero"}) && layout_.keep_gathered() > 0 && layout_.zero() != 3) {
+      faults_->Add("parallel.keep_gathered",
+                   StrFormat("means nothing at parallel.zero %d; remove it, or set zero to 3", layout_.zero()));
+    }
     if (Sound({"parallel.min_data", "parallel.data"}) && !layout_.auto_() && layout_.min_data() > layout_.data()) {
       faults_->Add("parallel.min_data",
                    StrFormat("%d is more than parallel.data (%d); lower it", layout_.min_data(), layout_.data()));
@@ -350,7 +363,34 @@ v1::JobSpec LastingKeys(const v1::JobSpec& spec) {
 
 void CheckFieldValues(const v1::JobSpec& spec, Faults* faults) { CheckSectionValues(spec, "", faults); }
 
+std::optional<std::string> LengthFault(size_t entries) {
+  if (entries <= kMostListEntries) return std::nullopt;
+  return StrFormat("has %d entries, and the limit is %d; name many files by their folder or a glob", entries,
+                   kMostListEntries);
+}
+
+absl::Status RefuseJob(std::vector<std::string> lines) {
+  constexpr size_t kMostLines = 50;
+  constexpr size_t kLongestLine = 4000;
+  if (lines.size() > kMostLines) {
+    lines.resize(kMostLines);
+    lines.emplace_back("and more faults, which are left out");
+  }
+  for (std::string& line : lines) {
+    if (line.size() <= kLongestLine) continue;
+    // The key comes first and the mend last.
+    size_t resume = line.size() - kLongestLine / 2;
+    while (resume < line.size() && (line[resume] & 0xC0) == 0x80) ++resume;
+    line = StrCat(line.substr(0, ValidUtf8Length(line.substr(0, kLongestLine / 2))), "...", line.substr(resume));
+  }
+  return absl::InvalidArgumentError(absl::StrJoin(lines, "\n"));
+}
+
 void CheckJob(const v1::JobSpec& spec, Faults* faults) {
+  if (const size_t bytes = spec.ByteSizeLong(); bytes > kMaxJobBytes) {
+    return faults->Add("the job",
+                       StrFormat("takes %d bytes, and the limit is %d; shorten its lists", bytes, kMaxJobBytes));
+  }
   CheckFieldValues(spec, faults);
   if (!RunsCommand(spec)) CheckModelSizes(spec.model(), faults);
   JobRules(spec, faults).CheckAll();
@@ -362,9 +402,9 @@ absl::Status CheckJob(const v1::JobSpec& spec) {
   CheckJob(spec, &faults);
   if (spec.parallel().auto_()) faults.Add("parallel.auto", "is carried out by `muster submit`; give a layout");
   if (faults.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrJoin(faults.list(), "\n", [](std::string* out, const auto& fault) {
-    absl::StrAppend(out, fault.key, ": ", fault.message);
-  }));
+  std::vector<std::string> lines;
+  for (const Faults::Fault& fault : faults.list()) lines.push_back(StrCat(fault.key, ": ", fault.message));
+  return RefuseJob(std::move(lines));
 }
 
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next) {

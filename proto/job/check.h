@@ -1,15 +1,17 @@
 // Checks of a resolved job that touch no file, so the coordinator's core can make them too.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
 #include "proto/job/faults.h"
+#include "proto/limits.h"
 
 namespace muster {
-
-inline constexpr int64_t kMaxWorldSize = 65536;
 
 // INVALID_ARGUMENT with one line for each fault. parallel.auto is one, since the job must be ready to place.
 absl::Status CheckJob(const v1::JobSpec& spec);
@@ -18,6 +20,12 @@ void CheckJob(const v1::JobSpec& spec, Faults* faults);
 
 // The first of those checks: each value that is set against its own type and bounds, and that paths are absolute.
 void CheckFieldValues(const v1::JobSpec& spec, Faults* faults);
+
+// Why a list or a map of this length cannot be in a job, if it cannot.
+std::optional<std::string> LengthFault(size_t entries);
+
+// INVALID_ARGUMENT with the first few dozen of these lines, each cut to a readable length.
+absl::Status RefuseJob(std::vector<std::string> lines);
 
 // FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);

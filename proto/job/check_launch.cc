@@ -13,8 +13,8 @@
 #include "absl/strings/str_format.h"
 #include "proto/field_value.h"
 #include "proto/job/keys.h"
-#include "proto/json.h"
 #include "proto/remote.h"
+#include "proto/text_file.h"
 
 namespace muster {
 namespace {
@@ -36,8 +36,8 @@ void TakeFields(google::protobuf::Message* message, std::string_view section,
 void CheckVariableName(const std::string& key, std::string_view name, Faults* faults) {
   const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
   if (!name.empty() && !absl::ascii_isdigit(name[0]) && std::ranges::all_of(name, allowed)) return;
-  faults->Add(
-      key, absl::StrCat(JsonString(name), " is not a variable's name; use letters, digits and _, with no digit first"));
+  faults->Add(key,
+              absl::StrCat(Quoted(name), " is not a variable's name; use letters, digits and _, with no digit first"));
 }
 
 void CheckVariablesAndLabels(const v1::JobSpec& spec, Faults* faults) {

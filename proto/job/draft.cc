@@ -16,11 +16,12 @@
 #include "absl/strings/str_split.h"
 #include "proto/channel.h"
 #include "proto/field_value.h"
+#include "proto/job/check.h"
 #include "proto/job/keys.h"
 #include "proto/job/scalars.h"
-#include "proto/json.h"
 #include "proto/remote.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 
 namespace muster {
 namespace {
@@ -32,7 +33,8 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using NodeKind = DocumentNode::Kind;
 
-constexpr size_t kMaxReportedFaults = 50;
+// Reading stops here, a little after the report does.
+constexpr size_t kMostFaultsToFind = 64;
 
 void MarkAsCommandLine(DocumentNode* node) {
   node->line = DocumentNode::kCommandLine;
@@ -102,7 +104,7 @@ absl::Status SetBelow(DocumentNode* node, const FieldDescriptor* field, bool is_
 }
 
 std::string DescribeNode(const DocumentNode& node) {
-  if (node.kind == NodeKind::kScalar) return JsonString(node.text.substr(0, 80));
+  if (node.kind == NodeKind::kScalar) return Quoted(node.text);
   return node.kind == NodeKind::kList ? "a list" : node.kind == NodeKind::kMap ? "a section" : "nothing";
 }
 
@@ -132,6 +134,8 @@ class DraftBinder {
   }
 
  private:
+  bool HasFoundEnough() const { return draft_->faults.list().size() > kMostFaultsToFind; }
+
   void Reject(const std::string& key, std::string_view message) {
     draft_->faults.Add(key, message);
     unread_.push_back(key);
@@ -143,6 +147,8 @@ class DraftBinder {
     if (nearest) meant_.push_back(*nearest);
     if (nearest == key) {
       draft_->faults.Add(key, "in a file, each part of a dotted key is a section of its own; nest them");
+    } else if (!LookalikeIn(entry.name).empty()) {
+      draft_->faults.Add(key, StrCat("unknown key, with ", LookalikeIn(entry.name), "; type it again in ASCII"));
     } else if (nearest) {
       draft_->faults.Add(key, StrCat("unknown key; did you mean ", *nearest, "?"));
     } else if (absl::StrContains(entry.name, ':')) {
@@ -167,7 +173,7 @@ class DraftBinder {
   void BindSection(const DocumentNode& map, const std::string& section, Message* message) {
     std::map<std::string_view, int> first_lines;
     for (const DocumentNode& entry : map.children) {
-      if (draft_->faults.list().size() > kMaxReportedFaults) return;
+      if (HasFoundEnough()) return;
       const std::string key = SubKey(section, entry.name);
       draft_->lines.try_emplace(key, entry.line);
       if (entry.kind != NodeKind::kNull) given_.insert(key);
@@ -175,6 +181,8 @@ class DraftBinder {
       if (RejectRepeat(entry, key, &first_lines)) continue;
       if (field == nullptr) {
         RejectUnknown(entry, section, *message->GetDescriptor());
+      } else if (const auto fault = LengthFault(entry.children.size()); fault && field->is_repeated()) {
+        Reject(key, *fault);
       } else if (entry.kind != NodeKind::kNull && field->is_map()) {
         BindMap(entry, key, *field, message);
       } else if (entry.kind == NodeKind::kList && field->is_repeated()) {
@@ -191,7 +199,7 @@ class DraftBinder {
     }
     std::map<std::string_view, int> first_lines;
     for (const DocumentNode& entry : map.children) {
-      if (draft_->faults.list().size() > kMaxReportedFaults) return;
+      if (HasFoundEnough()) return;
       const std::string key = SubKey(section, entry.name);
       draft_->lines.try_emplace(key, entry.line);
       if (RejectRepeat(entry, key, &first_lines) || entry.kind == NodeKind::kNull) continue;
@@ -206,7 +214,7 @@ class DraftBinder {
   }
 
   void BindList(const DocumentNode& list, const std::string& key, const FieldDescriptor& field, Message* message) {
-    for (size_t i = 0; i < list.children.size(); ++i) {
+    for (size_t i = 0; i < list.children.size() && !HasFoundEnough(); ++i) {
       draft_->lines.try_emplace(ItemKey(key, i), list.children[i].line);
       BindOne(list.children[i], ItemKey(key, i), field, message);
     }
@@ -232,7 +240,7 @@ class DraftBinder {
     if (HoldsPath(field, node.text)) {
       if (node.text.empty()) return Reject(key, "is empty; give a path");
       if (absl::StrContains(node.text, "://") && !IsRemote(node.text)) {
-        return Reject(key, StrCat(JsonString(node.text),
+        return Reject(key, StrCat(Quoted(node.text),
                                   " is a URL of another kind than s3://; give one of those, or a path that every "
                                   "node can reach"));
       }
@@ -280,11 +288,7 @@ absl::Status JobDraft::Report() const {
   }
   std::vector<std::string> report;
   for (auto& [line, text] : by_line) report.push_back(std::move(text));
-  if (report.size() > kMaxReportedFaults) {
-    report.resize(kMaxReportedFaults);
-    report.emplace_back("and more faults, which are left out");
-  }
-  return absl::InvalidArgumentError(absl::StrJoin(report, "\n"));
+  return RefuseJob(std::move(report));
 }
 
 JobDraft ReadDraft(DocumentNode document, const std::vector<std::string>& sets, const fs::path& folder) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <climits>
 #include <cmath>
 #include <vector>
 
@@ -148,11 +149,14 @@ std::string EnumChoices(const google::protobuf::EnumDescriptor& type) {
 }
 
 std::optional<std::string> ValueFault(const FieldDescriptor& field, const FieldValue& value) {
-  const std::string text = FormatValue(field, value);
   if (const auto* string = std::get_if<std::string>(&value)) {
+    if (string->size() >= PATH_MAX && HoldsPath(field, *string)) {
+      return absl::StrCat(Quoted(*string), " is too long for a path; the limit is ", PATH_MAX - 1, " bytes");
+    }
     if (ValidUtf8Length(*string) == string->size() && !absl::StrContains(*string, '\0')) return std::nullopt;
-    return absl::StrCat(text, " holds a zero byte or one that is not UTF-8; remove it");
+    return absl::StrCat(Quoted(*string), " holds a zero byte or one that is not UTF-8; remove it");
   }
+  const std::string text = FormatValue(field, value);
   if (const auto* number = std::get_if<double>(&value)) return NumberFault(field, *number, text);
   if (const auto* count = std::get_if<uint64_t>(&value)) return NumberFault(field, static_cast<double>(*count), text);
   const auto* integer = std::get_if<int64_t>(&value);

@@ -15,6 +15,7 @@
 #include "proto/job/keys.h"
 #include "proto/json.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 
 namespace muster {
 namespace {
@@ -26,24 +27,14 @@ std::string FoldSpelling(std::string_view text) {
 }
 
 absl::Status BadValue(std::string_view text, std::string_view complaint) {
-  constexpr size_t kShownBytes = 80;
-  return absl::InvalidArgumentError(
-      absl::StrCat(JsonString(text.substr(0, kShownBytes)), text.size() > kShownBytes ? "... " : " ", complaint));
-}
-
-absl::StatusOr<double> ParseNumber(const FieldDescriptor& field, std::string_view text) {
-  double number = 0;
-  if (absl::SimpleAtod(absl::StrReplaceAll(text, {{"_", ""}}), &number)) return number;
-  if (field.is_repeated() && absl::StrContains(text, ','))
-    return BadValue(text, "is not a number; write a list as [1, 2]");
-  return BadValue(text, "is not a number; write one such as 200, 1_000, 0.5 or 1e-3, with no unit or comma");
+  return absl::InvalidArgumentError(absl::StrCat(Quoted(text), " ", complaint));
 }
 
 template <typename Narrow, typename Wide>
-absl::StatusOr<FieldValue> ParseInteger(const FieldDescriptor& field, std::string_view text) {
+absl::StatusOr<FieldValue> ParseInteger(std::string_view text) {
   Narrow integer = 0;
   if (absl::SimpleAtoi(absl::StrReplaceAll(text, {{"_", ""}}), &integer)) return Wide{integer};
-  ASSIGN_OR_RETURN(const double number, ParseNumber(field, text));
+  ASSIGN_OR_RETURN(const double number, ParseNumber(text));
   if (number != std::trunc(number)) return BadValue(text, "is not a whole number; round it");
   if (text.ends_with(".000") && number != 0) return BadValue(text, "could be units or thousands; drop the point");
   // A double holds every integer up to here.
@@ -60,19 +51,18 @@ absl::StatusOr<FieldValue> ParseUnchecked(const FieldDescriptor& field, std::str
   const std::string word = FoldSpelling(text);
   switch (field.cpp_type()) {
     case FieldDescriptor::CPPTYPE_INT32:
-      return ParseInteger<int32_t, int64_t>(field, text);
+      return ParseInteger<int32_t, int64_t>(text);
     case FieldDescriptor::CPPTYPE_INT64:
-      return ParseInteger<int64_t, int64_t>(field, text);
+      return ParseInteger<int64_t, int64_t>(text);
     case FieldDescriptor::CPPTYPE_UINT32:
-      return ParseInteger<uint32_t, uint64_t>(field, text);
+      return ParseInteger<uint32_t, uint64_t>(text);
     case FieldDescriptor::CPPTYPE_UINT64:
-      return ParseInteger<uint64_t, uint64_t>(field, text);
+      return ParseInteger<uint64_t, uint64_t>(text);
     case FieldDescriptor::CPPTYPE_FLOAT:
     case FieldDescriptor::CPPTYPE_DOUBLE:
-      return ParseNumber(field, text);
+      return ParseNumber(text);
     case FieldDescriptor::CPPTYPE_BOOL:
-      if (word == "true" || word == "yes" || word == "on") return true;
-      if (word == "false" || word == "no" || word == "off") return false;
+      if (const std::optional<bool> flag = ParseFlag(text)) return *flag;
       return BadValue(text, "is not a flag; use true or false");
     case FieldDescriptor::CPPTYPE_ENUM:
       if (const auto* value = FindEnumValue(*field.enum_type(), word); value != nullptr && !word.empty()) {
@@ -82,24 +72,6 @@ absl::StatusOr<FieldValue> ParseUnchecked(const FieldDescriptor& field, std::str
     default:
       return std::string(text);
   }
-}
-
-// Insertions, deletions, changes and swaps of neighbours.
-int SpellingDistance(std::string_view a, std::string_view b) {
-  std::vector cost(a.size() + 1, std::vector<int>(b.size() + 1));
-  for (size_t i = 0; i <= a.size(); ++i) {
-    for (size_t j = 0; j <= b.size(); ++j) {
-      if (i == 0 || j == 0) {
-        cost[i][j] = static_cast<int>(i + j);
-        continue;
-      }
-      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1, cost[i - 1][j - 1] + (a[i - 1] != b[j - 1])});
-      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
-        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
-      }
-    }
-  }
-  return cost[a.size()][b.size()];
 }
 
 struct KnownKey {
@@ -117,10 +89,48 @@ void ListKnownKeys(const google::protobuf::Descriptor& type, const std::string& 
 
 }  // namespace
 
+absl::StatusOr<double> ParseNumber(std::string_view text) {
+  double number = 0;
+  if (absl::SimpleAtod(absl::StrReplaceAll(text, {{"_", ""}}), &number)) return number;
+  return BadValue(text, "is not a number; write one such as 200, 1_000, 0.5 or 1e-3, with no unit or comma");
+}
+
+absl::StatusOr<int64_t> ParseWholeNumber(std::string_view text) {
+  ASSIGN_OR_RETURN(const FieldValue value, (ParseInteger<int64_t, int64_t>(text)));
+  return std::get<int64_t>(value);
+}
+
+std::optional<bool> ParseFlag(std::string_view text) {
+  const std::string word = FoldSpelling(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
 absl::StatusOr<FieldValue> ParseValue(const FieldDescriptor& field, std::string_view text) {
+  if (field.is_repeated() && field.cpp_type() != FieldDescriptor::CPPTYPE_STRING && absl::StrContains(text, ',')) {
+    return BadValue(text, "is not a number; write a list as [1, 2]");
+  }
   ASSIGN_OR_RETURN(FieldValue value, ParseUnchecked(field, text));
   if (const auto fault = ValueFault(field, value)) return absl::InvalidArgumentError(*fault);
   return value;
+}
+
+int SpellingDistance(std::string_view a, std::string_view b) {
+  std::vector cost(a.size() + 1, std::vector<int>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      if (i == 0 || j == 0) {
+        cost[i][j] = static_cast<int>(i + j);
+        continue;
+      }
+      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1, cost[i - 1][j - 1] + (a[i - 1] != b[j - 1])});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
+        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return cost[a.size()][b.size()];
 }
 
 std::optional<std::string> NearestKey(std::string_view section, std::string_view name) {

@@ -9,22 +9,20 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "proto/job/document.h"
-#include "proto/json.h"
+#include "proto/job/scalars.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 
 namespace muster {
 namespace {
 
-constexpr size_t kMaxHostListBytes = 32 << 20;
-constexpr int kMostSlotsOnAHost = 4096;
-constexpr int kMostPinnedRanks = 65536;
+constexpr size_t kMaxHostListBytes = 16 << 20;
 
 bool IsAddressOf(int family, std::string_view text) {
   in6_addr ignored{};
@@ -73,18 +71,16 @@ class HostListParser {
     return absl::InvalidArgumentError(absl::StrCat(source_, ":", line, ": ", parts...));
   }
 
-  static std::string Shown(std::string_view text) { return JsonString(text.substr(0, 80)); }
-
   absl::StatusOr<int> ParseCount(int line, std::string_view what, std::string_view text, int least, int most) const {
-    int count = 0;
-    if (absl::SimpleAtoi(text, &count) && count >= least && count <= most) return count;
-    return ErrorAt(line, what, " is ", Shown(text), "; write a whole number from ", least, " to ", most);
+    const absl::StatusOr<int64_t> count = ParseWholeNumber(text);
+    if (count.ok() && *count >= least && *count <= most) return static_cast<int>(*count);
+    return ErrorAt(line, what, " is ", Quoted(text), "; write a whole number from ", least, " to ", most);
   }
 
   absl::Status AddHost(int line, std::string_view name, std::optional<int> slots) {
     if (name.starts_with('[') && name.ends_with(']')) name = name.substr(1, name.size() - 2);
     if (!IsHostText(name)) {
-      return ErrorAt(line, Shown(name), " is not a host name or an address",
+      return ErrorAt(line, Quoted(name), " is not a host name or an address",
                      absl::StrContains(name, '@') ? "; give the user in ssh's configuration" : "");
     }
     if (const auto [first, is_new] = first_lines_.emplace(absl::AsciiStrToLower(name), line); !is_new) {
@@ -97,7 +93,7 @@ class HostListParser {
   absl::Status AddHostAndPins(int line, std::string_view name, std::optional<std::string_view> slots_text) {
     std::optional<int> slots;
     if (slots_text) {
-      ASSIGN_OR_RETURN(slots, ParseCount(line, "the count of slots", *slots_text, 1, kMostSlotsOnAHost));
+      ASSIGN_OR_RETURN(slots, ParseCount(line, "the count of slots", *slots_text, 1, kMostSlotsOnANode));
     }
     RETURN_IF_ERROR(AddHost(line, name, slots));
     if (slots.has_value() != list_.hosts.front().slots.has_value()) {
@@ -105,8 +101,8 @@ class HostListParser {
                      "; write HOST:SLOTS for every host or for none");
     }
     list_.pins.insert(list_.pins.end(), slots.value_or(1), PinOnHost(list_.hosts.back().name));
-    if (list_.pins.size() <= kMostPinnedRanks) return absl::OkStatus();
-    return ErrorAt(line, "the hosts have more than ", kMostPinnedRanks, " slots, which no job can use");
+    if (list_.pins.size() <= kMaxWorldSize) return absl::OkStatus();
+    return ErrorAt(line, "the hosts have more than ", kMaxWorldSize, " slots, which no job can use");
   }
 
   // The first word, and the rest without its leading blanks.
@@ -115,14 +111,19 @@ class HostListParser {
     return {text.substr(0, end), absl::StripLeadingAsciiWhitespace(text.substr(end))};
   }
 
+  static std::string_view WithoutComment(std::string_view line) {
+    return absl::StripAsciiWhitespace(line.substr(0, line.find('#')));
+  }
+
   absl::Status ParseLines(std::string_view text) {
-    std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
-    for (std::string_view& line : lines) {
-      line = absl::StripAsciiWhitespace(line.substr(0, line.find('#')));
-      if (absl::StartsWithIgnoreCase(CutWord(line).second, "slots")) list_.format = HostList::Format::kHostfile;
+    for (const std::string_view line : absl::StrSplit(text, '\n')) {
+      if (absl::StartsWithIgnoreCase(CutWord(WithoutComment(line)).second, "slots"))
+        list_.format = HostList::Format::kHostfile;
     }
-    for (int number = 1; number <= lines.size(); ++number) {
-      const std::string_view line = lines[number - 1];
+    int number = 0;
+    for (const std::string_view whole_line : absl::StrSplit(text, '\n')) {
+      const std::string_view line = WithoutComment(whole_line);
+      ++number;
       if (line.empty()) continue;
       RETURN_IF_ERROR(list_.format == HostList::Format::kHostfile ? ParseHostfileLine(number, line)
                                                                   : ParseAddresses(number, line));
@@ -135,7 +136,7 @@ class HostListParser {
     const size_t equals = rest.find('=');
     if (equals == std::string_view::npos ||
         !absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(rest.substr(0, equals)), "slots")) {
-      return ErrorAt(number, Shown(line), " is not a line of a hostfile; write HOST slots=COUNT");
+      return ErrorAt(number, Quoted(line), " is not a line of a hostfile; write HOST slots=COUNT");
     }
     // As in DeepSpeed, later words such as MPI's max_slots mean nothing.
     return AddHostAndPins(number, host, CutWord(absl::StripLeadingAsciiWhitespace(rest.substr(equals + 1))).first);
@@ -143,6 +144,7 @@ class HostListParser {
 
   absl::Status ParseAddresses(int number, std::string_view line) {
     for (const std::string_view entry : absl::StrSplit(line, absl::ByAnyChar(",; \t"), absl::SkipEmpty())) {
+      if (!LookalikeIn(entry).empty()) return ErrorAt(number, Quoted(entry), " is not a host; type it again in ASCII");
       const size_t colon = entry.rfind(':');
       // The last group of a bare IPv6 address is never a count.
       const bool whole = colon == std::string_view::npos || entry.ends_with(']') || IsIpv6Host(entry);
@@ -171,13 +173,13 @@ class HostListParser {
 
   absl::Status ParseServer(const DocumentNode& server, std::map<int, v1::Pin>* by_rank) {
     ASSIGN_OR_RETURN(const DocumentNode* id, Member(server, "server_id", DocumentNode::Kind::kScalar));
-    RETURN_IF_ERROR(AddHost(id->line, id->text, std::nullopt));
+    RETURN_IF_ERROR(AddHost(id->line, absl::StripAsciiWhitespace(id->text), std::nullopt));
     HostList::Host& host = list_.hosts.back();
     ASSIGN_OR_RETURN(const DocumentNode* devices, Member(server, "device", DocumentNode::Kind::kList));
     std::set<int> slots;
     for (const DocumentNode& device : devices->children) {
-      ASSIGN_OR_RETURN(const int slot, MemberCount(device, "device_id", kMostSlotsOnAHost));
-      ASSIGN_OR_RETURN(const int rank, MemberCount(device, "rank_id", kMostPinnedRanks));
+      ASSIGN_OR_RETURN(const int slot, MemberCount(device, "device_id", kMostSlotsOnANode));
+      ASSIGN_OR_RETURN(const int rank, MemberCount(device, "rank_id", kMaxWorldSize));
       if (!slots.insert(slot).second) return ErrorAt(device.line, host.name, " lists device ", slot, " twice");
       const auto [pin, is_new] = by_rank->emplace(rank, PinOnHost(host.name));
       if (!is_new) return ErrorAt(device.line, "rank ", rank, " is on ", pin->second.host(), " already");
@@ -192,14 +194,12 @@ class HostListParser {
     ASSIGN_OR_RETURN(const DocumentNode table, ParseDocument(text, source_));
     ASSIGN_OR_RETURN(const DocumentNode* servers, Member(table, "server_list", DocumentNode::Kind::kList));
     for (const DocumentNode& entry : table.children) {
-      int count = 0;
-      if (entry.name == "server_count" &&
-          !(absl::SimpleAtoi(entry.text, &count) && count == servers->children.size())) {
-        return ErrorAt(entry.line, "server_count is ", Shown(entry.text), ", but server_list has ",
+      if (entry.name == "server_count" && ParseWholeNumber(entry.text).value_or(0) != std::ssize(servers->children)) {
+        return ErrorAt(entry.line, "server_count is ", Quoted(entry.text), ", but server_list has ",
                        servers->children.size(), "; make them agree");
       }
-      if (entry.name == "status" && entry.text != "completed") {
-        return ErrorAt(entry.line, "status is ", Shown(entry.text), "; use the table once it is \"completed\"");
+      if (entry.name == "status" && !absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(entry.text), "completed")) {
+        return ErrorAt(entry.line, "status is ", Quoted(entry.text), "; use the table once it is \"completed\"");
       }
     }
     std::map<int, v1::Pin> by_rank;
@@ -234,7 +234,7 @@ absl::StatusOr<HostList> ParseHostList(std::string_view text, std::string_view s
 absl::StatusOr<std::vector<v1::Pin>> PinRanks(const HostList& list, int ranks) {
   const int places = static_cast<int>(list.pins.size());
   if (!list.hosts.front().slots) {
-    if (ranks < 1 || ranks > kMostPinnedRanks || ranks % places != 0) {
+    if (ranks < 1 || ranks > kMaxWorldSize || ranks % places != 0) {
       return absl::InvalidArgumentError(
           absl::StrFormat("its %d hosts cannot share %d ranks evenly; write HOST:SLOTS for each", places, ranks));
     }

@@ -10,7 +10,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "proto/json.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 
@@ -19,7 +18,8 @@ namespace {
 
 // The kernel takes no longer argument than this.
 constexpr size_t kMaxIniBytes = 128 << 10;
-constexpr int kMostIniReferences = 1000;
+constexpr size_t kMostIniKeys = 1000;
+constexpr int kMostIniReferences = 10'000;
 
 constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kLauncherOwnedKeys = {{
     {"device_id", "each rank finds its own in DEVICE_ID"},
@@ -39,6 +39,14 @@ absl::Status IniError(std::string_view source, int line, std::string_view messag
   return absl::InvalidArgumentError(absl::StrCat(source, ":", line, ": ", message));
 }
 
+// Whether the line would be a key or a section if it were not indented.
+bool LooksLikeIniEntry(std::string_view line) {
+  const auto in_key = [](char c) { return absl::ascii_isalnum(c) || c == '_'; };
+  const size_t key_length = std::ranges::find_if_not(line, in_key) - line.begin();
+  return line == "[config]" ||
+         (key_length > 0 && absl::StripLeadingAsciiWhitespace(line.substr(key_length)).starts_with('='));
+}
+
 absl::StatusOr<std::map<std::string, IniSection>> ParseIniSections(std::string_view text, std::string_view source) {
   std::map<std::string, IniSection> sections;
   IniSection* section = nullptr;
@@ -49,7 +57,7 @@ absl::StatusOr<std::map<std::string, IniSection>> ParseIniSections(std::string_v
     ++number;
     const std::string_view line = absl::StripAsciiWhitespace(whole_line);
     const auto refuse = [&](std::string_view mend) {
-      return IniError(source, number, absl::StrCat(JsonString(line.substr(0, 80)), " ", mend));
+      return IniError(source, number, absl::StrCat(Quoted(line), " ", mend));
     };
     if (line.empty()) ++blank_lines;
     if (line.empty() || line[0] == '#' || line[0] == ';') continue;
@@ -57,6 +65,12 @@ absl::StatusOr<std::map<std::string, IniSection>> ParseIniSections(std::string_v
     const size_t indent = line.data() - whole_line.data();
     const int blanks_before = std::exchange(blank_lines, 0);
     if (section != nullptr && !section->empty() && indent > key_indent) {
+      // A value that starts on the line below its key is meant to span lines.
+      if (const std::string& value = section->back().value;
+          LooksLikeIniEntry(line) && !value.empty() && value[0] != '\n') {
+        return refuse(absl::StrCat("is indented, so it would continue the value of line ", section->back().line,
+                                   "; indent the two alike"));
+      }
       section->back().value.append(blanks_before + 1, '\n').append(line);
       continue;
     }
@@ -76,6 +90,7 @@ absl::StatusOr<std::map<std::string, IniSection>> ParseIniSections(std::string_v
     if (const auto first = std::ranges::find(*section, key, &IniEntry::key); first != section->end()) {
       return refuse(absl::StrCat("repeats the key of line ", first->line, "; keep one"));
     }
+    if (section->size() == kMostIniKeys) return refuse(absl::StrCat("is past the limit of ", kMostIniKeys, " keys"));
     section->push_back({std::move(key), std::string(absl::StripAsciiWhitespace(line.substr(separator + 1))), number});
   }
   return sections;
@@ -90,21 +105,25 @@ absl::StatusOr<std::string> UnquoteIniValue(const std::string& value) {
   for (const char* comment : {" #", "\t#", " ;", "\t;"}) {
     if (!absl::StrContains(" " + value, comment)) continue;
     return absl::InvalidArgumentError(
-        absl::StrCat(JsonString(value.substr(0, 80)),
-                     " seems to end in a comment; move that to a line of its own, or quote the value"));
+        absl::StrCat(Quoted(value), " seems to end in a comment; move that to a line of its own, or quote the value"));
   }
   return value;
 }
 
+// What expanding may still use up, for all of a file's values together.
+struct IniBudget {
+  int references = kMostIniReferences;
+  int64_t bytes = kMaxIniBytes;
+};
+
 // Replaces %% by % and %(key)s by that key's value. Any other % stays.
-absl::StatusOr<std::string> ExpandIniValue(std::string rest, const IniSection& section) {
+absl::StatusOr<std::string> ExpandIniValue(std::string rest, const IniSection& section, IniBudget* budget) {
   std::string value;
-  int references = 0;
   for (size_t percent = rest.find('%'); percent != std::string::npos; percent = rest.find('%')) {
     value.append(rest, 0, percent);
     rest.erase(0, percent + 1);
-    const size_t end = rest.find(")s");
-    if (!rest.starts_with('(') || end == std::string::npos) {
+    const size_t end = rest.starts_with('(') ? rest.find(")s") : std::string::npos;
+    if (end == std::string::npos) {
       value += '%';
       if (rest.starts_with('%')) rest.erase(0, 1);
       continue;
@@ -113,7 +132,8 @@ absl::StatusOr<std::string> ExpandIniValue(std::string rest, const IniSection& s
     const auto named = std::ranges::find(section, key, &IniEntry::key);
     if (named == section.end()) return absl::InvalidArgumentError(absl::StrCat("%(", key, ")s names no key"));
     rest.replace(0, end + 2, named->value);
-    if (++references > kMostIniReferences || value.size() + rest.size() > kMaxIniBytes) {
+    budget->bytes -= std::ssize(named->value);
+    if (--budget->references < 0 || budget->bytes < 0) {
       return absl::InvalidArgumentError(absl::StrCat("%(", key, ")s expands without end; write the value out"));
     }
   }
@@ -121,6 +141,13 @@ absl::StatusOr<std::string> ExpandIniValue(std::string rest, const IniSection& s
 }
 
 }  // namespace
+
+bool HasIniConfigSection(std::string_view text) {
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    if (absl::StripLeadingAsciiWhitespace(line).starts_with("[config]")) return true;
+  }
+  return false;
+}
 
 absl::StatusOr<std::vector<std::string>> ReadIniArguments(const std::filesystem::path& file) {
   const absl::StatusOr<std::string> text = ReadTextFile(file, kMaxIniBytes);
@@ -142,11 +169,12 @@ absl::StatusOr<std::vector<std::string>> ParseIniArguments(std::string_view text
     entry.value = *value;
   }
   std::vector<std::string> arguments;
+  IniBudget budget;
   for (const IniEntry& entry : config) {
     for (const auto& [key, mend] : kLauncherOwnedKeys) {
       if (entry.key == key) return IniError(source, entry.line, absl::StrCat(key, " may not be set here; ", mend));
     }
-    const absl::StatusOr<std::string> value = ExpandIniValue(entry.value, config);
+    const absl::StatusOr<std::string> value = ExpandIniValue(entry.value, config, &budget);
     if (!value.ok()) return IniError(source, entry.line, value.status().message());
     arguments.push_back(absl::StrCat("--", entry.key, "=", *value));
   }

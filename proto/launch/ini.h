@@ -18,4 +18,7 @@ absl::StatusOr<std::vector<std::string>> ReadIniArguments(const std::filesystem:
 // The same for decoded text. `source` is its name in errors.
 absl::StatusOr<std::vector<std::string>> ParseIniArguments(std::string_view text, std::string_view source);
 
+// Tells such a file from a script.
+bool HasIniConfigSection(std::string_view text);
+
 }  // namespace muster

@@ -19,7 +19,7 @@
 #include "proto/job/check.h"
 #include "proto/job/keys.h"
 #include "proto/json.h"
-#include "proto/model/json_file.h"
+#include "proto/json_file.h"
 #include "proto/model/model_tensors.h"
 #include "proto/model/resolve_model.h"
 #include "proto/status.h"
@@ -272,16 +272,21 @@ absl::StatusOr<ModelConfig> ParseModelConfig(const json& config) {
   if (result.format == nullptr && model_type != kOwnModelType) {
     return RefuseKey("model_type", model_type, absl::StrJoin(known, ", "));
   }
-  v1::JobSpec job;
-  *job.mutable_model() = result.model;
-  Faults faults;
-  CheckFieldValues(job, &faults);
-  CheckModel(result.model, &faults);
-  if (faults.empty()) return result;
-  return absl::InvalidArgumentError(absl::StrCat(faults.list().front().key, ": ", faults.list().front().message));
+  RETURN_IF_ERROR(CheckStoredModel(result.model));
+  return result;
 }
 
 }  // namespace
+
+absl::Status CheckStoredModel(const v1::ModelSpec& model) {
+  v1::JobSpec job;
+  *job.mutable_model() = model;
+  Faults faults;
+  CheckFieldValues(job, &faults);
+  if (faults.empty()) CheckModel(model, &faults);
+  if (faults.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(faults.list().front().key, ": ", faults.list().front().message));
+}
 
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(const json config, ReadJsonObject(file));

@@ -22,6 +22,9 @@ struct ModelConfig {
   v1::DataSpec data;
 };
 
+// INVALID_ARGUMENT, with the first fault, unless a model that a file describes is one that a job could have.
+absl::Status CheckStoredModel(const v1::ModelSpec& model);
+
 // INVALID_ARGUMENT names the key whose value Muster cannot follow.
 absl::StatusOr<ModelConfig> ReadModelConfig(const std::filesystem::path& file);
 

@@ -17,7 +17,8 @@
 #include "proto/checkpoint_folder.h"
 #include "proto/data/tokenizer_files.h"
 #include "proto/files.h"
-#include "proto/model/json_file.h"
+#include "proto/json_file.h"
+#include "proto/outside_files.h"
 #include "proto/safetensors.h"
 #include "proto/status.h"
 
@@ -177,6 +178,7 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
     folder.config.model = spec.model();
     folder.config.model.clear_preset();
     folder.config.model.clear_from();
+    RETURN_IF_ERROR(WithContext(CheckStoredModel(folder.config.model), (folder.path / kManifestFile).string()));
     if (spec.data().has_tokenizer()) folder.config.data.set_tokenizer(spec.data().tokenizer());
     if (spec.data().has_eod_id()) folder.config.data.set_eod_id(spec.data().eod_id());
     return folder;

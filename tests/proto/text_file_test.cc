@@ -25,8 +25,8 @@ std::string BytesOfUnits(std::basic_string_view<Unit> units, bool big_endian) {
 TEST(TextFileTest, EveryUnicodeEncodingGivesTheSameText) {
   for (const bool big_endian : {false, true}) {
     for (const size_t skip_mark : {0, 1}) {
-      EXPECT_EQ(Must(DecodeText(BytesOfUnits(u"\uFEFFa: 名😀\r\n"sv.substr(skip_mark), big_endian))), "a: 名😀\r\n");
-      EXPECT_EQ(Must(DecodeText(BytesOfUnits(U"\uFEFFa: 名😀\r\n"sv.substr(skip_mark), big_endian))), "a: 名😀\r\n");
+      EXPECT_EQ(Must(DecodeText(BytesOfUnits(u"\uFEFFa: 名😀\r\n"sv.substr(skip_mark), big_endian))), "a: 名😀\n");
+      EXPECT_EQ(Must(DecodeText(BytesOfUnits(U"\uFEFFa: 名😀\r\n"sv.substr(skip_mark), big_endian))), "a: 名😀\n");
     }
   }
   EXPECT_EQ(Must(DecodeText("\uFEFFa: 名😀")), "a: 名😀");
@@ -38,6 +38,11 @@ TEST(TextFileTest, ABadCharacterIsReportedWithItsLine) {
   EXPECT_THAT(DecodeText("a\ncaf\xE9\n"), FailsWith(kBad, "line 2: the byte 0xE9"));
   EXPECT_THAT(DecodeText("\xFF\xFE\n\0\x3D\xD8z\0"sv), FailsWith(kBad, "line 2: U+D83D"));
   EXPECT_THAT(DecodeText("\xFF\xFEz\0z"sv), FailsWith(kBad, "middle of a character"));
+}
+
+TEST(TextFileTest, QuotedTextEndsBetweenCharactersAndNamesALookalike) {
+  EXPECT_EQ(Quoted(std::string(79, 'a') + "名"), '"' + std::string(79, 'a') + "\"...");
+  EXPECT_EQ(Quoted("名\uFF0C\u00A0"), "\"名\uFF0C\u00A0\" (with a full-width comma)");
 }
 
 TEST(TextFileTest, ReadsAnyLineEndingUpToALimit) {

@@ -16,6 +16,7 @@
 #include "absl/strings/str_format.h"
 #include "proto/model/resolve_model.h"
 #include "proto/model/weights_folder.h"
+#include "proto/remote.h"
 #include "proto/safetensors.h"
 #include "proto/status.h"
 #include "worker/weights/draft_folder.h"
@@ -196,9 +197,12 @@ absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request) {
     return absl::InvalidArgumentError(
         absl::StrCat("the file size is ", request.max_file_bytes(), "; give one above 0"));
   }
-  const absl::StatusOr<WeightsFolder> from = DescribeWeights(request.checkpoint());
+  absl::StatusOr<WeightsFolder> from = DescribeWeights(request.checkpoint());
   if (absl::IsNotFound(from.status())) return absl::InvalidArgumentError(from.status().message());
   RETURN_IF_ERROR(from.status());
+  if (v1::DataSpec& data = from->config.data; IsRemote(data.tokenizer())) {
+    ASSIGN_OR_RETURN(*data.mutable_tokenizer(), MirrorWhole(data.tokenizer(), RemoteInput::kTokenizer));
+  }
   const v1::ModelSpec& model = from->config.model;
   const OutsideFormat* format = ChooseOutsideFormat(model);
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenWeights(*from, model));

@@ -7,7 +7,8 @@
 #include <variant>
 
 #include "proto/data/tokenizer_files.h"
-#include "proto/model/json_file.h"
+#include "proto/files.h"
+#include "proto/json_file.h"
 #include "proto/status.h"
 
 namespace muster {
@@ -72,6 +73,11 @@ json EndTokenText(const v1::DataSpec& data) {
   return added == tokenizer->added.end() ? json() : json(added->text);
 }
 
+// transformers reads JSON only as plain UTF-8.
+absl::StatusOr<std::string> ReadToCopy(const fs::path& file) {
+  return file.extension() == ".json" ? ReadJsonText(file) : ReadFile(file);
+}
+
 // `same_class`: the tokenizer comes from beside a model of the type that is being written.
 absl::Status CopyTokenizer(const v1::DataSpec& data, const fs::path& home, bool same_class, NamedTexts& files) {
   const fs::path tokenizer = data.tokenizer();
@@ -82,12 +88,12 @@ absl::Status CopyTokenizer(const v1::DataSpec& data, const fs::path& home, bool 
     names.insert(names.end(), {"tokenizer.model", "vocab.json", "merges.txt"});
     if (!tokenizer.empty() && tokenizer.filename() != "tokenizer.model") names.push_back(tokenizer.filename());
   } else {
-    ASSIGN_OR_RETURN(std::string text, ReadFile(tokenizer));
+    ASSIGN_OR_RETURN(std::string text, ReadToCopy(tokenizer));
     files.emplace_back(is_json ? kTokenizerJsonFile : "tokenizer.model", std::move(text));
   }
   for (const std::string& name : names) {
     if (!HasRegularFile(home, name)) continue;
-    ASSIGN_OR_RETURN(std::string text, ReadFile(home / name));
+    ASSIGN_OR_RETURN(std::string text, ReadToCopy(home / name));
     files.emplace_back(name, std::move(text));
   }
 
@@ -115,8 +121,12 @@ void IncludeEndToken(const v1::DataSpec& data, json& config) {
 
 absl::StatusOr<NamedTexts> DescribingFiles(const WeightsFolder& from, const OutsideFormat* format,
                                            v1::Precision precision) {
-  if (from.manifest) RETURN_IF_ERROR(CheckTokenizerIsThere(from));
   const v1::DataSpec& data = from.config.data;
+  if (from.manifest) {
+    RETURN_IF_ERROR(CheckTokenizerIsThere(from));
+    // A manifest may name any file on this machine, and an export is made to be handed on.
+    if (!data.tokenizer().empty()) RETURN_IF_ERROR(DescribeTokenizer(data.tokenizer()).status());
+  }
   const bool bytes = data.tokenizer() == kBytesTokenizer;
   // The folder that the tokenizer came with knows the special tokens and the sampling settings.
   const fs::path home = bytes ? fs::path() : from.manifest ? fs::path(data.tokenizer()).parent_path() : from.path;

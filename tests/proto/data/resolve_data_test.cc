@@ -139,8 +139,8 @@ TEST_F(ResolveDataTest, RefusesWhatTheEncoderLacksByName) {
         {R"({"type": "ByteLevel"})", R"({"type": "CTC"})", "decoder CTC"},
         {R"("type": "BPE")", R"("type": "BPE", "dropout": 0.1)", "BPE dropout"},
         {R"("a b")", R"("a z")", R"(lacks the piece "z")"},
-        {R"("a": 0)", R"("a": -1)", "id -1 is out of range"},
-        {R"("merges")", "merges", "parse error"}}) {
+        {R"("a": 0)", R"("a": -1)", R"(id "-1" is out of range)"},
+        {R"("merges")", "merges", "not valid JSON: line 8"}}) {
     data_.set_tokenizer(dir_.Write("t.json", absl::StrReplaceAll(kTinyByteLevel, {{from, to}})));
     EXPECT_THAT(Resolve(), ElementsAre(AllOf(StartsWith("data.tokenizer"), HasSubstr("t.json"), HasSubstr(fault))));
   }

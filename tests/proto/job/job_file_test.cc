@@ -89,6 +89,11 @@ TEST_F(JobFileTest, ReadsJsonWithTabsAndEscapes) {
   EXPECT_EQ(spec.name(), "😀é/\\ud83d");
 }
 
+TEST_F(JobFileTest, SlashesInAValueAreNoComment) {
+  const v1::JobSpec spec = Must(LoadText("{\"command\": [\"a\\\" // b\", 'c // d', //e],\n\"ranks\": 2} // f"));
+  EXPECT_THAT(spec.command(), ElementsAre("a\" // b", "c // d", "//e"));
+}
+
 TEST_F(JobFileTest, PathsStartAtTheFileOrAtTheCurrentFolder) {
   EXPECT_EQ(Must(LoadText(StrCat(kSmallJob, "output_dir: a/../out/"))).output_dir(), Inside("out"));
   EXPECT_EQ(Must(folder_.Load({"output_dir=elsewhere"})).output_dir(), std::filesystem::current_path() / "elsewhere");

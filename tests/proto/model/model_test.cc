@@ -162,7 +162,7 @@ TEST_F(ModelTest, RefusesWhatItCannotComputeByName) {
       {"llama", R"("num_hidden_layers": 2.5)", "num_hidden_layers"},
       {"llama", R"("vocab_size": null)", "vocab_size is missing"},
       {"llama", R"("num_key_value_heads": 2)", "does not divide"},
-      {"llama", R"("a": )", "is not valid JSON"},
+      {"llama", R"("a": )", "not valid JSON"},
       {"qwen2", R"("use_sliding_window": true)", "use_sliding_window"},
       {"qwen3", R"("layer_types": ["full_attention", "sliding_attention"])", "layer_types"},
       {"qwen3_moe", R"("decoder_sparse_step": 2)", "decoder_sparse_step"},

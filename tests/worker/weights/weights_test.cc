@@ -353,12 +353,14 @@ TEST_F(WeightsTest, ExportClearsWhatAKilledOneLeftButNotWhatALiveOneWrites) {
 }
 
 TEST_F(WeightsTest, ACheckpointsTokenizerIsExportedOrItsLossIsExplained) {
-  tokenizer_ = dir_.Write("words/my.model", "pieces");
+  // A SentencePiece model of two pieces.
+  const std::string pieces = "\n\t\n\5<unk>\30\2\n\3\n\1a";
+  tokenizer_ = dir_.Write("words/my.model", pieces);
   dir_.Write("words/tokenizer_config.json", R"({"legacy": true})");
   const v1::ModelSpec model = TinyModel("");
   WriteCheckpoint(model, RandomWeights(model));
   Must(ExportTo("out"));
-  EXPECT_EQ(Must(ReadFile(dir_ / "out/tokenizer.model")), "pieces");
+  EXPECT_EQ(Must(ReadFile(dir_ / "out/tokenizer.model")), pieces);
   EXPECT_THAT(Must(ReadFile(dir_ / "out/tokenizer_config.json")), HasSubstr("legacy"));
 
   fs::remove(tokenizer_);
@@ -368,6 +370,14 @@ TEST_F(WeightsTest, ACheckpointsTokenizerIsExportedOrItsLossIsExplained) {
   EXPECT_THAT(faults_, HasSubstr("or set data.tokenizer"));
   JobFrom("run", "data { tokenizer: 'bytes' }");
   EXPECT_EQ(faults_, "");
+}
+
+TEST_F(WeightsTest, AManifestCannotPutAnyOtherFileIntoAnExport) {
+  tokenizer_ = dir_.Write("private/notes", "not for sharing");
+  const v1::ModelSpec model = TinyModel("");
+  WriteCheckpoint(model, RandomWeights(model));
+  EXPECT_THAT(ExportTo("out"), FailsWith(absl::StatusCode::kInvalidArgument, "cannot use the tokenizer"));
+  EXPECT_FALSE(fs::exists(dir_ / "out"));
 }
 
 TEST(FloatTypesTest, Fp16AgreesWithTheCompilerOnEveryValueAndEveryTie) {

@@ -1,0 +1,13 @@
+// Limits that more than one part enforces. docs/limits.md lists all of them.
+#pragma once
+
+#include <cstdint>
+
+namespace muster {
+
+inline constexpr int64_t kMaxWorldSize = 65536;
+inline constexpr int kMostSlotsOnANode = 4096;
+// The format's own limit, without the length field.
+inline constexpr int64_t kLongestSafetensorsHeader = 100'000'000;
+
+}  // namespace muster
