@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -32,6 +33,7 @@ struct Flags {
   std::string http;
   std::string tls_dir;
   bool insecure = false;
+  int rate_limit = muster::coordinator::Throttle::kDefaultCallsPerSecond;
 };
 
 absl::StatusOr<muster::coordinator::ServerOptions> CheckFlags(const Flags& flags) {
@@ -46,7 +48,8 @@ absl::StatusOr<muster::coordinator::ServerOptions> CheckFlags(const Flags& flags
                                             .listen = flags.listen,
                                             .http = serves_http ? http : "",
                                             .http_may_move = flags.http.empty(),
-                                            .tls = tls};
+                                            .tls = tls,
+                                            .calls_per_second = flags.rate_limit};
 }
 
 }  // namespace
@@ -68,6 +71,10 @@ int main(int argc, char** argv) {
                  "This host's folder from `muster tls`. Default: $MUSTER_TLS_DIR, or no TLS")
       ->type_name("DIR");
   app.add_flag("--insecure", flags.insecure, "Allows listening beyond loopback without TLS");
+  app.add_option("--rate-limit", flags.rate_limit, "Calls a second for each token. Workers are never limited")
+      ->type_name("N")
+      ->check(CLI::Range(1, 1'000'000))
+      ->capture_default_str();
   app.set_version_flag("--version", std::string("muster-coordinator ") + muster::Version());
   try {
     app.parse(argc, argv);
@@ -80,6 +87,8 @@ int main(int argc, char** argv) {
     return 2;
   }
 
+  // Each arena keeps the memory of the largest reply that it ever held, and the default is eight for each core.
+  mallopt(M_ARENA_MAX, 4);
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);

@@ -26,6 +26,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   server->RemoveAddressFiles();
   ASSIGN_OR_RETURN(backend.logs, LogStore::Open(dir));
   ASSIGN_OR_RETURN(backend.access, Authenticator::Open(backend.store->database(), dir / "admin.token"));
+  backend.throttle = std::make_unique<Throttle>(options.calls_per_second);
   // It must be handed out as it is, so it stays out of the database and its backups.
   ASSIGN_OR_RETURN(std::string peer_token, ReadOrCreateToken(dir / "peer.token"));
   ASSIGN_OR_RETURN(backend.loop, Loop::Start(*backend.store, *backend.logs, backend.rendezvous, std::move(peer_token)));
@@ -33,11 +34,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   backend.serves_tls = options.tls.enabled();
 
   if (!options.http.empty()) {
-    const HttpSources sources{.state_dir = dir,
-                              .loop = *backend.loop,
+    const HttpSources sources{.loop = *backend.loop,
                               .store = *backend.store,
                               .logs = *backend.logs,
                               .authenticator = *backend.access,
+                              .throttle = *backend.throttle,
                               .status = *backend.status};
     auto http = HttpServer::Start(options.http, options.tls, sources);
     if (!http.ok() && options.http_may_move) http = HttpServer::Start("127.0.0.1:0", options.tls, sources);

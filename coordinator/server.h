@@ -19,6 +19,8 @@ struct ServerOptions {
   // If `http` cannot be had, takes a free port on loopback instead of failing.
   bool http_may_move = false;
   Tls tls;
+  // For each token.
+  int calls_per_second = Throttle::kDefaultCallsPerSecond;
 };
 
 // A whole coordinator. It serves until it is destroyed.

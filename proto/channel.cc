@@ -1,5 +1,6 @@
 #include "proto/channel.h"
 
+#include <openssl/crypto.h>
 #include <pwd.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -34,12 +35,19 @@ namespace fs = std::filesystem;
 namespace rpc = grpc::experimental;
 
 constexpr int kMaxMessageBytes = 256 << 20;
+// gRPC reads and parses a request before its token can be checked, so a server on a network takes far less.
+constexpr int kMostRequestBytes = 16 << 20;
 // An error lists every fault of a job, and travels as metadata.
 constexpr int kMaxMetadataBytes = 1 << 20;
 constexpr size_t kMaxTokenFileBytes = 4096;
 constexpr int kKeepaliveMs = 10'000;
+constexpr int kServerKeepaliveMs = 60'000;
 constexpr const char* kTokenKey = "authorization";
 constexpr std::string_view kTokenScheme = "Bearer ";
+
+// OpenSSL's clean-up at exit frees what gRPC's threads, which outlive main, also free as they end. Only its first use
+// can turn that off, so this runs before main.
+[[maybe_unused]] const int openssl_never_cleans_up = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 std::string EnvironmentValue(const char* name) {
   const char* value = std::getenv(name);
@@ -247,6 +255,8 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const std
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // Ends a connection whose other machine vanished. A Unix socket closes with its process.
   if (!IsUnixAddress(address)) arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  // Otherwise a caller that only listens, as a watch does, pings once a minute after the second time.
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
 
   std::vector<std::unique_ptr<rpc::ClientInterceptorFactoryInterface>> interceptors;
   interceptors.push_back(std::make_unique<CallInterceptorFactory>(token, tls));
@@ -283,9 +293,14 @@ absl::StatusOr<RunningServer> StartServer(const std::string& address, const std:
 
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2);
+  // No rate of pings ends a connection.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  if (!IsUnixAddress(address)) {
+    // By default a caller whose machine vanished keeps its calls for two hours, and an idle connection for ever.
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kServerKeepaliveMs);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  }
+  builder.SetMaxReceiveMessageSize(IsUnixAddress(address) ? kMaxMessageBytes : kMostRequestBytes);
   int port = 0;
   builder.AddListeningPort(address, ServerCredentialsFor(tls), &port);
   for (grpc::Service* service : services) builder.RegisterService(service);

@@ -8,10 +8,6 @@
 namespace muster::coordinator {
 namespace {
 
-v1::SavePoint PointOf(const v1::Checkpoint& checkpoint) {
-  return v1::MakeSavePoint(checkpoint.generation(), checkpoint.step());
-}
-
 bool IsUsable(const Job& job, const v1::SavePoint& point, const CheckpointRecord& record) {
   return !record.withdrawn() && record.damage().empty() && InKeptHistory(job.record, point);
 }
@@ -23,13 +19,8 @@ void SaveCheckpoint(State& state, Job& job, const CheckpointRecord& record) {
 
 // A fork that was paused before its first checkpoint will need its parent's again.
 bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint) {
-  return std::ranges::any_of(state.jobs, [&](const auto& entry) {
-    const Job& job = entry.second;
-    const v1::JobSpec& spec = job.record.spec();
-    const bool needs_start =
-        job.live() || (job.status().state() == v1::JOB_STATE_PAUSED && !job.record.has_committed());
-    const auto names_it = [&](const std::string& path) { return !path.empty() && SamePath(path, checkpoint.path()); };
-    return needs_start && (names_it(spec.model().from()) || names_it(spec.fork_from()));
+  return std::ranges::any_of(state.index.StartingFrom(checkpoint.path()), [](const Job* job) {
+    return job->live() || (job->status().state() == v1::JOB_STATE_PAUSED && !job->record.has_committed());
   });
 }
 

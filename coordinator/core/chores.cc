@@ -6,12 +6,19 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/generations.h"
 
 namespace muster::coordinator {
 namespace {
+
+// A restart surveys the folders of all live jobs, and each survey takes one of a worker's threads.
+constexpr size_t kMostSurveysAtOnce = 64;
+// One that takes longer may never end, and no longer keeps others waiting.
+constexpr double kQuickSurveySeconds = 5;
+constexpr const char* kSurveyKey = "survey";
 
 struct WantedChore {
   // Names the work, which is described only if it is not listed yet.
@@ -92,7 +99,7 @@ std::vector<WantedChore> WantedChores(const Job& job) {
   if (job.live() && job.needs_survey()) {
     // Nothing else touches the folder meanwhile, so what the survey lists is still true when it arrives.
     wanted.push_back(
-        {"survey", [&job](v1::Chore& chore) { *chore.mutable_survey()->mutable_spec() = job.record.spec(); }});
+        {kSurveyKey, [&job](v1::Chore& chore) { *chore.mutable_survey()->mutable_spec() = job.record.spec(); }});
     return wanted;
   }
   for (const auto& [point, record] : job.checkpoints) {
@@ -108,10 +115,16 @@ std::vector<WantedChore> WantedChores(const Job& job) {
 
 // An ended job may still owe the folder a marker, without which the survey would miss a committed checkpoint.
 bool AwaitsEarlierMarker(const State& state, const Job& job) {
-  return job.live() && job.needs_survey() && std::ranges::any_of(state.active, [&](const Job* other) {
-           return !other->live() && !other->failing_since && HasChoresLeft(*other) &&
-                  SamePath(other->status().output_dir(), job.status().output_dir());
+  return job.live() && job.needs_survey() &&
+         std::ranges::any_of(state.index.WritingTo(job.status().output_dir()), [](const Job* other) {
+           return !other->live() && !other->failing_since && HasChoresLeft(*other);
          });
+}
+
+bool AwaitsOtherSurveys(State& state, Job& job) {
+  if (!job.dormant() || !job.needs_survey() || state.surveying.size() < kMostSurveysAtOnce) return false;
+  state.awaiting_survey.insert(&job);
+  return true;
 }
 
 // One node does all of a job's chores, so they are done in order. One with ranks is watched closely, and is trusted to
@@ -167,10 +180,8 @@ void FinishSurvey(State& state, Job& job, const v1::ChoreResult& result) {
   AdoptCheckpoints(state, job, result);
   // A frozen worker of an earlier job may yet write into a folder of a generation that has none so far.
   int64_t highest = result.highest_generation();
-  for (const auto& [id, other] : state.jobs) {
-    if (SamePath(other.status().output_dir(), job.status().output_dir())) {
-      highest = std::max(highest, other.generation().number());
-    }
+  for (const Job* other : state.index.WritingTo(job.status().output_dir())) {
+    highest = std::max(highest, other->generation().number());
   }
   if (highest > job.generation().number()) YieldTo(state, job, highest);
 }
@@ -213,8 +224,9 @@ void FinishChore(State& state, Job& job, const ActiveChore& active, const v1::Ch
 }  // namespace
 
 void SyncChores(State& state, Job& job) {
-  const std::vector<WantedChore> wanted =
-      AwaitsEarlierMarker(state, job) ? std::vector<WantedChore>() : WantedChores(job);
+  const std::vector<WantedChore> wanted = AwaitsOtherSurveys(state, job) || AwaitsEarlierMarker(state, job)
+                                              ? std::vector<WantedChore>()
+                                              : WantedChores(job);
   job.chore_node = wanted.empty() ? nullptr : ChooseChoreNode(state, job);
   std::map<std::string, ActiveChore> before = std::exchange(job.chores, {});
   for (const WantedChore& want : wanted) {
@@ -233,7 +245,9 @@ void SyncChores(State& state, Job& job) {
     want.describe(active.chore);
     node->chores[active.serial] = {.job = &job, .key = want.key};
     state.Redirect(*node);
+    if (active.chore.has_survey()) state.surveying[&job] = state.now;
   }
+  if (!job.chores.contains(kSurveyKey)) state.surveying.erase(&job);
   for (const auto& [key, dropped] : before) {
     dropped.node->chores.erase(dropped.serial);
     state.Redirect(*dropped.node);
@@ -245,13 +259,22 @@ void SyncChores(State& state, Job& job) {
   }
 }
 
+bool WakeNextSurvey(State& state) {
+  if (state.awaiting_survey.empty()) return false;
+  std::erase_if(state.surveying, [&](const auto& entry) { return state.now - entry.second > kQuickSurveySeconds; });
+  if (state.surveying.size() >= kMostSurveysAtOnce) return false;
+  state.to_advance.insert(state.awaiting_survey.extract(state.awaiting_survey.begin()));
+  return true;
+}
+
 void NoteChoreResult(State& state, Node& node, const v1::ChoreResult& result) {
-  const auto listed = std::ranges::find_if(node.chores, [&](const auto& entry) {
-    return entry.second.job->chores.at(entry.second.key).chore.id() == result.id();
-  });
+  int64_t serial = 0;
+  if (!absl::SimpleAtoi(result.id().substr(result.id().rfind('-') + 1), &serial)) return;
+  const auto listed = node.chores.find(serial);
   if (listed == node.chores.end()) return;
   Job& job = *listed->second.job;
   ActiveChore& active = job.chores.at(listed->second.key);
+  if (active.chore.id() != result.id()) return;
   const bool was_failing = !active.error.empty();
   active.error = result.error();
   if (result.done()) {

@@ -10,6 +10,8 @@ namespace muster::coordinator {
 
 // Lists the chores that the job now needs, each on a live node, and drops the others.
 void SyncChores(State& state, Job& job);
+// Marks the next job that waits to be surveyed for advancing, if there is room for it.
+bool WakeNextSurvey(State& state);
 void NoteChoreResult(State& state, Node& node, const v1::ChoreResult& result);
 
 // Whether any chore is needed, even if no node can take it.

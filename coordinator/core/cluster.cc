@@ -1,6 +1,7 @@
 #include "coordinator/core/cluster.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -11,10 +12,12 @@
 #include "coordinator/core/directives.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/lifecycle.h"
+#include "coordinator/core/limits.h"
 #include "coordinator/core/reports.h"
 #include "coordinator/core/scheduler.h"
 #include "proto/job/check.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 
 namespace muster::coordinator {
 namespace {
@@ -23,6 +26,8 @@ constexpr double kLeastGraceSeconds = 3;
 constexpr double kWatchSeconds = 0.04;
 // Waiting jobs fall due, and quarantines end, with no event to say so.
 constexpr double kScheduleSeconds = 1;
+// Many times what a waiting job adds to a pass.
+constexpr double kRestSecondsPerJob = 20e-6;
 constexpr int kMostProfileSteps = 1000;
 
 absl::Status AlreadyEnded(const Job& job) {
@@ -51,6 +56,7 @@ void Cluster::Load(StoredJob stored) {
   Job& job = state_.jobs[stored.record.status().id()];
   job.record = std::move(stored.record);
   job.rows = std::move(stored.rows);
+  state_.index.Add(job);
   for (CheckpointRecord& record : stored.checkpoints) {
     const v1::SavePoint point = v1::MakeSavePoint(record.checkpoint().generation(), record.checkpoint().step());
     job.checkpoints[point] = std::move(record);
@@ -71,11 +77,39 @@ void Cluster::SetTime(absl::Time now) {
   state_.time = time;
 }
 
+void Cluster::WakeJobs(const JobSet& jobs) {
+  const bool contact_changed = std::exchange(state_.contact_changed, false);
+  const bool cluster_changed = std::exchange(state_.cluster_changed, false);
+  for (Job* job : jobs) {
+    job->members_stale |= cluster_changed || (contact_changed && job->needs_outsider);
+    state_.to_advance.insert(state_.to_advance.end(), job);
+  }
+}
+
 void Cluster::Watch() {
   WatchNodes(state_);
-  for (Job* job : state_.active) {
+  for (Job* job : WatchedJobs()) {
     if (job->live() && !job->record.closing()) WatchJob(state_, *job);
-    state_.to_advance.insert(job);
+  }
+  WakeJobs(WatchedJobs());
+}
+
+JobSet Cluster::AdvanceJobs() {
+  const bool rested = state_.now >= rest_until_;
+  JobSet advanced;
+  while (true) {
+    if (state_.contact_changed) WakeJobs(WatchedJobs());
+    if (!state_.to_advance.empty() || WakeNextSurvey(state_)) {
+      Job& job = *state_.to_advance.extract(state_.to_advance.begin()).value();
+      Advance(state_, job);
+      if (!job.dormant()) state_.awake.insert(&job);
+      advanced.insert(advanced.end(), &job);
+    } else if (rested && std::exchange(state_.schedule_stale, false)) {
+      Schedule(state_);
+      if (state_.crowded()) rest_until_ = state_.now + kRestSecondsPerJob * static_cast<double>(state_.active.size());
+    } else {
+      return advanced;
+    }
   }
 }
 
@@ -87,21 +121,17 @@ Decision Cluster::Decide() {
   if (state_.now >= next_schedule_) {
     next_schedule_ = state_.now + kScheduleSeconds;
     state_.schedule_stale = true;
+    WakeJobs(state_.active);
   }
-  JobSet advanced;
-  while (!state_.to_advance.empty() || state_.schedule_stale) {
-    if (state_.to_advance.empty()) {
-      state_.schedule_stale = false;
-      Schedule(state_);
-      continue;
-    }
-    Job& job = *state_.to_advance.extract(state_.to_advance.begin()).value();
-    Advance(state_, job);
-    advanced.insert(&job);
-  }
-  for (Job* job : advanced) {
+  for (Job* job : AdvanceJobs()) {
     SyncMembers(state_, *job);
-    if (!job->live() && !HasChoresLeft(*job)) state_.active.erase(job);
+    const bool over = !job->live() && !HasChoresLeft(*job);
+    if (over || job->dormant()) state_.awake.erase(job);
+    if (!over) continue;
+    state_.active.erase(job);
+    // An ended job stays in memory until it is deleted, so it keeps no second copy of its spec.
+    job->announced = {};
+    job->announced_spec = v1::JobSpec();
   }
   for (Node* node : std::exchange(state_.to_update, {})) UpdateNode(state_, *node);
   for (const Job* job : std::exchange(state_.unsaved_jobs, {})) state_.decision.jobs.push_back(job->record);
@@ -117,9 +147,13 @@ void Cluster::Report(StreamId stream, const v1::NodeReport& report) {
 
 void Cluster::StreamClosed(StreamId stream) { CloseStream(state_, stream); }
 
-absl::Status Cluster::CheckFolderIsFree(const std::string& output_dir) const {
-  for (const Job* other : state_.active) {
-    if (!other->live() || !SamePath(other->status().output_dir(), output_dir)) continue;
+absl::Status Cluster::CheckMayGoLive(const std::string& output_dir) const {
+  if (state_.active.size() >= kMostLiveJobs) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        kMostLiveJobs, " jobs wait or run, which is all that a coordinator takes; cancel some, or let them end"));
+  }
+  for (const Job* other : state_.index.WritingTo(output_dir)) {
+    if (!other->live()) continue;
     return absl::AlreadyExistsError(absl::StrCat("job ", other->id(), " (", other->status().name(), ") is using ",
                                                  output_dir, "; cancel it, or choose another output_dir"));
   }
@@ -135,7 +169,8 @@ void Cluster::Enqueue(Job& job) {
   job.collective_failed = false;
   job.backoff_until = 0;
   // A job that this database lacks may be at work in the same folder.
-  if (std::ranges::any_of(state_.nodes, [](const auto& entry) { return entry.second.held; })) {
+  if (state_.now < state_.grace_until &&
+      std::ranges::any_of(state_.nodes, [](const auto& entry) { return entry.second.held; })) {
     job.doubt_until = state_.grace_until;
   }
   state_.active.insert(&job);
@@ -144,21 +179,18 @@ void Cluster::Enqueue(Job& job) {
 
 absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::SubmitJobRequest& request,
                                             const std::string& fresh_id) {
-  int64_t order = 0;
-  for (const auto& [id, job] : state_.jobs) {
-    if (!request.request_id().empty() && job.record.request_id() == request.request_id() &&
-        job.status().owner() == caller.name) {
-      return id;
-    }
-    order = std::max(order, job.record.order());
+  if (request.request_id().size() > kMostNameBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("request_id has ", request.request_id().size(), " bytes; use at most ", kMostNameBytes));
   }
+  if (const Job* first = state_.index.SubmittedAs(caller.name, request.request_id())) return first->id();
   const v1::JobSpec& spec = request.spec();
   RETURN_IF_ERROR(CheckJob(spec));
-  RETURN_IF_ERROR(CheckFolderIsFree(spec.output_dir()));
+  RETURN_IF_ERROR(CheckMayGoLive(spec.output_dir()));
   if (state_.jobs.contains(fresh_id)) return absl::UnavailableError("the new job's id is taken; submit it again");
 
   Job& job = state_.jobs[fresh_id];
-  job.record.set_order(order + 1);
+  job.record.set_order(state_.index.last_order() + 1);
   job.record.set_request_id(request.request_id());
   *job.record.mutable_spec() = spec;
   *job.generation().mutable_layout() = spec.parallel();
@@ -171,6 +203,7 @@ absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::Subm
   status.set_output_dir(spec.output_dir());
   status.set_total_steps(spec.train().steps());
   status.set_submit_time(state_.time);
+  state_.index.Add(job);
   Enqueue(job);
   state_.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Submitted as ", fresh_id, ", with ", DescribeSize(job)));
   return fresh_id;
@@ -207,7 +240,7 @@ absl::StatusOr<std::string> Cluster::Resume(const Caller& caller, const std::str
     // A stop that is under way is called off; the ranks go on in a new generation.
     if (!found->has_goal() || record.goal() == v1::JOB_STATE_COMPLETED) return found->id();
   } else {
-    RETURN_IF_ERROR(CheckFolderIsFree(found->status().output_dir()));
+    RETURN_IF_ERROR(CheckMayGoLive(found->status().output_dir()));
     record.clear_device();
     DisownMemory(*found);
     Enqueue(*found);
@@ -236,6 +269,7 @@ absl::StatusOr<std::string> Cluster::Resize(const Caller& caller, const v1::Resi
   *spec.mutable_parallel() = request.parallel();
   RETURN_IF_ERROR(CheckJob(spec));
   *job->record.mutable_spec() = std::move(spec);
+  job->demand.reset();
   state_.Save(*job);
   state_.schedule_stale = true;
   state_.Tell(*job, v1::SEVERITY_INFO, absl::StrCat("Asked to resize to ", DescribeLayout(request.parallel())));
@@ -304,11 +338,8 @@ absl::Status Cluster::Drain(const v1::DrainNodeRequest& request) {
 
 absl::StatusOr<std::string> Cluster::JobId(const std::string& job) const {
   if (state_.jobs.contains(job)) return job;
-  const Job* newest = nullptr;
-  for (const auto& [id, other] : state_.jobs) {
-    if (other.status().name() == job && (newest == nullptr || InOrder()(newest, &other))) newest = &other;
-  }
-  if (newest == nullptr) return absl::NotFoundError(absl::StrCat("no job has the id or name \"", job, "\""));
+  const Job* newest = state_.index.NewestNamed(job);
+  if (newest == nullptr) return absl::NotFoundError(absl::StrCat("no job has the id or name ", Quoted(job)));
   return newest->id();
 }
 
@@ -322,7 +353,7 @@ absl::StatusOr<Job*> Cluster::LookupOwn(const Caller& caller, const std::string&
 
 absl::StatusOr<Node*> Cluster::LookupNode(const std::string& name) {
   Node* node = state_.FindNode(name);
-  if (node == nullptr) return absl::NotFoundError(absl::StrCat("no node is named \"", name, "\""));
+  if (node == nullptr) return absl::NotFoundError(absl::StrCat("no node is named ", Quoted(name)));
   return node;
 }
 
@@ -344,23 +375,32 @@ absl::StatusOr<v1::ListJobsResponse> Cluster::ListJobs(const v1::ListJobsRequest
   int64_t after = 0;
   if (!request.after().empty() && !absl::SimpleAtoi(request.after(), &after)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("after is \"", request.after(), "\"; give the `next` of the page before"));
+        absl::StrCat("after is ", Quoted(request.after()), "; give the `next` of the page before"));
   }
   if (request.limit() < 0) {
     return absl::InvalidArgumentError(absl::StrCat("limit is ", request.limit(), "; it must not be negative"));
   }
-  std::vector<const Job*> jobs;
-  for (const auto& [id, job] : state_.jobs) {
-    if (job.record.order() > after) jobs.push_back(&job);
-  }
-  std::ranges::sort(jobs, InOrder());
   v1::ListJobsResponse response;
-  if (request.limit() > 0 && jobs.size() > request.limit()) {
-    jobs.resize(request.limit());
-    response.set_next(absl::StrCat(jobs.back()->record.order()));
+  const auto& jobs = state_.index.all();
+  for (auto entry = jobs.upper_bound(after); entry != jobs.end(); ++entry) {
+    if (request.limit() > 0 && response.jobs_size() == request.limit()) {
+      response.set_next(absl::StrCat(std::prev(entry)->first));
+      break;
+    }
+    *response.add_jobs() = Summarize(state_, *entry->second);
   }
-  for (const Job* job : jobs) *response.add_jobs() = Summarize(state_, *job);
   return response;
+}
+
+std::map<std::string, v1::SavePoint> Cluster::RecentProgress(int newest) const {
+  std::map<std::string, v1::SavePoint> progress;
+  const auto add = [&](const Job& job) {
+    if (job.status().step() > 0) progress[job.id()] = v1::MakeSavePoint(job.generation().number(), job.status().step());
+  };
+  for (const Job* job : state_.active) add(*job);
+  const auto& jobs = state_.index.all();
+  for (auto entry = jobs.rbegin(); entry != jobs.rend() && newest-- > 0; ++entry) add(*entry->second);
+  return progress;
 }
 
 v1::ListNodesResponse Cluster::ListNodes() const {
@@ -380,7 +420,7 @@ absl::StatusOr<v1::Sources> Cluster::FindSources(const v1::GenerationId& generat
 
 absl::Status GenerationIsOver(const v1::GenerationId& generation) {
   return absl::AbortedError(
-      absl::StrCat("generation ", generation.generation(), " of job ", generation.job_id(), " is over"));
+      absl::StrCat("generation ", generation.generation(), " of job ", Quoted(generation.job_id()), " is over"));
 }
 
 }  // namespace muster::coordinator

@@ -1,6 +1,7 @@
 // The coordinator's decisions, with no I/O, no thread and no clock of its own.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -62,21 +63,28 @@ class Cluster {
 
   // INVALID_ARGUMENT: `after` is no page's `next`, or the limit is negative.
   absl::StatusOr<v1::ListJobsResponse> ListJobs(const v1::ListJobsRequest& request) const;
+  // By id, the generation and step of the live jobs and the `newest` last submitted, if they have taken a step.
+  std::map<std::string, v1::SavePoint> RecentProgress(int newest) const;
   v1::ListNodesResponse ListNodes() const;
   absl::StatusOr<v1::Sources> FindSources(const v1::GenerationId& generation) const;
 
  private:
   void Load(StoredJob stored);
+  const JobSet& WatchedJobs() const { return state_.crowded() ? state_.awake : state_.active; }
+  void WakeJobs(const JobSet& jobs);
   void Watch();
+  // Until nothing is left to decide. Returns the jobs that it looked at.
+  JobSet AdvanceJobs();
   absl::StatusOr<Job*> LookupOwn(const Caller& caller, const std::string& job);
   absl::StatusOr<Node*> LookupNode(const std::string& name);
-  absl::Status CheckFolderIsFree(const std::string& output_dir) const;
+  absl::Status CheckMayGoLive(const std::string& output_dir) const;
   absl::StatusOr<std::string> Stop(const Caller& caller, const std::string& name, v1::JobState goal);
   void Enqueue(Job& job);
 
   State state_;
   Uptime next_watch_ = 0;
   Uptime next_schedule_ = 0;
+  Uptime rest_until_ = 0;
 };
 
 absl::Status GenerationIsOver(const v1::GenerationId& generation);

@@ -78,7 +78,10 @@ void BecomeRunning(State& state, Job& job) {
   GenerationRecord& generation = job.generation();
   generation.set_reached_running(true);
   generation.set_running_time(state.time);
-  for (Seat& seat : *generation.mutable_seats()) seat.clear_kill_pid();
+  for (int rank = 0; rank < generation.seats_size(); ++rank) {
+    generation.mutable_seats(rank)->clear_kill_pid();
+    generation.mutable_seats(rank)->set_pid(job.attempt.ranks[rank].report.pid());
+  }
   job.record.set_oldest_usable_generation(generation.number());
   job.collective_failed = false;
   job.attempt.window_step = generation.restored_step();

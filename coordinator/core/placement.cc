@@ -236,6 +236,23 @@ std::string ExplainShortage(State& state, const Job& job) {
                       Capacity(FindHosts(state, job, Purpose::kRun)), details.Text());
 }
 
+std::string DemandOf(const v1::JobSpec& spec) {
+  const v1::ResourceSpec& resources = spec.resources();
+  if (!resources.pins().empty()) return "";
+  std::string demand = absl::StrCat(spec.priority(), " ", resources.device());
+  const auto add = [&](const std::string& part) { absl::StrAppend(&demand, " ", part.size(), ":", part); };
+  add(spec.parallel().SerializeAsString());
+  // These decide which lower data degrees will do.
+  if (spec.parallel().has_min_data())
+    add(absl::StrCat(spec.train().SerializeAsString(), spec.model().SerializeAsString()));
+  for (const auto& [key, value] :
+       std::map<std::string, std::string>(resources.labels().begin(), resources.labels().end())) {
+    add(key);
+    add(value);
+  }
+  return demand;
+}
+
 bool SameLayout(const v1::ParallelSpec& a, const v1::ParallelSpec& b) {
   return a.SerializeAsString() == b.SerializeAsString();
 }

@@ -32,6 +32,10 @@ std::optional<Placement> Place(State& state, const Job& job, Purpose purpose, co
 // Such as "needs 4 CPU slots and can have 2; node b is lost".
 std::string ExplainShortage(State& state, const Job& job);
 
+// Two jobs with the same demand, and no slots, device or broken link so far, fit the same places. Empty for a job with
+// pins, which is like no other.
+std::string DemandOf(const v1::JobSpec& spec);
+
 bool SameLayout(const v1::ParallelSpec& a, const v1::ParallelSpec& b);
 
 }  // namespace muster::coordinator

@@ -11,12 +11,13 @@
 #include "coordinator/core/command_jobs.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/incidents.h"
+#include "coordinator/core/limits.h"
 #include "coordinator/core/measures.h"
+#include "proto/limits.h"
 
 namespace muster::coordinator {
 namespace {
 
-constexpr int kMostSlots = 65536;
 // The weight of a new step in the running averages.
 constexpr double kNewStepWeight = 0.2;
 
@@ -25,11 +26,32 @@ void EndStream(State& state, StreamId stream, absl::Status why) {
   state.decision.ended_streams.emplace_back(stream, std::move(why));
 }
 
+absl::Status CheckNode(const State& state, const v1::NodeInfo& info) {
+  if (info.name().empty() || info.name().size() > kMostNameBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("its name has ", Count(info.name().size(), "byte"), "; give --name 1 to ", kMostNameBytes));
+  }
+  if (info.slots() < 0 || info.slots() > kMostSlotsOnANode) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it has ", info.slots(), " slots; give --slots 0 to ", kMostSlotsOnANode));
+  }
+  if (info.ByteSizeLong() > kMostNodeInfoBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("its address and labels take ", info.ByteSizeLong(), " bytes; use at most ", kMostNodeInfoBytes));
+  }
+  const auto lives = [](const auto& entry) { return !entry.second.lost(); };
+  if (state.nodes.size() >= kMostLiveNodes && !state.nodes.contains(info.name()) &&
+      std::ranges::count_if(state.nodes, lives) >= kMostLiveNodes) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the cluster has ", kMostLiveNodes, " live nodes, which is all that a coordinator takes"));
+  }
+  return absl::OkStatus();
+}
+
 // Ties a new stream to its node. Null if the stream is refused.
 Node* Admit(State& state, StreamId stream, const v1::NodeInfo& info) {
-  if (info.name().empty() || info.slots() < 0 || info.slots() > kMostSlots) {
-    EndStream(state, stream,
-              absl::InvalidArgumentError(absl::StrCat("a node needs a name, and from 0 to ", kMostSlots, " slots")));
+  if (absl::Status sound = CheckNode(state, info); !sound.ok()) {
+    EndStream(state, stream, std::move(sound));
     return nullptr;
   }
   const auto [entry, is_new] = state.nodes.try_emplace(info.name());
@@ -96,7 +118,7 @@ void CheckGenerations(State& state, Node& node, const v1::NodeReport& report, bo
 // Lets a survivor of a generation that the database lacked keep its slot and its state.
 void AdoptSeat(State& state, Job& job, Node& node, const v1::RankReport& report) {
   const int slot = report.slot();
-  if (slot < 0 || slot >= node.owners.size() || node.owners[slot] != nullptr || report.rank() >= kMostSlots) return;
+  if (slot < 0 || slot >= node.owners.size() || node.owners[slot] != nullptr || report.rank() >= kMaxWorldSize) return;
   while (job.generation().seats_size() <= report.rank()) {
     job.generation().add_seats();
     job.attempt.ranks.emplace_back();

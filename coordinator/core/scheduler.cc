@@ -1,8 +1,10 @@
 #include "coordinator/core/scheduler.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -14,6 +16,10 @@
 
 namespace muster::coordinator {
 namespace {
+
+// So many waiting jobs of one demand are told what holds them up. That changes with each job that starts or ends, and
+// each change is a stored event.
+constexpr int kMostExplainedAlike = 8;
 
 int SlotsHeld(const Job& job) {
   int slots = 0;
@@ -40,31 +46,54 @@ void ForgetPassing(State& state, Job& job) {
   state.Save(job);
 }
 
-// One pass over the queue.
+// One pass over the queue. It looks at the nodes for each demand, and not for each job.
 class QueuePass {
  public:
   explicit QueuePass(State& state) : state_(state) {
     for (Job* job : state.active) {
       if (job->queued) queue_.push_back(job);
+      if (!job->ranks_on.empty()) holders_.insert(holders_.end(), job);
     }
     FindSenior();
-    std::ranges::stable_sort(queue_, {}, [&](const Job* job) {
+    const auto place = [&](const Job* job) {
       return std::tuple(!IsOverdue(*job), -job->priority(), job->ranks_on.empty());
-    });
+    };
+    if (!std::ranges::is_sorted(queue_, {}, place)) std::ranges::stable_sort(queue_, {}, place);
   }
 
   void Run() {
     for (Job* job : queue_) {
       if (job->making_way()) continue;
-      if (const std::optional<Placement> placement = Place(state_, *job, Purpose::kRun)) {
+      Demand* demand = IsOverdue(*job) ? nullptr : SharedDemand(*job);
+      if (demand != nullptr && demand->refused >= kMostExplainedAlike) {
+        static const std::string behind = "waiting for slots: it is behind other jobs that need the same";
+        NoteWaiting(*job);
+        Wait(state_, *job, behind, true);
+      } else if (const std::optional<Placement> placement = Place(state_, *job, Purpose::kRun)) {
         Start(*job, *placement);
       } else {
         KeepWaiting(*job);
+        if (demand != nullptr && !served_.contains(job)) ++demand->refused;
       }
     }
   }
 
  private:
+  // What this pass has found out about the jobs that need the same.
+  struct Demand {
+    bool exceeds_cluster = false;
+    int refused = 0;
+  };
+
+  // Null for a job that is like no other.
+  Demand* SharedDemand(Job& job) {
+    if (!job.ranks_on.empty() || job.record.device() != v1::DEVICE_UNSPECIFIED || !job.record.broken_links().empty()) {
+      return nullptr;
+    }
+    if (!job.demand) job.demand = DemandOf(job.record.spec());
+    return job.demand->empty() ? nullptr : &demands_[*job.demand];
+  }
+
   double WaitingSince(const Job& job) const {
     const double since = job.record.turn().waiting_since();
     return since > 0 ? since : state_.time;
@@ -72,15 +101,22 @@ class QueuePass {
 
   // Only one job ages at a time, so that a long queue of low priority does not all move ahead of an urgent job.
   void FindSenior() {
-    std::vector<Job*> by_wait = queue_;
-    std::ranges::stable_sort(by_wait, {}, [&](const Job* job) {
+    double longest = 0;
+    for (Job* job : queue_) {
       const double passed = job->record.turn().passed_time();
-      return passed > 0 ? std::min(passed, WaitingSince(*job)) : WaitingSince(*job);
-    });
-    const auto found = std::ranges::find_if(by_wait, [&](const Job* job) {
-      return LayoutThatFits(state_, *job, Purpose::kRun, state_.active).has_value();
-    });
-    if (found != by_wait.end()) senior_ = *found;
+      const double since = passed > 0 ? std::min(passed, WaitingSince(*job)) : WaitingSince(*job);
+      if ((senior_ != nullptr && since >= longest) || ExceedsCluster(*job)) continue;
+      senior_ = job;
+      longest = since;
+    }
+  }
+
+  bool ExceedsCluster(Job& job) {
+    Demand* demand = SharedDemand(job);
+    if (demand != nullptr && demand->exceeds_cluster) return true;
+    if (LayoutThatFits(state_, job, Purpose::kRun, holders_)) return false;
+    if (demand != nullptr) demand->exceeds_cluster = true;
+    return true;
   }
 
   static double DueTime(const Job& job) { return job.record.turn().passed_time() + kQueuePatienceSeconds; }
@@ -101,7 +137,7 @@ class QueuePass {
   // Jobs whose slots would let `job` start, none of which it can do without. Empty if there is no such set.
   JobSet ChooseVictims(const Job& job) const {
     std::vector<Job*> candidates;
-    for (Job* holder : state_.active) {
+    for (Job* holder : holders_) {
       // One whose writes fail could not save.
       if (holder == &job || holder->ranks_on.empty() || holder->failing_since) continue;
       if (IsOnItsWayOut(*holder) || MayPreempt(job, *holder)) candidates.push_back(holder);
@@ -130,12 +166,15 @@ class QueuePass {
     state_.Save(victim);
   }
 
+  void NoteWaiting(Job& job) {
+    if (job.record.turn().waiting_since() > 0) return;
+    job.record.mutable_turn()->set_waiting_since(state_.time);
+    state_.Save(job);
+  }
+
   void KeepWaiting(Job& job) {
-    Turn& turn = *job.record.mutable_turn();
-    if (turn.waiting_since() == 0) {
-      turn.set_waiting_since(state_.time);
-      state_.Save(job);
-    }
+    NoteWaiting(job);
+    const Turn& turn = job.record.turn();
     const std::string past =
         turn.preempted_by().empty() ? "" : absl::StrCat("preempted by ", turn.preempted_by(), " and ");
     const JobSet victims = ChooseVictims(job);
@@ -166,12 +205,16 @@ class QueuePass {
     turn.clear_preempted_by();
     job.queued = false;
     served_.insert(&job);
+    holders_.insert(&job);
     StartGeneration(state_, job, placement, /*rescue=*/false);
     if (newcomer && senior_ != nullptr && senior_->queued) PassOver(state_, *senior_);
   }
 
   State& state_;
   std::vector<Job*> queue_;
+  // The jobs that have slots.
+  JobSet holders_;
+  std::map<std::string_view, Demand> demands_;
   // The job that has waited longest, of those that the cluster could hold.
   Job* senior_ = nullptr;
   // Started, or promised their slots.

@@ -1,11 +1,9 @@
 #include "coordinator/core/state.h"
 
-#include <filesystem>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/remote.h"
 
 namespace muster::coordinator {
 
@@ -33,16 +31,13 @@ void State::Redirect(Node& node) {
 }
 
 void State::ClusterChanged() {
-  for (Job* job : active) job->members_stale = true;
+  cluster_changed = true;
   ContactChanged();
 }
 
 void State::ContactChanged() {
+  contact_changed = true;
   schedule_stale = true;
-  for (Job* job : active) {
-    job->members_stale |= job->needs_outsider;
-    to_advance.insert(job);
-  }
 }
 
 void State::Tell(Job& job, v1::Severity severity, std::string_view message) {
@@ -100,7 +95,9 @@ void State::Forget(Job& job) {
     const size_t chores = std::erase_if(node.chores, [&](const auto& entry) { return entry.second.job == &job; });
     if (node.listed_jobs.erase(&job) + chores > 0) Redirect(node);
   }
-  for (JobSet* set : {&active, &to_advance, &unsaved_jobs}) set->erase(&job);
+  for (JobSet* set : {&active, &awake, &to_advance, &unsaved_jobs, &awaiting_survey}) set->erase(&job);
+  surveying.erase(&job);
+  index.Remove(job);
   decision.changes.push_back({job.id(), ForgetJob{}});
   jobs.erase(jobs.find(job.id()));
 }
@@ -120,14 +117,6 @@ std::string DescribeLayout(const v1::ParallelSpec& layout) {
 std::string DescribeSize(const Job& job) {
   const v1::ParallelSpec& layout = job.generation().layout();
   return job.runs_command() ? Count(layout.data(), "rank") : DescribeLayout(layout);
-}
-
-bool SamePath(const std::string& a, const std::string& b) {
-  if (IsRemote(a) || IsRemote(b)) {
-    return a.substr(0, a.find_last_not_of('/') + 1) == b.substr(0, b.find_last_not_of('/') + 1);
-  }
-  const auto normal = [](const std::string& path) { return (std::filesystem::path(path) / "").lexically_normal(); };
-  return a == b || normal(a) == normal(b);
 }
 
 }  // namespace muster::coordinator

@@ -12,6 +12,7 @@
 
 #include "coordinator/core/decision.h"
 #include "coordinator/core/history.h"
+#include "coordinator/core/job_index.h"
 #include "coordinator/core/records.pb.h"
 #include "proto/save_point.h"
 
@@ -171,6 +172,8 @@ struct Job {
   bool needs_outsider = false;
   // Its next generation lacks nothing but slots.
   bool queued = false;
+  // Its DemandOf, once the scheduler has needed it.
+  std::optional<std::string> demand;
 
   // By a key that describes the work.
   std::map<std::string, ActiveChore> chores;
@@ -207,16 +210,29 @@ struct Job {
   bool making_way() const { return !record.turn().preempted_by().empty() && !ranks_on.empty(); }
   bool live() const { return status().end_time() == 0; }
   bool has_goal() const { return record.goal() != v1::JOB_STATE_UNSPECIFIED; }
+  // It holds nothing and has nothing under way, and waits only for its turn.
+  bool dormant() const {
+    return ranks_on.empty() && listed_on.empty() && chores.empty() && record.broken_links().empty() && live() &&
+           !has_goal() && (queued || needs_survey());
+  }
   // Its ranks are at work, or have stopped as told.
   bool generation_open() const { return generation().number() > 0 && generation().command() != v1::COMMAND_ABORT; }
 };
 
 struct State {
+  static constexpr size_t kMostJobsWithoutCrowding = 200;
+
   std::map<std::string, Job> jobs;
+  JobIndex index;
   std::map<std::string, Node> nodes;
   std::map<StreamId, Node*> streams;
   // The live jobs, and ended ones that have chores left.
   JobSet active;
+  // Those of them that are not dormant.
+  JobSet awake;
+  // Those whose survey began a moment ago, with when, and those that wait for one of these to end.
+  std::map<Job*, Uptime, InOrder> surveying;
+  JobSet awaiting_survey;
 
   // Seconds since 1970.
   double time = 0;
@@ -232,6 +248,9 @@ struct State {
   JobSet to_advance;
   // Something has changed that may let a waiting job start, or a running one grow.
   bool schedule_stale = true;
+  // Every job is to be advanced, and with the second, to look at its members too.
+  bool contact_changed = false;
+  bool cluster_changed = false;
   JobSet unsaved_jobs;
   NodeSet unsaved_nodes;
   NodeSet to_update;
@@ -239,6 +258,10 @@ struct State {
   Job* FindJob(const std::string& id);
   Node* FindNode(const std::string& name);
   bool Quarantined(const Node& node) const { return node.record.quarantined_until() > time; }
+
+  // Then a dormant job is looked at only once a second, and the scheduler rests between passes, so that no event costs
+  // as much as the queue is long.
+  bool crowded() const { return active.size() > kMostJobsWithoutCrowding; }
 
   void Save(Job& job);
   void Save(Node& node) { unsaved_nodes.insert(&node); }
@@ -265,6 +288,5 @@ std::string Count(int64_t count, std::string_view noun);
 std::string DescribeLayout(const v1::ParallelSpec& layout);
 // That of its generation, or "4 ranks" for a `command` job.
 std::string DescribeSize(const Job& job);
-bool SamePath(const std::string& a, const std::string& b);
 
 }  // namespace muster::coordinator

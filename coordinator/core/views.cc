@@ -64,7 +64,7 @@ std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
     rank.set_node(seat.node());
     rank.set_slot(seat.slot());
     const RankState& known = job.attempt.ranks[number];
-    rank.set_pid(known.report.pid());
+    rank.set_pid(known.report.pid() == 0 && job.generation().reached_running() ? seat.pid() : known.report.pid());
     rank.set_health(HealthOf(job, seat, known));
     rank.set_memory_bytes(known.report.memory_bytes());
     rank.set_peak_memory_bytes(known.report.peak_memory_bytes());

@@ -32,7 +32,7 @@ absl::StatusOr<TaggedContent> WithTag(absl::StatusOr<HttpContent> made) {
 
 absl::StatusOr<TaggedContent> AnswerCache::Get(const std::string& target,
                                                const std::function<absl::StatusOr<HttpContent>()>& make) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   const Clock::time_point asked = Clock::now();
   std::erase_if(entries_, [&](const auto& entry) { return asked - entry.second.made > kOldestAnswer; });
   const auto found = entries_.find(target);

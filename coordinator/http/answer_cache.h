@@ -5,11 +5,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "coordinator/http/exchange.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -35,8 +35,8 @@ class AnswerCache {
     bool being_made = false;
   };
 
-  std::mutex mutex_;
-  std::map<std::string, Entry> entries_;
+  absl::Mutex mutex_;
+  std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::coordinator

@@ -2,21 +2,20 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <mutex>
-#include <set>
+#include <vector>
 
-#include "coordinator/service/status_cache.h"
+#include "coordinator/service/loop.h"
 #include "coordinator/store/store.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
 ClusterReader::ClusterReader(const HttpSources& sources) : sources_(sources), series_(sources.store.database()) {
   thread_ = std::jthread([this](const std::stop_token& stop) {
     constexpr std::chrono::seconds kPause(5);
-    std::mutex mutex;
+    absl::Mutex mutex;
     std::condition_variable_any never;
-    for (std::unique_lock lock(mutex); !stop.stop_requested();
-         never.wait_for(lock, stop, kPause, [] { return false; })) {
+    for (UniqueLock lock(mutex); !stop.stop_requested(); never.wait_for(lock, stop, kPause, [] { return false; })) {
       PrepareSeries(stop);
     }
   });
@@ -24,19 +23,20 @@ ClusterReader::ClusterReader(const HttpSources& sources) : sources_(sources), se
 
 // A failure here costs only time: the request that needs the summaries tries again, and reports it.
 void ClusterReader::PrepareSeries(const std::stop_token& stop) {
-  constexpr size_t kEndedJobsToPrepare = 32;
-  const auto list = sources_.status.Jobs({});
-  if (!list.ok()) return;
-  const auto& jobs = (*list)->message().jobs();
-  std::set<std::string> ids;
-  for (auto job = jobs.rbegin(); job != jobs.rend() && !stop.stop_requested(); ++job) {
-    ids.insert(job->id());
-    if (job->end_time() != 0 && ids.size() > kEndedJobsToPrepare) continue;
-    const std::pair progress(job->generation(), job->step());
-    if (prepared_[job->id()] != progress && series_.Prepare(job->id()).ok()) prepared_[job->id()] = progress;
+  constexpr int kNewestJobsToPrepare = 32;
+  std::vector<std::string> deleted = series_.JobIds();
+  std::map<std::string, v1::SavePoint> recent;
+  const absl::Status asked = sources_.loop.Call({}, [&](const Cluster& cluster) {
+    std::erase_if(deleted, [&](const std::string& id) { return cluster.JobId(id).ok(); });
+    recent = cluster.RecentProgress(kNewestJobsToPrepare);
+    return absl::OkStatus();
+  });
+  if (!asked.ok()) return;
+  for (const std::string& id : deleted) series_.Forget(id);
+  for (const auto& [id, progress] : recent) {
+    if (!stop.stop_requested() && prepared_[id] != progress && series_.Prepare(id).ok()) prepared_[id] = progress;
   }
-  series_.KeepOnly(ids);
-  std::erase_if(prepared_, [&](const auto& entry) { return !ids.contains(entry.first); });
+  std::erase_if(prepared_, [&](const auto& entry) { return !recent.contains(entry.first); });
 }
 
 }  // namespace muster::coordinator

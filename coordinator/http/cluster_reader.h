@@ -1,15 +1,14 @@
 // What the routes read from: the shared views of the core, the stores, and the summaries behind the charts.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <stop_token>
 #include <string>
 #include <thread>
-#include <utility>
 
 #include "coordinator/http/http_server.h"
 #include "coordinator/store/metric_series.h"
+#include "proto/save_point.h"
 
 namespace muster::coordinator {
 
@@ -27,7 +26,7 @@ class ClusterReader {
   const HttpSources sources_;
   MetricSeries series_;
   // The generation and step at which each job was last prepared.
-  std::map<std::string, std::pair<int64_t, int64_t>> prepared_;
+  std::map<std::string, v1::SavePoint> prepared_;
   std::jthread thread_;
 };
 

@@ -5,7 +5,6 @@
 
 #include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -14,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "coordinator/http/router.h"
+#include "proto/locks.h"
 #include "proto/status.h"
 
 // Its defaults drop the sixth of many connections that come at once, and wake each idle one 100 times a second.
@@ -29,12 +29,12 @@ class ConnectionThreads final : public httplib::TaskQueue {
  public:
   bool enqueue(std::function<void()> serve) override {
     constexpr int kMostConnections = 1024;
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (open_ == kMostConnections) return false;
     try {
       std::thread([this, serve = std::move(serve)] {
         serve();
-        const std::lock_guard closing(mutex_);
+        const absl::MutexLock closing(mutex_);
         if (--open_ == 0) none_open_.notify_all();
       }).detach();
     } catch (const std::system_error&) {
@@ -45,14 +45,14 @@ class ConnectionThreads final : public httplib::TaskQueue {
   }
 
   void shutdown() override {
-    std::unique_lock lock(mutex_);
-    none_open_.wait(lock, [this] { return open_ == 0; });
+    UniqueLock lock(mutex_);
+    none_open_.wait(lock, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return open_ == 0; });
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable none_open_;
-  int open_ = 0;
+  absl::Mutex mutex_;
+  std::condition_variable_any none_open_;
+  int open_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 std::unique_ptr<httplib::Server> MakeListener(const Tls& tls) {

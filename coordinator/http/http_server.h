@@ -1,7 +1,6 @@
 // The coordinator's HTTP side: the dashboard, the JSON routes and Prometheus' /metrics. It only reads.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -15,14 +14,15 @@ class LogStore;
 class Loop;
 class StatusCache;
 class Store;
+class Throttle;
 
 // What the routes read. All of it must outlive the server.
 struct HttpSources {
-  std::filesystem::path state_dir;
   Loop& loop;
   Store& store;
   LogStore& logs;
   Authenticator& authenticator;
+  Throttle& throttle;
   StatusCache& status;
 };
 

@@ -247,7 +247,7 @@ components:
     Error:
       description: >
         400 for a bad or unknown parameter, 401 without a live token, 403 with a worker's token, 404 for an unknown
-        job, and 503 while the coordinator cannot serve.
+        job, 429 for a token that calls too often, and 503 while the coordinator cannot serve.
       content: {application/json: {schema: {type: object, properties: {error: {type: string}}}}}
   schemas:
     Real: {type: [number, "null"], description: Null where the value is not finite.}
@@ -338,7 +338,7 @@ components:
         recovery_ms: {$ref: "#/components/schemas/Real"}
         restored_from: {enum: ["", replica, snapshot, checkpoint, start]}
         detail: {type: string}
-        log_tail: {type: array, items: {type: string}}
+        log_tail: {description: Only of the newest 20 incidents., type: array, items: {type: string}}
         time: {$ref: "#/components/schemas/Real"}
         generation: {type: integer}
         step: {type: integer}

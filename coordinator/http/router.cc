@@ -15,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "coordinator/http/routes.h"
 #include "coordinator/service/access.h"
+#include "coordinator/service/throttle.h"
 #include "proto/json.h"
 #include "proto/status.h"
 
@@ -78,14 +79,15 @@ absl::StatusOr<HttpQuery::Parameters> ParseParameters(const Route& route, std::s
   return parameters;
 }
 
-absl::Status AdmitReader(const Authenticator& authenticator, std::string_view authorization) {
+absl::Status AdmitReader(const HttpSources& sources, std::string_view authorization) {
   constexpr std::string_view kScheme = "Bearer ";
   if (!absl::StartsWithIgnoreCase(authorization, kScheme)) {
     return absl::UnauthenticatedError("this route needs the header \"Authorization: Bearer TOKEN\"");
   }
   ASSIGN_OR_RETURN(const Identity who,
-                   authenticator.Check(absl::StripAsciiWhitespace(authorization.substr(kScheme.size()))));
-  return RequireRole(who, v1::ROLE_VIEWER, "reading over HTTP");
+                   sources.authenticator.Check(absl::StripAsciiWhitespace(authorization.substr(kScheme.size()))));
+  RETURN_IF_ERROR(RequireRole(who, v1::ROLE_VIEWER, "reading over HTTP"));
+  return sources.throttle.CountCall(who);
 }
 
 // Relative to the request, so that it holds behind a proxy too.
@@ -101,12 +103,14 @@ HttpResponse ErrorResponse(const absl::Status& error) {
   static const std::map<absl::StatusCode, int> statuses = {
       {absl::StatusCode::kInvalidArgument, 400},  {absl::StatusCode::kUnauthenticated, 401},
       {absl::StatusCode::kPermissionDenied, 403}, {absl::StatusCode::kNotFound, 404},
-      {absl::StatusCode::kUnimplemented, 405},    {absl::StatusCode::kUnavailable, 503},
+      {absl::StatusCode::kUnimplemented, 405},    {absl::StatusCode::kResourceExhausted, 429},
+      {absl::StatusCode::kUnavailable, 503},
   };
   const auto known = statuses.find(error.code());
   HttpResponse response{.status = known == statuses.end() ? 500 : known->second};
   if (response.status == 401) response.headers["WWW-Authenticate"] = "Bearer";
   if (response.status == 405) response.headers["Allow"] = "GET, HEAD";
+  if (response.status == 429) response.headers["Retry-After"] = "1";
   response.content = std::make_shared<const HttpContent>(
       HttpContent{.body = absl::StrCat("{\"error\":", JsonString(error.message()), "}")});
   return response;
@@ -132,7 +136,7 @@ absl::StatusOr<HttpResponse> Router::Dispatch(const HttpRequest& request) {
   for (const Route& route : Routes()) {
     const std::optional<std::string> subject = MatchPath(route, target.first);
     if (!subject) continue;
-    if (route.needs_token) RETURN_IF_ERROR(AdmitReader(reader_.sources().authenticator, request.authorization));
+    if (route.needs_token) RETURN_IF_ERROR(AdmitReader(reader_.sources(), request.authorization));
     ASSIGN_OR_RETURN(const HttpQuery::Parameters parameters, ParseParameters(route, target.second));
     // Every role that may read sees the same, so one answer serves them all.
     const auto serve = [&] { return route.serve(reader_, HttpQuery(*subject, parameters)); };

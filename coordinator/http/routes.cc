@@ -18,7 +18,7 @@
 #include "coordinator/http/prometheus_text.h"
 #include "coordinator/service/loop.h"
 #include "coordinator/service/status_cache.h"
-#include "coordinator/store/log_tail.h"
+#include "coordinator/store/log_store.h"
 #include "proto/json.h"
 #include "proto/status.h"
 
@@ -68,6 +68,11 @@ Served PrometheusRoute(ClusterReader& reader, const HttpQuery&) {
   std::vector<const v1::Job*> detailed;
   for (const v1::Job& job : jobs->message().jobs()) {
     if (!HasOwnSeries(job, absl::Now())) continue;
+    // One that has never been placed has no ranks and no incidents to ask for.
+    if (job.generation() == 0) {
+      detailed.push_back(&job);
+      continue;
+    }
     auto full = reader.sources().status.Job(job.id());
     // It may just have been deleted.
     if (absl::IsNotFound(full.status())) continue;
@@ -190,7 +195,7 @@ Served LogsRoute(ClusterReader& reader, const HttpQuery& query) {
   const std::optional<int> rank = query.Has("rank") ? std::optional(static_cast<int>(number)) : std::nullopt;
   ASSIGN_OR_RETURN(const std::string id, IdOfSubject(reader, query));
   if (tail > 0) {
-    ASSIGN_OR_RETURN(const int64_t start, CursorBeforeTail(reader.sources().state_dir, id, rank, tail));
+    ASSIGN_OR_RETURN(const int64_t start, reader.sources().logs.CursorBeforeTail(id, rank, tail));
     after = std::max(after, start);
   }
   ASSIGN_OR_RETURN(const auto page, reader.sources().logs.Read(id, rank, after));

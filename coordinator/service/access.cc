@@ -10,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "coordinator/core/limits.h"
 #include "proto/channel.h"
 #include "proto/json.h"
 #include "proto/status.h"
@@ -97,28 +98,31 @@ absl::StatusOr<std::unique_ptr<Authenticator>> Authenticator::Open(Database& dat
                                                                    const std::filesystem::path& admin_file) {
   std::unique_ptr<Authenticator> authenticator(new Authenticator(database));
   ASSIGN_OR_RETURN(const std::vector<StoredToken> tokens, authenticator->store_.Load());
-  for (const StoredToken& stored : tokens) authenticator->tokens_[stored.hash] = stored;
+  for (const StoredToken& stored : tokens) {
+    const absl::MutexLock lock(authenticator->tokens_mutex_);
+    authenticator->tokens_[stored.hash] = stored;
+  }
   RETURN_IF_ERROR(authenticator->AdoptAdmin(admin_file));
   return authenticator;
 }
 
 absl::Status Authenticator::AdoptAdmin(const std::filesystem::path& admin_file) {
   ASSIGN_OR_RETURN(const std::string secret, ReadOrCreateToken(admin_file));
-  if (tokens_.contains(StoredHashOfTwin(TwinOf(secret))) || tokens_.contains(StoredHashOfTwin(secret))) {
+  if (Knows(secret)) {
     const absl::StatusOr<Identity> holder = Check(secret);
     if (!holder.ok() || holder->role != v1::ROLE_ADMIN) {
       spdlog::warn("{} holds no live admin token; for a new one, delete it and start again", admin_file.string());
     }
     return absl::OkStatus();
   }
-  if (FindLive(kAdminTokenName) != nullptr) RETURN_IF_ERROR(Revoke(kAdminTokenName).status());
+  if (FindLive(kAdminTokenName)) RETURN_IF_ERROR(Revoke(kAdminTokenName).status());
   return Add(kAdminTokenName, v1::ROLE_ADMIN, secret).status();
 }
 
 absl::StatusOr<Authenticator::Match> Authenticator::Find(std::string_view token) const {
   for (const bool is_twin : {false, true}) {
     const std::string hash = is_twin ? StoredHashOfTwin(token) : StoredHashOfTwin(TwinOf(token));
-    const std::shared_lock lock(tokens_mutex_);
+    const absl::ReaderMutexLock lock(tokens_mutex_);
     const auto found = tokens_.find(hash);
     if (found == tokens_.end()) continue;
     const v1::Token& known = found->second.token;
@@ -141,7 +145,7 @@ absl::StatusOr<std::string> Authenticator::ViewerSecret(std::string_view token) 
 
 Authenticator::Subscription Authenticator::OnRevoke(std::string_view token, Ender end) {
   // Revoke marks the token and then takes this lock, so either Find fails or Revoke sees the entry.
-  std::unique_lock lock(enders_mutex_);
+  UniqueLock lock(enders_mutex_);
   const absl::StatusOr<Match> match = Find(token);
   if (!match.ok()) {
     lock.unlock();
@@ -151,28 +155,34 @@ Authenticator::Subscription Authenticator::OnRevoke(std::string_view token, Ende
   const std::pair key(match->hash, ++last_ender_);
   enders_[key] = std::move(end);
   return {nullptr, [this, key](void*) {
-            const std::lock_guard erasing(enders_mutex_);
+            const absl::MutexLock erasing(enders_mutex_);
             enders_.erase(key);
           }};
 }
 
-const StoredToken* Authenticator::FindLive(const std::string& name) const {
+bool Authenticator::Knows(std::string_view secret) const {
+  const absl::ReaderMutexLock lock(tokens_mutex_);
+  return tokens_.contains(StoredHashOfTwin(TwinOf(secret))) || tokens_.contains(StoredHashOfTwin(secret));
+}
+
+std::optional<StoredToken> Authenticator::FindLive(const std::string& name) const {
+  const absl::ReaderMutexLock lock(tokens_mutex_);
   for (const auto& [hash, stored] : tokens_) {
-    if (stored.token.name() == name && stored.token.revoke_time() == 0) return &stored;
+    if (stored.token.name() == name && stored.token.revoke_time() == 0) return stored;
   }
-  return nullptr;
+  return std::nullopt;
 }
 
 absl::Status Authenticator::Keep(const StoredToken& stored) {
   RETURN_IF_ERROR(store_.Put(stored));
-  const std::lock_guard lock(tokens_mutex_);
+  const absl::MutexLock lock(tokens_mutex_);
   tokens_[stored.hash] = stored;
   return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Token> Authenticator::Add(const std::string& name, v1::Role role, std::string_view secret) {
-  const std::lock_guard changing(change_mutex_);
-  if (FindLive(name) != nullptr) {
+  const absl::MutexLock changing(change_mutex_);
+  if (FindLive(name)) {
     return absl::AlreadyExistsError(
         absl::StrCat("a live token is named '", name, "' already; revoke it first, or choose another name"));
   }
@@ -197,10 +207,11 @@ absl::StatusOr<v1::Token> Authenticator::Create(const std::string& name, v1::Rol
 }
 
 absl::StatusOr<v1::Token> Authenticator::Revoke(const std::string& name) {
-  const std::lock_guard changing(change_mutex_);
-  const StoredToken* live = FindLive(name);
-  if (live == nullptr) {
-    return absl::NotFoundError(absl::StrCat("no live token is named '", name, "'; `muster token list` shows them"));
+  const absl::MutexLock changing(change_mutex_);
+  const std::optional<StoredToken> live = FindLive(name);
+  if (!live) {
+    return absl::NotFoundError(
+        absl::StrCat("no live token is named '", name.substr(0, kMostNameBytes), "'; `muster token list` shows them"));
   }
   StoredToken revoked = *live;
   revoked.token.set_revoke_time(TokenClock());
@@ -208,7 +219,7 @@ absl::StatusOr<v1::Token> Authenticator::Revoke(const std::string& name) {
   spdlog::info("revoked the token '{}'", name);
 
   std::vector<Ender> enders;
-  std::unique_lock lock(enders_mutex_);
+  UniqueLock lock(enders_mutex_);
   for (auto entry = enders_.lower_bound({revoked.hash, 0});
        entry != enders_.end() && entry->first.first == revoked.hash; entry = enders_.erase(entry)) {
     enders.push_back(std::move(entry->second));
@@ -220,7 +231,7 @@ absl::StatusOr<v1::Token> Authenticator::Revoke(const std::string& name) {
 
 v1::ListTokensResponse Authenticator::List() const {
   v1::ListTokensResponse response;
-  const std::shared_lock lock(tokens_mutex_);
+  const absl::ReaderMutexLock lock(tokens_mutex_);
   for (const auto& [hash, stored] : tokens_) *response.add_tokens() = stored.token;
   std::ranges::sort(*response.mutable_tokens(), {}, &v1::Token::create_time);
   return response;

@@ -6,8 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <shared_mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -15,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "coordinator/store/token_store.h"
 #include "muster/v1/client.pb.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -69,21 +69,21 @@ class Authenticator {
   absl::StatusOr<Match> Find(std::string_view token) const;
   absl::StatusOr<v1::Token> Add(const std::string& name, v1::Role role, std::string_view secret);
   absl::Status AdoptAdmin(const std::filesystem::path& admin_file);
-  // These two need `change_mutex_`.
-  const StoredToken* FindLive(const std::string& name) const;
-  absl::Status Keep(const StoredToken& stored);
+  std::optional<StoredToken> FindLive(const std::string& name) const;
+  bool Knows(std::string_view secret) const;
+  absl::Status Keep(const StoredToken& stored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
   TokenStore store_;
   // Held across a write to the store, so that Check never waits for the disk.
-  std::mutex change_mutex_;
-  mutable std::shared_mutex tokens_mutex_;
+  absl::Mutex change_mutex_;
+  mutable absl::Mutex tokens_mutex_;
   // By hash. Changed only with both locks held.
-  std::map<std::string, StoredToken> tokens_;
+  std::map<std::string, StoredToken> tokens_ ABSL_GUARDED_BY(tokens_mutex_);
 
-  std::mutex enders_mutex_;
+  absl::Mutex enders_mutex_;
   // By the token's hash and a serial number.
-  std::map<std::pair<std::string, int64_t>, Ender> enders_;
-  int64_t last_ender_ = 0;
+  std::map<std::pair<std::string, int64_t>, Ender> enders_ ABSL_GUARDED_BY(enders_mutex_);
+  int64_t last_ender_ ABSL_GUARDED_BY(enders_mutex_) = 0;
 };
 
 }  // namespace muster::coordinator

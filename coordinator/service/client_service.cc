@@ -157,7 +157,7 @@ class ClientService final : public v1::ClientService::WithRawCallbackMethod_Watc
       if (fstat(copy.get(), &info) != 0) return FileError("cannot read", kName);
       v1::BackupChunk chunk;
       for (int64_t offset = 0; offset < info.st_size; offset += kChunkBytes) {
-        RETURN_IF_ERROR(backend_.Admit({context, "Backup"}).status());
+        RETURN_IF_ERROR(backend_.Identify({context, "Backup"}).status());
         chunk.mutable_data()->resize(std::min(kChunkBytes, info.st_size - offset));
         RETURN_IF_ERROR(ReadAt(copy, offset, *chunk.mutable_data(), kName));
         if (!writer->Write(chunk)) return absl::CancelledError("the caller has gone");

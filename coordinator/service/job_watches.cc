@@ -13,6 +13,7 @@
 #include "coordinator/store/row_feed.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 namespace {
@@ -48,7 +49,9 @@ class JobWatch final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
     const grpc::Status parsed = grpc::SerializationTraits<v1::WatchJobRequest>::Deserialize(&bytes, &request);
     const auto watch = std::make_shared<JobWatch>(request);
     watch->self_ = watch;
-    absl::Status admitted = backend.Admit({context, "WatchJob"}).status();
+    const absl::StatusOr<Identity> who = backend.Admit({context, "WatchJob"});
+    watch->lease_ = who.ok() ? backend.throttle->OpenStream(*who) : who.status();
+    absl::Status admitted = watch->lease_.status();
     admitted.Update(FromGrpc(parsed));
     if (admitted.ok()) {
       watch->revocation_ = backend.OnRevoke(*context, [weak = std::weak_ptr(watch)](const absl::Status& why) {
@@ -62,26 +65,26 @@ class JobWatch final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
 
   // Sends what is new, unless the last message is still on its way. Only for the feeding thread.
   void Feed(Backend& backend, WatchedJobs& jobs) {
-    if (const std::lock_guard lock(mutex_); ending_ || writing_) return;
+    if (const absl::MutexLock lock(mutex_); ending_ || writing_) return;
     if (!jobs.contains(job_)) jobs.emplace(job_, backend.status->Job(job_));
     const absl::StatusOr<Shared<v1::Job>>& job = jobs.at(job_);
     if (const absl::Status fed = job.ok() ? SendNews(*backend.store, **job) : job.status(); !fed.ok()) End(fed);
   }
 
   void End(const absl::Status& why) {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (ending_) return;
     ending_ = ToGrpc(why);
     if (!writing_) Finish(*ending_);
   }
 
   bool ended() {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     return ending_.has_value();
   }
 
   void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     writing_.reset();
     if (!ok && !ending_) ending_ = grpc::Status::CANCELLED;
     if (ending_) Finish(*ending_);
@@ -110,7 +113,7 @@ class JobWatch final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
     }
     sent_job_ = job.wire();
     grpc::ByteBuffer message = JoinWatchResponse(sent_job_, news);
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (ending_) return absl::OkStatus();
     writing_.emplace().Swap(&message);
     StartWrite(&*writing_);
@@ -120,6 +123,7 @@ class JobWatch final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
   // gRPC's share in this object; the feeding thread has the other.
   std::shared_ptr<JobWatch> self_;
   Authenticator::Subscription revocation_;
+  absl::StatusOr<Throttle::Lease> lease_;
 
   // Only for the feeding thread.
   std::string job_;
@@ -127,16 +131,16 @@ class JobWatch final : public grpc::ServerWriteReactor<grpc::ByteBuffer> {
   int64_t last_event_;
   grpc::Slice sent_job_;
 
-  std::mutex mutex_;
-  std::optional<grpc::ByteBuffer> writing_;
-  std::optional<grpc::Status> ending_;
+  absl::Mutex mutex_;
+  std::optional<grpc::ByteBuffer> writing_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Status> ending_ ABSL_GUARDED_BY(mutex_);
 };
 
 JobWatches::JobWatches(Backend& backend) : backend_(backend), thread_(&JobWatches::Run, this) {}
 
 JobWatches::~JobWatches() {
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     stopping_ = true;
   }
   wake_.notify_one();
@@ -146,7 +150,7 @@ JobWatches::~JobWatches() {
 grpc::ServerWriteReactor<grpc::ByteBuffer>* JobWatches::Open(grpc::CallbackServerContext* context,
                                                              const grpc::ByteBuffer& request) {
   const std::shared_ptr<JobWatch> watch = JobWatch::Start(backend_, context, request);
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   newcomers_.push_back(watch);
   wake_.notify_one();
   return watch.get();
@@ -158,8 +162,9 @@ void JobWatches::Run() {
   while (true) {
     size_t first_due = watches.size();
     {
-      std::unique_lock lock(mutex_);
-      wake_.wait_until(lock, next_pass, [this] { return stopping_ || !newcomers_.empty(); });
+      UniqueLock lock(mutex_);
+      wake_.wait_until(lock, next_pass,
+                       [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || !newcomers_.empty(); });
       if (stopping_) return;
       watches.insert(watches.end(), newcomers_.begin(), newcomers_.end());
       newcomers_.clear();

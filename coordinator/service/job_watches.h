@@ -4,13 +4,13 @@
 
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/server_callback.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -31,10 +31,10 @@ class JobWatches {
   void Run();
 
   Backend& backend_;
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<std::shared_ptr<JobWatch>> newcomers_;
-  bool stopping_ = false;
+  absl::Mutex mutex_;
+  std::condition_variable_any wake_;
+  std::vector<std::shared_ptr<JobWatch>> newcomers_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

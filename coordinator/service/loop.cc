@@ -52,7 +52,7 @@ Loop::~Loop() { Stop(); }
 
 void Loop::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     stopping_ = true;
   }
   wake_.notify_one();
@@ -60,7 +60,7 @@ void Loop::Stop() {
 }
 
 void Loop::Post(Task task) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   const bool refused = stopping_;
   if (!refused) tasks_.push_back(std::move(task));
   lock.unlock();
@@ -69,7 +69,7 @@ void Loop::Post(Task task) {
 }
 
 StreamId Loop::OpenStream(std::shared_ptr<NodeLink> link) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   const StreamId stream = ++last_stream_;
   lock.unlock();
   const auto refuse = [link](const absl::Status& round) {
@@ -81,7 +81,10 @@ StreamId Loop::OpenStream(std::shared_ptr<NodeLink> link) {
 
 void Loop::Report(StreamId stream, v1::NodeReport report) {
   Post({.apply = [this, stream, report = std::move(report)] {
-    if (links_.contains(stream)) cluster_->Report(stream, report);
+    const auto link = links_.find(stream);
+    if (link == links_.end()) return;
+    cluster_->Report(stream, report);
+    link->second->ReportTaken();
   }});
 }
 
@@ -118,8 +121,9 @@ void Loop::Run() {
   for (bool last = false; !last;) {
     std::vector<Task> tasks;
     {
-      std::unique_lock lock(mutex_);
-      wake_.wait_for(lock, kIdleRound, [this] { return stopping_ || !tasks_.empty(); });
+      UniqueLock lock(mutex_);
+      wake_.wait_for(lock, kIdleRound,
+                     [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || !tasks_.empty(); });
       tasks.swap(tasks_);
       last = stopping_;
     }
@@ -130,23 +134,32 @@ void Loop::Run() {
 
 void Loop::RunRound(const std::vector<Task>& tasks) {
   if (!cluster_ && absl::AbsDuration(absl::Now() - outage_start_) > kOutagePause) {
-    outage_ = Reload();
-    outage_start_ = absl::Now();
+    absl::Status mended = store_.CheckRoom();
+    if (mended.ok()) mended = Reload();
+    if (mended.ok()) {
+      outage_ = absl::OkStatus();
+      spdlog::info("serving again, from the stored state");
+    } else {
+      BeginOutage(mended);
+    }
   }
   if (cluster_) {
     cluster_->SetTime(absl::Now());
     for (const Task& task : tasks) task.apply();
-    if (const absl::Status committed = Settle(); !committed.ok()) {
-      outage_ = absl::UnavailableError(absl::StrCat("the coordinator cannot store its state: ", committed.message()));
-      outage_start_ = absl::Now();
-      spdlog::error("{}", std::string(outage_.message()));
-      cluster_.reset();
-      EndStreams(outage_);
-    }
+    if (const absl::Status committed = Settle(); !committed.ok()) BeginOutage(committed);
   }
   for (const Task& task : tasks) {
     if (task.finish) task.finish(outage_);
   }
+}
+
+void Loop::BeginOutage(const absl::Status& cause) {
+  outage_ = absl::UnavailableError(absl::StrCat("the coordinator cannot store its state: ", cause.message(),
+                                                ". Jobs go on training, and it serves again once that is mended"));
+  outage_start_ = absl::Now();
+  if (cluster_) spdlog::error("{}", std::string(outage_.message()));
+  cluster_.reset();
+  EndStreams(outage_);
 }
 
 absl::Status Loop::Reload() {

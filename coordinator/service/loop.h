@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <utility>
@@ -17,19 +16,22 @@
 #include "coordinator/service/rendezvous.h"
 #include "coordinator/store/log_store.h"
 #include "coordinator/store/store.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
-// The sending side of a node's stream. Neither call blocks.
+// A node's stream. No call blocks.
 class NodeLink {
  public:
   virtual ~NodeLink() = default;
   virtual void Send(v1::NodeUpdate update) = 0;
   virtual void End(const absl::Status& why) = 0;
+  // The core has taken one of its reports.
+  virtual void ReportTaken() = 0;
 };
 
-// Safe to use from any thread. After a failed commit it answers UNAVAILABLE for a moment, and then starts afresh from
-// the store, exactly as a restarted coordinator would.
+// Safe to use from any thread. After a failed commit it answers UNAVAILABLE for a moment, or for as long as the disk is
+// full, and then starts afresh from the store, exactly as a restarted coordinator would.
 class Loop {
  public:
   // The three must outlive it.
@@ -64,6 +66,7 @@ class Loop {
   void Post(Task task);
   void Run();
   void RunRound(const std::vector<Task>& tasks);
+  void BeginOutage(const absl::Status& cause);
   absl::Status Reload();
   absl::Status Settle();
   void EndStreams(const absl::Status& why);
@@ -79,11 +82,11 @@ class Loop {
   absl::Time outage_start_;
   std::map<StreamId, std::shared_ptr<NodeLink>> links_;
 
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<Task> tasks_;
-  StreamId last_stream_ = 0;
-  bool stopping_ = false;
+  absl::Mutex mutex_;
+  std::condition_variable_any wake_;
+  std::vector<Task> tasks_ ABSL_GUARDED_BY(mutex_);
+  StreamId last_stream_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

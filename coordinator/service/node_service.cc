@@ -1,10 +1,10 @@
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "coordinator/service/services.h"
 #include "muster/v1/node.grpc.pb.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 namespace {
@@ -12,6 +12,7 @@ namespace {
 using ConnectReactor = grpc::ServerBidiReactor<v1::NodeReport, v1::NodeUpdate>;
 
 // One Connect call. Updates that a slow reader has not taken are merged, so a frozen node costs no memory.
+// Nor does one that reports faster than the core reads: it is left to wait in gRPC's flow control.
 class NodeStream final : public ConnectReactor, public NodeLink {
  public:
   explicit NodeStream(Loop& loop) : loop_(loop) {}
@@ -36,7 +37,7 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   }
 
   void Send(v1::NodeUpdate update) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (ending_) return;
     if (waiting_ && waiting_->has_directive() && !update.has_directive()) {
       waiting_->set_acknowledged_row(update.acknowledged_row());
@@ -47,10 +48,15 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   }
 
   void End(const absl::Status& why) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (ending_) return;
     ending_ = ToGrpc(why);
     if (!writing_) WriteNext();
+  }
+
+  void ReportTaken() override {
+    const absl::MutexLock lock(mutex_);
+    if (untaken_reports_-- > kMostUntakenReports && !ending_) StartRead(&report_);
   }
 
   void OnReadDone(bool ok) override {
@@ -64,7 +70,7 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   }
 
   void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     if (!ok && !ending_) ending_ = grpc::Status::CANCELLED;
     writing_.reset();
     WriteNext();
@@ -77,13 +83,15 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   }
 
  private:
+  static constexpr int kMostUntakenReports = 4;
+
   void ReadNext() {
-    const std::lock_guard lock(mutex_);
-    if (!ending_) StartRead(&report_);
+    const absl::MutexLock lock(mutex_);
+    if (++untaken_reports_ <= kMostUntakenReports && !ending_) StartRead(&report_);
   }
 
-  // With the lock held and no write under way.
-  void WriteNext() {
+  // With no write under way.
+  void WriteNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (ending_) {
       Finish(*ending_);
     } else if (waiting_) {
@@ -99,10 +107,12 @@ class NodeStream final : public ConnectReactor, public NodeLink {
   Authenticator::Subscription revocation_;
   v1::NodeReport report_;
 
-  std::mutex mutex_;
-  std::optional<v1::NodeUpdate> writing_;
-  std::optional<v1::NodeUpdate> waiting_;
-  std::optional<grpc::Status> ending_;
+  absl::Mutex mutex_;
+  // With the one that is being read, or that waits to be.
+  int untaken_reports_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<v1::NodeUpdate> writing_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::NodeUpdate> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::optional<grpc::Status> ending_ ABSL_GUARDED_BY(mutex_);
 };
 
 class KeyWait final : public grpc::ServerUnaryReactor {

@@ -1,11 +1,26 @@
 #include "coordinator/service/rendezvous.h"
 
+#include <algorithm>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "coordinator/core/cluster.h"
+#include "proto/status.h"
 
 namespace muster::coordinator {
+namespace {
+
+// About what a key takes in memory besides its text.
+constexpr size_t kKeyOverheadBytes = 128;
+
+absl::Status CheckRendezvousSize(std::string_view what, size_t bytes, size_t most) {
+  if (bytes <= most) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(what, " would take ", bytes, " bytes, and the limit is ", most));
+}
+
+}  // namespace
 
 Rendezvous::Room* Rendezvous::FindRoom(const v1::GenerationId& generation) {
   const auto room = rooms_.find(generation.job_id());
@@ -13,22 +28,34 @@ Rendezvous::Room* Rendezvous::FindRoom(const v1::GenerationId& generation) {
 }
 
 bool Rendezvous::Gather(Room& room, int64_t id, Wait& wait) {
-  while (wait.response.values_size() < wait.request.keys_size()) {
-    const std::string& key = wait.request.keys(wait.response.values_size());
-    const auto value = room.values.find(key);
-    if (value == room.values.end()) {
-      room.waits_by_key[key].insert(id);
-      return false;
-    }
-    wait.response.add_values(value->second);
+  for (; wait.found < wait.request.keys_size(); ++wait.found) {
+    const std::string& key = wait.request.keys(wait.found);
+    if (room.values.contains(key)) continue;
+    room.waits_by_key[key].insert(id);
+    return false;
   }
   return true;
+}
+
+absl::Status Rendezvous::Reserve(Room& room, size_t bytes) {
+  RETURN_IF_ERROR(CheckRendezvousSize("the generation's rendezvous", room.bytes + bytes, kMostGenerationBytes));
+  room.bytes += bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::GetKeysResponse> Rendezvous::Answer(const Room& room, const v1::GetKeysRequest& request) {
+  size_t bytes = 0;
+  for (const std::string& key : request.keys()) bytes += room.values.at(key).size() + kKeyOverheadBytes;
+  RETURN_IF_ERROR(CheckRendezvousSize("the values of those keys", bytes, kMostReplyBytes));
+  v1::GetKeysResponse response;
+  for (const std::string& key : request.keys()) response.add_values(room.values.at(key));
+  return response;
 }
 
 void Rendezvous::Open(const std::string& job_id, int64_t generation) {
   std::vector<Wait> aborted;
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     const Room& room = rooms_[job_id];
     if (generation != 0 && room.generation == generation) return;
     for (const auto& [key, ids] : room.waits_by_key) {
@@ -41,47 +68,60 @@ void Rendezvous::Open(const std::string& job_id, int64_t generation) {
 }
 
 absl::Status Rendezvous::Set(const v1::SetKeyRequest& request) {
-  std::vector<Wait> served;
+  RETURN_IF_ERROR(CheckRendezvousSize("a rendezvous key", request.key().size(), kMostKeyBytes));
+  RETURN_IF_ERROR(CheckRendezvousSize("a rendezvous value", request.value().size(), kMostValueBytes));
+  std::vector<std::pair<Reply, absl::StatusOr<v1::GetKeysResponse>>> served;
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     Room* room = FindRoom(request.generation());
     if (room == nullptr) return GenerationIsOver(request.generation());
+    const size_t key_bytes = request.key().size() + kKeyOverheadBytes;
+    const auto old = room->values.find(request.key());
+    // A key that is set again counts at its largest.
+    const size_t counted = old == room->values.end() ? 0 : key_bytes + old->second.size();
+    RETURN_IF_ERROR(Reserve(*room, std::max(counted, key_bytes + request.value().size()) - counted));
     room->values[request.key()] = request.value();
     const auto waiting = room->waits_by_key.extract(request.key());
     if (waiting.empty()) return absl::OkStatus();
     for (const int64_t id : waiting.mapped()) {
-      if (Gather(*room, id, waits_.at(id))) served.push_back(std::move(waits_.extract(id).mapped()));
+      Wait& wait = waits_.at(id);
+      if (!Gather(*room, id, wait)) continue;
+      room->bytes -= wait.bytes;
+      served.emplace_back(std::move(wait.reply), Answer(*room, wait.request));
+      waits_.erase(id);
     }
   }
-  for (Wait& wait : served) wait.reply(std::move(wait.response));
+  for (auto& [reply, answer] : served) reply(std::move(answer));
   return absl::OkStatus();
 }
 
 int64_t Rendezvous::Get(const v1::GetKeysRequest& request, Reply reply) {
-  Wait wait{.request = request, .reply = std::move(reply)};
-  std::unique_lock lock(mutex_);
+  Wait wait{.request = request, .reply = std::move(reply), .bytes = request.SpaceUsedLong() + kKeyOverheadBytes};
+  UniqueLock lock(mutex_);
   const int64_t id = ++last_wait_;
   Room* room = FindRoom(request.generation());
-  if (room != nullptr && !Gather(*room, id, wait)) {
+  const absl::Status admitted = room == nullptr ? GenerationIsOver(request.generation()) : Reserve(*room, wait.bytes);
+  if (admitted.ok() && !Gather(*room, id, wait)) {
     waits_.emplace(id, std::move(wait));
     return id;
   }
+  if (admitted.ok()) room->bytes -= wait.bytes;
+  absl::StatusOr<v1::GetKeysResponse> answer = admitted.ok() ? Answer(*room, request) : admitted;
   lock.unlock();
-  if (room == nullptr) {
-    wait.reply(GenerationIsOver(request.generation()));
-  } else {
-    wait.reply(std::move(wait.response));
-  }
+  wait.reply(std::move(answer));
   return id;
 }
 
 void Rendezvous::Cancel(int64_t wait, const absl::Status& why) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   const auto entry = waits_.extract(wait);
   if (entry.empty()) return;
   const Wait& cancelled = entry.mapped();
-  const std::string& key = cancelled.request.keys(cancelled.response.values_size());
-  FindRoom(cancelled.request.generation())->waits_by_key[key].erase(wait);
+  Room& room = *FindRoom(cancelled.request.generation());
+  room.bytes -= cancelled.bytes;
+  const auto others = room.waits_by_key.find(cancelled.request.keys(cancelled.found));
+  others->second.erase(wait);
+  if (others->second.empty()) room.waits_by_key.erase(others);
   lock.unlock();
   cancelled.reply(why);
 }

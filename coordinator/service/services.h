@@ -12,6 +12,7 @@
 #include "coordinator/service/loop.h"
 #include "coordinator/service/rendezvous.h"
 #include "coordinator/service/status_cache.h"
+#include "coordinator/service/throttle.h"
 #include "coordinator/store/log_store.h"
 #include "coordinator/store/store.h"
 #include "grpcpp/impl/service_type.h"
@@ -31,6 +32,7 @@ struct Backend {
   std::unique_ptr<Store> store;
   std::unique_ptr<LogStore> logs;
   std::unique_ptr<Authenticator> access;
+  std::unique_ptr<Throttle> throttle;
   Rendezvous rendezvous;
   std::unique_ptr<Loop> loop;
   std::unique_ptr<StatusCache> status;
@@ -39,10 +41,18 @@ struct Backend {
   bool serves_tls = false;
 
   // The caller, if its token is live and its role may make the call.
-  absl::StatusOr<Identity> Admit(const Rpc& rpc) const {
+  absl::StatusOr<Identity> Identify(const Rpc& rpc) const {
     ASSIGN_OR_RETURN(const std::string_view token, BearerToken(*rpc.context));
     ASSIGN_OR_RETURN(Identity who, access->Check(token));
     RETURN_IF_ERROR(RequireRole(who, LeastRole(rpc.name), rpc.name));
+    return who;
+  }
+
+  // The same, if it does not call too often. A node's calls never count, whatever token it has: a refusal could be
+  // taken for its death.
+  absl::StatusOr<Identity> Admit(const Rpc& rpc) const {
+    ASSIGN_OR_RETURN(Identity who, Identify(rpc));
+    if (LeastRole(rpc.name) != v1::ROLE_WORKER) RETURN_IF_ERROR(throttle->CountCall(who));
     return who;
   }
 

@@ -21,19 +21,20 @@ std::chrono::nanoseconds ViewLifetime(size_t bytes) {
 }  // namespace
 
 template <typename Message>
-absl::StatusOr<Shared<Message>> StatusCache::Get(Entries<Message>& entries, const std::string& key,
+absl::StatusOr<Shared<Message>> StatusCache::Get(Entries<Message> StatusCache::* kind, const std::string& key,
                                                  const std::function<absl::Status(Message&)>& fill) {
   const Clock::time_point asked = Clock::now();
   std::shared_ptr<Entry<Message>> entry;
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
+    Entries<Message>& entries = this->*kind;
     std::erase_if(entries, [&](const auto& other) {
       return other.first != key && other.second.use_count() == 1 && other.second->good_until.load() < asked;
     });
     if (!entries.contains(key)) entries[key] = std::make_shared<Entry<Message>>();
     entry = entries[key];
   }
-  const std::lock_guard lock(entry->mutex);
+  const absl::MutexLock lock(entry->mutex);
   if (asked < entry->good_until.load()) return entry->view;
   // Counted from before the core is asked, so that even a view with no lifetime serves all who were waiting by then.
   const Clock::time_point started = Clock::now();
@@ -46,7 +47,7 @@ absl::StatusOr<Shared<Message>> StatusCache::Get(Entries<Message>& entries, cons
 }
 
 absl::StatusOr<Shared<v1::Job>> StatusCache::Job(const std::string& job) {
-  return Get<v1::Job>(jobs_, job, [&](v1::Job& status) -> absl::Status {
+  return Get<v1::Job>(&StatusCache::jobs_, job, [&](v1::Job& status) -> absl::Status {
     JobView view;
     RETURN_IF_ERROR(loop_.Call({}, [&](const Cluster& cluster) -> absl::Status {
       ASSIGN_OR_RETURN(const std::string id, cluster.JobId(job));
@@ -60,16 +61,17 @@ absl::StatusOr<Shared<v1::Job>> StatusCache::Job(const std::string& job) {
 }
 
 absl::StatusOr<Shared<v1::ListJobsResponse>> StatusCache::Jobs(const v1::ListJobsRequest& request) {
-  return Get<v1::ListJobsResponse>(job_lists_, request.SerializeAsString(), [&](v1::ListJobsResponse& page) {
-    return loop_.Call({}, [&](const Cluster& cluster) -> absl::Status {
-      ASSIGN_OR_RETURN(page, cluster.ListJobs(request));
-      return absl::OkStatus();
-    });
-  });
+  return Get<v1::ListJobsResponse>(&StatusCache::job_lists_, request.SerializeAsString(),
+                                   [&](v1::ListJobsResponse& page) {
+                                     return loop_.Call({}, [&](const Cluster& cluster) -> absl::Status {
+                                       ASSIGN_OR_RETURN(page, cluster.ListJobs(request));
+                                       return absl::OkStatus();
+                                     });
+                                   });
 }
 
 absl::StatusOr<Shared<v1::ListNodesResponse>> StatusCache::Nodes() {
-  return Get<v1::ListNodesResponse>(node_lists_, "", [&](v1::ListNodesResponse& nodes) {
+  return Get<v1::ListNodesResponse>(&StatusCache::node_lists_, "", [&](v1::ListNodesResponse& nodes) {
     return loop_.Call({}, [&](const Cluster& cluster) {
       nodes = cluster.ListNodes();
       return absl::OkStatus();
@@ -78,7 +80,7 @@ absl::StatusOr<Shared<v1::ListNodesResponse>> StatusCache::Nodes() {
 }
 
 void StatusCache::Invalidate() {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   jobs_.clear();
   job_lists_.clear();
   node_lists_.clear();

@@ -14,6 +14,7 @@
 #include "grpcpp/support/slice.h"
 #include "muster/v1/client.pb.h"
 #include "proto/json.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -69,23 +70,23 @@ class StatusCache {
   template <typename Message>
   struct Entry {
     // Held while the view is made, so that other readers wait for it and make none of their own.
-    std::mutex mutex;
-    Shared<Message> view;
+    absl::Mutex mutex;
+    Shared<Message> view ABSL_GUARDED_BY(mutex);
     std::atomic<Clock::time_point> good_until;
   };
   template <typename Message>
   using Entries = std::map<std::string, std::shared_ptr<Entry<Message>>>;
 
   template <typename Message>
-  absl::StatusOr<Shared<Message>> Get(Entries<Message>& entries, const std::string& key,
+  absl::StatusOr<Shared<Message>> Get(Entries<Message> StatusCache::* kind, const std::string& key,
                                       const std::function<absl::Status(Message&)>& fill);
 
   Loop& loop_;
   Store& store_;
-  std::mutex mutex_;
-  Entries<v1::Job> jobs_;
-  Entries<v1::ListJobsResponse> job_lists_;
-  Entries<v1::ListNodesResponse> node_lists_;
+  absl::Mutex mutex_;
+  Entries<v1::Job> jobs_ ABSL_GUARDED_BY(mutex_);
+  Entries<v1::ListJobsResponse> job_lists_ ABSL_GUARDED_BY(mutex_);
+  Entries<v1::ListNodesResponse> node_lists_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::coordinator

@@ -1,11 +1,11 @@
 // One SQLite file in WAL mode, with one writer and any number of readers, which never block each other.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,6 +15,7 @@
 #include "SQLiteCpp/Statement.h"
 #include "absl/status/statusor.h"
 #include "google/protobuf/message_lite.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -47,6 +48,7 @@ class Connection {
     return number;
   }
 
+  void SetPatience(int milliseconds) { database_.setBusyTimeout(milliseconds); }
   void Script(const std::string& sql) { database_.exec(sql); }
   // Ends every query, and any transaction that was not committed.
   void Abandon();
@@ -80,6 +82,9 @@ class Database {
     kNow,
   };
 
+  // Past this, a write waits a moment for readers, so that the WAL can start again.
+  static constexpr uintmax_t kLongWalBytes = 16 << 20;
+
   // Migration i takes the schema from version i to i + 1. FAILED_PRECONDITION: the file is of a newer version.
   static absl::StatusOr<std::unique_ptr<Database>> Open(const std::filesystem::path& file,
                                                         std::span<const char* const> migrations);
@@ -89,15 +94,24 @@ class Database {
   // On a connection of its own. Each query sees one committed state.
   absl::Status Read(const std::function<void(Connection&)>& body);
 
+  // UNAVAILABLE unless its disk has `bytes` free.
+  absl::Status CheckRoom(uintmax_t bytes) const;
+  // What those who can wait are to leave free, so that decisions can still be stored.
+  uintmax_t ReservedBytes() const;
+
  private:
   explicit Database(std::filesystem::path file) : file_(std::move(file)) {}
   absl::Status Guard(const std::function<absl::Status()>& body) const;
+  uintmax_t WalBytes() const;
+  // It gives up if a reader stays.
+  void EmptyWal() ABSL_EXCLUSIVE_LOCKS_REQUIRED(writer_mutex_);
 
   const std::filesystem::path file_;
-  std::mutex writer_mutex_;
-  std::unique_ptr<Connection> writer_;
-  std::mutex readers_mutex_;
-  std::vector<std::unique_ptr<Connection>> idle_readers_;
+  absl::Mutex writer_mutex_;
+  std::unique_ptr<Connection> writer_ ABSL_GUARDED_BY(writer_mutex_);
+  uintmax_t empty_wal_at_ ABSL_GUARDED_BY(writer_mutex_) = kLongWalBytes;
+  absl::Mutex readers_mutex_;
+  std::vector<std::unique_ptr<Connection>> idle_readers_ ABSL_GUARDED_BY(readers_mutex_);
 };
 
 }  // namespace muster::coordinator

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "SQLiteCpp/Column.h"
+#include "absl/strings/str_cat.h"
+#include "coordinator/core/limits.h"
 #include "coordinator/store/database.h"
 #include "proto/status.h"
 
@@ -18,17 +20,21 @@ constexpr std::array kLogMigrations = {R"sql(
   CREATE INDEX lines_of_job ON lines (job);
   CREATE INDEX lines_of_rank ON lines (job, rank);
   CREATE TABLE sizes (job TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+  CREATE TABLE total AS SELECT 0 AS bytes;
   CREATE TRIGGER line_added AFTER INSERT ON lines BEGIN
     INSERT INTO sizes VALUES (new.job, new.bytes) ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;
+    UPDATE total SET bytes = bytes + new.bytes;
   END;
   CREATE TRIGGER line_removed AFTER DELETE ON lines BEGIN
     UPDATE sizes SET bytes = bytes - old.bytes WHERE job = old.job;
+    UPDATE total SET bytes = bytes - old.bytes;
   END;
-  CREATE TABLE batches (node TEXT, job TEXT, incarnation INTEGER, sequence INTEGER, PRIMARY KEY (node, job))
+  CREATE TABLE batches (node TEXT, job TEXT, incarnation INTEGER, sequence INTEGER, PRIMARY KEY (job, node))
 )sql"};
 
 constexpr int64_t kLineOverheadBytes = 96;
 constexpr int64_t kMostReplyBytes = 1 << 20;
+constexpr int kMostBatchLines = 10'000;
 constexpr int kTailLines = 20;
 
 // The id of the line with which the query's lines, as (id, bytes), add up to `excess`.
@@ -46,7 +52,7 @@ void TrimLogs(Connection& db, const std::string& job, const LogLimits& limits) {
   const int64_t job_excess = db.Number("SELECT bytes FROM sizes WHERE job = ?", job) - limits.job_bytes;
   db.Run("DELETE FROM lines WHERE job = ? AND id <= ?", job,
          LastLineToDrop(db.Query("SELECT id, bytes FROM lines WHERE job = ? ORDER BY id", job), job_excess));
-  const int64_t excess = db.Number("SELECT sum(bytes) FROM sizes") - limits.total_bytes;
+  const int64_t excess = db.Number("SELECT bytes FROM total") - limits.total_bytes;
   db.Run("DELETE FROM lines WHERE id <= ?",
          LastLineToDrop(db.Query("SELECT id, bytes FROM lines ORDER BY id"), excess));
 }
@@ -64,6 +70,14 @@ absl::StatusOr<std::unique_ptr<LogStore>> LogStore::Open(const std::filesystem::
 }
 
 absl::Status LogStore::Append(const v1::AppendLogsRequest& batch) {
+  if (batch.node().size() > kMostNameBytes || batch.job_id().size() > kMostNameBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("node and job_id may each have at most ", kMostNameBytes, " bytes"));
+  }
+  if (batch.lines_size() > kMostBatchLines) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the batch has ", batch.lines_size(), " lines; send at most ", kMostBatchLines, " at once"));
+  }
+  RETURN_IF_ERROR(database_->CheckRoom(database_->ReservedBytes() + batch.ByteSizeLong()));
   return database_->Write(Database::Sync::kLater, [&](Connection& db) {
     const int is_new = db.Run(
         "INSERT INTO batches VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET incarnation = ?3, sequence = ?4 "
@@ -99,6 +113,16 @@ absl::StatusOr<v1::ReadLogsResponse> LogStore::Read(const std::string& job_id, s
     }
   }));
   return response;
+}
+
+absl::StatusOr<int64_t> LogStore::CursorBeforeTail(const std::string& job_id, std::optional<int> rank, int64_t lines) {
+  int64_t cursor = 0;
+  RETURN_IF_ERROR(database_->Read([&](Connection& db) {
+    cursor = rank ? db.Number("SELECT id FROM lines WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT 1 OFFSET ?",
+                              job_id, *rank, lines)
+                  : db.Number("SELECT id FROM lines WHERE job = ? ORDER BY id DESC LIMIT 1 OFFSET ?", job_id, lines);
+  }));
+  return cursor;
 }
 
 absl::Status LogStore::Delete(const std::string& job_id) {

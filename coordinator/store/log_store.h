@@ -26,9 +26,11 @@ class LogStore {
   static absl::StatusOr<std::unique_ptr<LogStore>> Open(const std::filesystem::path& state_dir, LogLimits limits = {});
   ~LogStore();
 
-  // Drops a batch that it has had before.
+  // Drops a batch that it has had before. UNAVAILABLE: the disk is nearly full, and the rest is kept for decisions.
   absl::Status Append(const v1::AppendLogsRequest& batch);
   absl::StatusOr<v1::ReadLogsResponse> Read(const std::string& job_id, std::optional<int> rank, int64_t cursor);
+  // The cursor from which Read gives the last `lines` lines.
+  absl::StatusOr<int64_t> CursorBeforeTail(const std::string& job_id, std::optional<int> rank, int64_t lines);
   absl::Status Delete(const std::string& job_id);
   // Gives the incident its culprit's last lines, if it has a culprit and no lines yet.
   absl::Status FillTail(const std::string& job_id, v1::Incident& incident);

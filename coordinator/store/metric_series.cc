@@ -9,6 +9,7 @@
 #include "SQLiteCpp/Column.h"
 #include "coordinator/store/database.h"
 #include "muster/v1/state.pb.h"
+#include "proto/locks.h"
 #include "proto/status.h"
 
 namespace muster::coordinator {
@@ -157,12 +158,12 @@ ReducedSeries ReduceRows(Connection& db, const std::string& job, const RowBlocks
 }  // namespace
 
 struct MetricSeries::Summaries {
-  std::mutex mutex;
-  RowBlocks blocks;
+  absl::Mutex mutex;
+  RowBlocks blocks ABSL_GUARDED_BY(mutex);
 };
 
 std::shared_ptr<MetricSeries::Summaries> MetricSeries::SummariesOf(const std::string& job_id) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   std::shared_ptr<Summaries>& summaries = jobs_[job_id];
   if (!summaries) summaries = std::make_shared<Summaries>();
   return summaries;
@@ -171,9 +172,9 @@ std::shared_ptr<MetricSeries::Summaries> MetricSeries::SummariesOf(const std::st
 absl::StatusOr<ReducedSeries> MetricSeries::Reduce(const std::string& job_id, int64_t first_step, int64_t last_step,
                                                    int points) {
   const std::shared_ptr<Summaries> summaries = SummariesOf(job_id);
-  const std::lock_guard lock(summaries->mutex);
+  const absl::MutexLock lock(summaries->mutex);
   ReducedSeries series;
-  RETURN_IF_ERROR(database_.Read([&](Connection& db) {
+  RETURN_IF_ERROR(database_.Read([&](Connection& db) ABSL_EXCLUSIVE_LOCKS_REQUIRED(summaries->mutex) {
     CatchUpBlocks(db, job_id, summaries->blocks);
     series = ReduceRows(db, job_id, summaries->blocks, first_step, last_step, points);
   }));
@@ -182,13 +183,23 @@ absl::StatusOr<ReducedSeries> MetricSeries::Reduce(const std::string& job_id, in
 
 absl::Status MetricSeries::Prepare(const std::string& job_id) {
   const std::shared_ptr<Summaries> summaries = SummariesOf(job_id);
-  const std::lock_guard lock(summaries->mutex);
-  return database_.Read([&](Connection& db) { CatchUpBlocks(db, job_id, summaries->blocks); });
+  const absl::MutexLock lock(summaries->mutex);
+  return database_.Read([&](Connection& db) ABSL_EXCLUSIVE_LOCKS_REQUIRED(summaries->mutex) {
+    CatchUpBlocks(db, job_id, summaries->blocks);
+  });
 }
 
-void MetricSeries::KeepOnly(const std::set<std::string>& job_ids) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(jobs_, [&](const auto& entry) { return !job_ids.contains(entry.first); });
+std::vector<std::string> MetricSeries::JobIds() {
+  const absl::MutexLock lock(mutex_);
+  std::vector<std::string> ids;
+  ids.reserve(jobs_.size());
+  for (const auto& [id, summaries] : jobs_) ids.push_back(id);
+  return ids;
+}
+
+void MetricSeries::Forget(const std::string& job_id) {
+  const absl::MutexLock lock(mutex_);
+  jobs_.erase(job_id);
 }
 
 }  // namespace muster::coordinator

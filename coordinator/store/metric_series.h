@@ -6,13 +6,12 @@
 #include <limits>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/locks.h"
 
 namespace muster::coordinator {
 
@@ -58,16 +57,17 @@ class MetricSeries {
   absl::StatusOr<ReducedSeries> Reduce(const std::string& job_id, int64_t first_step, int64_t last_step, int points);
   // Catches up, so that the next Reduce is quick.
   absl::Status Prepare(const std::string& job_id);
-  // Drops the summaries of all other jobs.
-  void KeepOnly(const std::set<std::string>& job_ids);
+  // The jobs of which it keeps summaries.
+  std::vector<std::string> JobIds();
+  void Forget(const std::string& job_id);
 
  private:
   struct Summaries;
   std::shared_ptr<Summaries> SummariesOf(const std::string& job_id);
 
   Database& database_;
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Summaries>> jobs_;
+  absl::Mutex mutex_;
+  std::map<std::string, std::shared_ptr<Summaries>> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::coordinator

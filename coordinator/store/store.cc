@@ -170,6 +170,11 @@ absl::Status Store::Commit(const Decision& decision) {
   });
 }
 
+absl::Status Store::CheckRoom() const {
+  constexpr uintmax_t kLeastRoomBytes = 256 << 10;
+  return database_->CheckRoom(kLeastRoomBytes);
+}
+
 absl::StatusOr<v1::ListMetricsResponse> Store::ListMetrics(const std::string& job_id, int64_t after_step, int limit) {
   // Rows of a model with many experts are wide, and a reply must stay below gRPC's usual limit.
   constexpr int kMostBytes = 3 << 20;
@@ -199,10 +204,19 @@ absl::Status Store::ReadIncidents(v1::Job& job) {
   return database_->Read([&](Connection& db) {
     auto& row = db.Query("SELECT record FROM incidents WHERE job = ? ORDER BY number", job.id());
     while (row.executeStep()) ParseColumn(row, 0, *job.add_incidents());
+    for (int i = 0; i < job.incidents_size() - kIncidentsWithLogTail; ++i) job.mutable_incidents(i)->clear_log_tail();
   });
 }
 
 absl::StatusOr<Fd> Store::Backup() {
+  int64_t bytes = 0;
+  RETURN_IF_ERROR(database_->Read([&](Connection& db) {
+    bytes = (db.Number("PRAGMA page_count") - db.Number("PRAGMA freelist_count")) * db.Number("PRAGMA page_size");
+  }));
+  if (const absl::Status room = database_->CheckRoom(bytes + database_->ReservedBytes()); !room.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a backup is first made beside the database, but ", room.message()));
+  }
   RETURN_IF_ERROR(MakeFolders(state_dir_ / kBackupFolder, 0700));
   const std::filesystem::path copy = state_dir_ / kBackupFolder / absl::StrCat(gettid(), ".db");
   const absl::Cleanup remove_name = [&] { unlink(copy.c_str()); };

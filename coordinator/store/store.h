@@ -19,6 +19,8 @@ class Store {
  public:
   static constexpr int kMostRows = 10000;
   static constexpr int kMostEvents = 1000;
+  // Only the newest come with their lines, or a status that is polled would grow by 2 KB with each.
+  static constexpr int kIncidentsWithLogTail = 20;
 
   // Makes the folder if it is missing, and locks it. FAILED_PRECONDITION: another coordinator has it, or a newer
   // release wrote it.
@@ -28,12 +30,14 @@ class Store {
   absl::StatusOr<StoredState> Load();
   // All or nothing, and synced unless it holds only rows and events. ABORTED: it names a stale generation.
   absl::Status Commit(const Decision& decision);
+  // UNAVAILABLE: the disk is so full that commits would soon fail.
+  absl::Status CheckRoom() const;
 
   absl::StatusOr<v1::ListMetricsResponse> ListMetrics(const std::string& job_id, int64_t after_step, int limit);
   absl::StatusOr<v1::ListEventsResponse> ListEvents(const std::string& job_id, int64_t after_id);
   // Adds them to `job`, oldest first.
   absl::Status ReadIncidents(v1::Job& job);
-  // A consistent copy of the database, in a file that has no name.
+  // A consistent copy of the database, in a file that has no name. FAILED_PRECONDITION: it would fill the disk.
   absl::StatusOr<Fd> Backup();
 
   // For those that keep a table of their own in it, or only read.

@@ -1,4 +1,6 @@
-// coordinator_load JOB_FILE WORKERS STEPS POLLERS SECONDS
+// coordinator_load COORDINATOR_PID JOB_FILE ranks WORKERS STEPS POLLERS SECONDS
+//                                           steps STEPS
+//                                           jobs WORKERS JOBS
 // Drives a real coordinator over gRPC with simulated workers of eight slots, and prints what it measured as JSON.
 
 #include <sys/resource.h>
@@ -8,6 +10,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -19,6 +22,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/time.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "muster/v1/client.grpc.pb.h"
 #include "muster/v1/node.grpc.pb.h"
@@ -39,6 +43,20 @@ double MillisecondsBetween(Clock::time_point start, Clock::time_point end) {
   return std::chrono::duration<double, std::milli>(end - start).count();
 }
 
+// What `work` cost that process.
+double ProcessorSeconds(pid_t pid, const std::function<void()>& work) {
+  clockid_t clock = 0;
+  QCHECK(clock_getcpuclockid(pid, &clock) == 0) << "there is no process " << pid;
+  const auto used = [clock] {
+    timespec time{};
+    clock_gettime(clock, &time);
+    return absl::DurationFromTimespec(time);
+  };
+  const absl::Duration before = used();
+  work();
+  return absl::ToDoubleSeconds(used() - before);
+}
+
 void Await(const std::string& what, const std::function<bool()>& condition, milliseconds period = milliseconds(5)) {
   const Clock::time_point deadline = Clock::now() + seconds(300);
   while (!condition()) {
@@ -47,7 +65,7 @@ void Await(const std::string& what, const std::function<bool()>& condition, mill
   }
 }
 
-// Does at once whatever it is told, and reports as a real worker would.
+// Does at once whatever it is told, and reports as a real worker would. It starts only the ranks of a job named "load".
 class SimulatedWorker : public grpc::ClientBidiReactor<v1::NodeReport, v1::NodeUpdate> {
  public:
   SimulatedWorker(const std::string& address, const std::string& token, int index)
@@ -132,7 +150,7 @@ class SimulatedWorker : public grpc::ClientBidiReactor<v1::NodeReport, v1::NodeU
       report_.mutable_chores()->rbegin()->set_done(true);
     }
     for (const v1::JobDirective& job : directive.jobs()) {
-      if (job.ranks().empty() || job.generation().generation() == generation_) continue;
+      if (job.ranks().empty() || job.spec().name() != "load" || job.generation().generation() == generation_) continue;
       directed_at_ = Clock::now();
       generation_ = job.generation().generation();
       report_.clear_ranks();
@@ -203,12 +221,31 @@ class Load {
   void Start(const std::string& job_file) {
     v1::SubmitJobRequest request;
     *request.mutable_spec() = LoadJobFile(job_file, {absl::StrCat("parallel.data=", nodes_)}).value();
-    grpc::ClientContext context;
-    v1::Job job;
-    const grpc::Status status = client_.SubmitJob(&context, request, &job);
-    QCHECK(status.ok()) << status.error_message();
-    job_.set_job(job.id());
+    job_.set_job(Call(&Client::SubmitJob, request).id());
     AwaitRunning(1);
+  }
+
+  // Jobs of one node each. Returns once the last waits for slots.
+  void Queue(const std::string& job_file, int jobs) {
+    v1::SubmitJobRequest request;
+    *request.mutable_spec() = LoadJobFile(job_file, {}).value();
+    const std::string folder = request.spec().output_dir();
+    for (int number = 0; number < jobs; ++number) {
+      request.set_request_id(absl::StrCat(number));
+      request.mutable_spec()->set_name(absl::StrCat("queued", number));
+      request.mutable_spec()->set_output_dir(absl::StrCat(folder, number));
+      job_.set_job(Call(&Client::SubmitJob, request).id());
+    }
+    Await("the queue", [&] { return Status().reason().starts_with("waiting for slots"); }, milliseconds(50));
+  }
+
+  // Cancels each in its turn once it has slots, which the next then gets.
+  void Drain(int jobs) {
+    for (int number = 0; number < jobs; ++number) {
+      job_.set_job(absl::StrCat("queued", number));
+      Await("a start", [&] { return Status().generation() > 0; }, milliseconds(20));
+      Call(&Client::CancelJob, job_);
+    }
   }
 
   // One node brings the rows, as fast as they are stored.
@@ -260,14 +297,20 @@ class Load {
     return taken;
   }
 
-  v1::Job Status() {
+  v1::Job Status() { return Call(&Client::GetJob, job_); }
+
+ private:
+  using Client = v1::ClientService::Stub;
+
+  template <typename Request>
+  v1::Job Call(grpc::Status (Client::*method)(grpc::ClientContext*, const Request&, v1::Job*), const Request& request) {
     grpc::ClientContext context;
     v1::Job job;
-    QCHECK(client_.GetJob(&context, job_, &job).ok());
+    const grpc::Status status = (client_.*method)(&context, request, &job);
+    QCHECK(status.ok()) << status.error_message();
     return job;
   }
 
- private:
   double TimeStatus(grpc::TemplatedGenericStub<v1::JobRequest, grpc::ByteBuffer>& stub) {
     grpc::ClientContext context;
     grpc::ByteBuffer response;
@@ -321,27 +364,42 @@ class Load {
   std::atomic<bool> stepping_ = false;
 };
 
+void MeasureRanks(Load& load, int64_t steps, int pollers, seconds length) {
+  load.StoreSteps(steps);
+  const std::vector<double> latencies = load.Poll(pollers, length);
+  double directive_ms = 0;
+  for (int loss = 0; loss < kLosses; ++loss) directive_ms = std::max(directive_ms, load.LoseNode());
+  const v1::Job job = load.Status();
+  absl::PrintF(R"({"status_p50_ms": %f, "status_p99_ms": %f, "directive_ms": %f, "ranks": %d, "false_deaths": %d})",
+               latencies[latencies.size() / 2], latencies[latencies.size() * 99 / 100], directive_ms, job.ranks_size(),
+               job.incidents_size() - kLosses);
+}
+
+void MeasureJobs(Load& load, pid_t pid, const std::string& job_file, int jobs) {
+  constexpr seconds kIdle(5);
+  const double queue = ProcessorSeconds(pid, [&] { load.Queue(job_file, jobs); });
+  const double idle = ProcessorSeconds(pid, [&] { std::this_thread::sleep_for(kIdle); });
+  const double drain = ProcessorSeconds(pid, [&] { load.Drain(jobs); });
+  absl::PrintF(R"({"queue_seconds": %f, "idle_percent": %f, "drain_seconds": %f})", queue, 100 * idle / kIdle.count(),
+               drain);
+}
+
 [[noreturn]] void RunLoad(const std::vector<std::string>& arguments) {
-  QCHECK(arguments.size() == 5) << "coordinator_load JOB_FILE WORKERS STEPS POLLERS SECONDS";
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
 
-  Load load(CoordinatorAddress(""), ReadToken(TokenFile("")).value(), std::stoi(arguments[1]));
-  load.Start(arguments[0]);
-  const Clock::time_point start = Clock::now();
-  load.StoreSteps(std::stoll(arguments[2]));
-  const double store_ms = MillisecondsBetween(start, Clock::now());
-  const std::vector<double> latencies = load.Poll(std::stoi(arguments[3]), seconds(std::stoi(arguments[4])));
-  std::vector<double> directives;
-  for (int loss = 0; loss < kLosses; ++loss) directives.push_back(load.LoseNode());
-  const v1::Job job = load.Status();
-  absl::PrintF(
-      R"({"status_p50_ms": %f, "status_p99_ms": %f, "directive_ms": %f, "store_ms": %f, "ranks": %d, "false_deaths": %d})"
-      "\n",
-      latencies[latencies.size() / 2], latencies[latencies.size() * 99 / 100], std::ranges::max(directives), store_ms,
-      job.ranks_size(), job.incidents_size() - kLosses);
+  const auto number = [&](size_t index) { return std::stoi(arguments.at(index)); };
+  const std::string& job_file = arguments.at(1);
+  const std::string& kind = arguments.at(2);
+  Load load(CoordinatorAddress(""), ReadToken(TokenFile("")).value(), kind == "steps" ? 1 : number(3));
+  if (kind != "jobs") load.Start(job_file);
+  if (kind == "ranks") MeasureRanks(load, number(4), number(5), seconds(number(6)));
+  if (kind == "jobs") MeasureJobs(load, number(0), job_file, number(4));
+  if (kind == "steps") {
+    absl::PrintF(R"({"store_seconds": %f})", ProcessorSeconds(number(0), [&] { load.StoreSteps(number(3)); }));
+  }
   std::fflush(stdout);
   // The streams are still open, so nothing is destroyed.
   _exit(0);

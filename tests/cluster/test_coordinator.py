@@ -10,7 +10,7 @@ from .cli import BIN, Muster, pids
 from .cluster import COORDINATOR, Cluster
 from .processes import DEADLINE_SECONDS, wait_for
 from .specs import STEPS, tiny_job
-from .undisturbed import Outcome, Undisturbed, finish
+from .undisturbed import Undisturbed, finish
 
 DATA = tiny_job(parallel={"data": 2}, checkpoint={"every": 20}, recovery={"timeout_seconds": 3})
 
@@ -63,7 +63,8 @@ def test_an_old_backup_cannot_reissue_a_generation(cluster: Cluster, undisturbed
     newest = job.until_checkpoint(after=job.status()["step"])
 
     cluster.kill(COORDINATOR)
-    copied = (Path(newest["output_dir"]) / "metrics.jsonl").read_text().count("\n")
+    # As if the file had not caught up with the database yet.
+    (Path(newest["output_dir"]) / "metrics.jsonl").write_text("")
     for file in cluster.state_dir.glob("coordinator.db*"):
         file.unlink()
     shutil.copy(copy, cluster.state_dir / "coordinator.db")
@@ -74,13 +75,7 @@ def test_an_old_backup_cannot_reissue_a_generation(cluster: Cluster, undisturbed
     )
     assert adopted["step"] >= newest["step"]
     assert pids(adopted) == pids(newest)
-    outcome, expected = Outcome.of(cluster.finish(job)), undisturbed(DATA)
-    assert outcome.digest == expected.digest
-    # Rows that only the discarded database had are gone with it.
-    steps = [row["step"] for row in outcome.rows]
-    assert steps == sorted(set(steps))
-    assert set(steps) >= {*range(1, copied + 1), *range(adopted["step"], STEPS + 1)}
-    assert all(row["loss"] == expected.rows[row["step"] - 1]["loss"] for row in outcome.rows)
+    finish(cluster, job).assert_same(undisturbed(DATA))
 
 
 def run_daemon(cluster: Cluster, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:

@@ -427,7 +427,7 @@ TEST(StatusCacheTest, SharesALargeViewUntilACommandAndNeverASmallOne) {
         v1::NodeReport report;
         report.mutable_info()->set_name("a");
         report.mutable_info()->set_slots(1);
-        report.mutable_info()->set_address(std::string(1 << 20, 'x'));
+        report.mutable_info()->set_address(std::string(60 << 10, 'x'));
         cluster.Report(1, report);
         return absl::OkStatus();
       },

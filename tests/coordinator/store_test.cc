@@ -1,10 +1,15 @@
 #include "coordinator/store/store.h"
 
+#include <algorithm>
+#include <array>
+#include <chrono>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "SQLiteCpp/Database.h"
 #include "absl/strings/str_cat.h"
+#include "coordinator/store/database.h"
 #include "coordinator/store/log_store.h"
 #include "gmock/gmock.h"
 #include "proto/save_point.h"
@@ -113,12 +118,64 @@ TEST_F(StoreTest, EventsComeInPages) {
   EXPECT_EQ(Must(store_->ListEvents(kJob, first.events().rbegin()->id())).events_size(), 1);
 }
 
+TEST_F(StoreTest, OnlyTheNewestIncidentsComeWithTheirLines) {
+  IncidentRecord record;
+  record.mutable_incident()->add_log_tail("last words");
+  for (; record.index() <= Store::kIncidentsWithLogTail; record.set_index(record.index() + 1)) {
+    Must(store_->Commit({.changes = {{kJob, record}}}));
+  }
+  v1::Job job;
+  job.set_id(kJob);
+  Must(store_->ReadIncidents(job));
+  EXPECT_THAT(job.incidents().at(0).log_tail(), IsEmpty());
+  EXPECT_THAT(job.incidents().at(1).log_tail(), ElementsAre("last words"));
+}
+
 TEST_F(StoreTest, ABackupOpensAsAStateFolderAndMissesLaterChanges) {
   const Fd copy = Must(store_->Backup());
   Must(store_->Commit({.changes = {Row(1, 4)}}));
   dir_.Write("restored/coordinator.db", Must(ReadFile(absl::StrCat("/proc/self/fd/", copy.get()))));
   store_ = Must(Store::Open(dir_ / "restored"));
   EXPECT_THAT(Losses(), ElementsAre(1, 1, 1));
+}
+
+TEST(DatabaseTest, RunsOnlyTheMigrationsThatAFileLacksEachWholeOrNotAtAll) {
+  const ScratchDir dir;
+  std::vector<const char*> migrations = {"CREATE TABLE t (x); INSERT INTO t VALUES (1)"};
+  Must(Database::Open(dir / "db", migrations));
+  migrations.push_back("UPDATE t SET x = x + 1; nonsense");
+  EXPECT_THAT(Database::Open(dir / "db", migrations), FailsWith(absl::StatusCode::kUnavailable, "nonsense"));
+  migrations.back() = "UPDATE t SET x = x + 10";
+  Must(Database::Open(dir / "db", migrations));
+  Must(Must(Database::Open(dir / "db", migrations))->Read([](Connection& db) {
+    EXPECT_EQ(db.Number("SELECT sum(x) FROM t"), 11);
+  }));
+}
+
+TEST(DatabaseTest, ReadersThatAlwaysOverlapDoNotLetTheWalGrowWithoutEnd) {
+  const ScratchDir dir;
+  const auto database = Must(Database::Open(dir / "db", std::array{"CREATE TABLE t AS SELECT 0 AS x"}));
+  const std::jthread readers([&](const std::stop_token& stop) {
+    Connection first(dir / "db", SQLite::OPEN_READONLY);
+    Connection second(dir / "db", SQLite::OPEN_READONLY);
+    for (std::array turn = {&first, &second}; !stop.stop_requested(); std::swap(turn[0], turn[1])) {
+      turn[0]->Script("BEGIN; SELECT count(*) FROM t");
+      turn[1]->Abandon();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  });
+  // Without any reader it would start again at 4 MiB, so this stops only when a long one has been emptied.
+  uintmax_t longest = 0;
+  for (int write = 0; write < 1000; ++write) {
+    Must(database->Write(Database::Sync::kLater, [](Connection& db) {
+      db.Run("UPDATE t SET x = randomblob(1000000)");
+      return absl::OkStatus();
+    }));
+    const uintmax_t bytes = std::filesystem::file_size(dir / "db-wal");
+    if (bytes == 0) return;
+    longest = std::max(longest, bytes);
+  }
+  EXPECT_LE(longest, Database::kLongWalBytes);
 }
 
 class LogStoreTest : public testing::Test {
@@ -155,6 +212,8 @@ TEST_F(LogStoreTest, DropsARepeatedBatchAndReadsByRankAndCursor) {
   EXPECT_THAT(Lines("j", 0), ElementsAre("one"));
   EXPECT_THAT(Lines("j", {}, cursor), ElementsAre("two"));
   EXPECT_THAT(Lines("other"), IsEmpty());
+  EXPECT_THAT(Lines("j", {}, Must(logs_->CursorBeforeTail("j", {}, 1))), ElementsAre("two"));
+  EXPECT_THAT(Lines("j", 0, Must(logs_->CursorBeforeTail("j", 0, 1))), ElementsAre("one"));
 }
 
 TEST_F(LogStoreTest, DropsTheOldestLinesPastEitherLimit) {

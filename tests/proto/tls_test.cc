@@ -1,6 +1,9 @@
 #include "proto/tls.h"
 
+#include <openssl/crypto.h>
+
 #include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <string>
 
@@ -102,6 +105,16 @@ TEST_F(TlsTest, OnlyLoopbackNeedsNeitherTlsNorTheFlag) {
     EXPECT_TRUE(CheckListenAddress(address, {}, true).ok()) << address;
     EXPECT_TRUE(CheckListenAddress(address, host_, false).ok()) << address;
   }
+}
+
+TEST(TlsDeathTest, OpenSslIsNotCleanedUpUnderGrpcsThreads) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto leave = [] {
+    OPENSSL_init_crypto(OPENSSL_INIT_ADD_ALL_DIGESTS, nullptr);
+    OPENSSL_atexit([] { std::_Exit(1); });
+    std::exit(0);
+  };
+  EXPECT_EXIT(leave(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace
