@@ -2,12 +2,14 @@
 file(GLOB state_sources CONFIGURE_DEPENDS state/*.cc)
 add_library(muster_state STATIC ${state_sources})
 target_compile_options(muster_state PRIVATE -O2 ${MUSTER_WARNINGS})
-# The only code that differs in a CUDA build. It is a target of its own, so that CI can compile just that.
+add_subdirectory(kernels)
+# With the kernels that it depends on, the only code that differs in a CUDA build, so that CI can compile just that.
 add_library(muster_cuda STATIC EXCLUDE_FROM_ALL parallel/cuda.cc)
 target_link_libraries(muster_cuda PUBLIC dep::torch PRIVATE flavour_tensor)
-muster_library(muster_tensor FLAVOUR tensor FOLDERS kernels parallel model optim train LIBRARIES muster_state muster_cuda)
-set_source_files_properties(kernels/loops.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-                                                       COMPILE_OPTIONS "-O3;-fno-math-errno;-ffp-contract=off")
+if(MUSTER_CUDA)
+  add_dependencies(muster_cuda muster_cuda_kernels)
+endif()
+muster_library(muster_tensor FLAVOUR tensor FOLDERS parallel model optim train LIBRARIES muster_kernels muster_state muster_cuda)
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT gloo_headers/gloo/${header}.h CONTENT "#include \"worker/parallel/gloo_declarations.h\"\n")
 endforeach()

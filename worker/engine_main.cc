@@ -1,5 +1,3 @@
-#include <malloc.h>
-
 #include <csignal>
 #include <cstdio>
 #include <string>
@@ -9,6 +7,7 @@
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/rank.h"
+#include "worker/kernels/memory.h"
 #include "worker/tools/tool.h"
 
 namespace {
@@ -19,13 +18,6 @@ constexpr const char* kUsage = R"(muster-engine holds one rank of a model. It is
   muster-engine --version
 )";
 
-// A step frees and allocates the same activations again and again. Giving them back to the system each time would
-// fault every page in anew.
-void KeepFreedMemory() {
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -34,9 +26,9 @@ int main(int argc, char** argv) {
   spdlog::set_pattern("%H:%M:%S.%e %l: %v");
   // Gloo writes to sockets that an abort has shut down.
   std::signal(SIGPIPE, SIG_IGN);
-  KeepFreedMemory();
 
   if (arguments.size() == 5 && arguments[0] == "rank" && arguments[1] == "--socket" && arguments[3] == "--id") {
+    muster::KeepFreedMemory();
     muster::ServeAsRank(arguments[2], arguments[4]);
   }
   if (arguments == std::vector<std::string>{"tool"}) return muster::ServeAsTool();

@@ -122,7 +122,8 @@ class LayoutCosts {
     const double reducing = (zero_ >= 2 ? 2 : 0) + (zero_ >= 1 && !hardware_.gpu ? 1 : 0);
     const bool separate_master = bytes_ != 4 || parallel_.offload();
     v1::Plan::Memory memory;
-    memory.set_weights(Whole(bytes_ * (zero_ == 3 ? shard + 2 * load.unit_elements : all)));
+    const double passing = shard + 2 * load.unit_elements;
+    memory.set_weights(Whole(bytes_ * std::lerp(passing, all, GatheredOnce(load))));
     memory.set_gradients(Whole(4 * ((zero_ >= 2 ? shard : all) + reducing * load.unit_elements)));
     memory.set_optimizer(Whole((separate_master ? 12 : 8) * shard));
     memory.set_activations(Whole(ActivationBytes(rank, load)));
@@ -172,7 +173,8 @@ class LayoutCosts {
     const double bubble = work.seconds * BubbleOverWork();
 
     const double spread = load.shared_elements * Others(shards_) + load.expert_elements * Others(expert_shards_);
-    send(spread * (4 * (zero_ >= 2 ? micro_batches_ : 1) + bytes_ * (zero_ == 3 ? 2 * micro_batches_ : 1)),
+    send(spread * (4 * (zero_ >= 2 ? micro_batches_ : 1) +
+                   bytes_ * std::lerp(2.0 * micro_batches_, 1.0, GatheredOnce(load))),
          tensor_ * shards_, 0.5);
     send(8 * (load.shared_elements / shards_ * Others(1.0 * parallel_.data() / shards_) +
               load.expert_elements / expert_shards_ *
@@ -191,6 +193,11 @@ class LayoutCosts {
 
   double KeyWidth() const { return std::max<double>(sizes_.keys / tensor_, model_.head_dim()); }
   double StreamShares() const { return parallel_.sequence() ? tensor_ : 1; }
+  // The share of the weights that stay whole through a step.
+  double GatheredOnce(const RankLoad& load) const {
+    const double all = load.shared_elements + load.expert_elements;
+    return zero_ < 3 ? 1 : std::min(1.0, static_cast<double>(parallel_.keep_gathered()) / std::max(all, 1.0));
+  }
   double ShardElements(const RankLoad& load) const {
     return load.shared_elements / shards_ + load.expert_elements / expert_shards_;
   }
@@ -206,8 +213,9 @@ class LayoutCosts {
     if (recompute == v1::RECOMPUTE_SELECTIVE) return bytes_ * products;
     const bool unfused = model_.attention_dropout() > 0 || spec_.train().softmax_precision() != v1::PRECISION_FP32;
     const double probabilities = unfused ? (5 + bytes_) * spec_.data().seq_len() * model_.heads() / tensor_ : 0;
-    const double widened = bytes_ != 4 && !hardware_.gpu ? 8 * (queries + KeyWidth()) : 0;
-    return bytes_ * (products + 2 * sizes_.hidden + 2 * queries + KeyWidth() + width) + probabilities + widened;
+    const double widened = unfused && bytes_ != 4 && !hardware_.gpu ? 8 * (queries + KeyWidth()) : 0;
+    const double normed_heads = model_.qk_norm() ? queries + KeyWidth() : 0;
+    return bytes_ * (products + 2 * sizes_.hidden + normed_heads + queries + width) + probabilities + widened;
   }
 
   double MicroBatchesHeld(int rank) const {
@@ -233,7 +241,7 @@ class LayoutCosts {
         (recompute == v1::RECOMPUTE_NONE ? 1 : 2) * KeptBytes(load.sparse_blocks > 0, v1::RECOMPUTE_NONE);
     const double vocab = model_.vocab() / tensor_;
     const double chunk = std::min(tokens_, std::max(256.0, (hardware_.gpu ? 0x1p27 : 0x1p21) / model_.vocab()));
-    const double logits = load.scores ? vocab * (8 * chunk + waiting * bytes_ * tokens_) : 0;
+    const double logits = load.scores ? vocab * bytes_ * (chunk + waiting * tokens_) : 0;
     return tokens_ * (held + in_backward) + logits;
   }
 

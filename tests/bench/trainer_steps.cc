@@ -3,7 +3,6 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/Flags.h>
-#include <malloc.h>
 #include <sys/resource.h>
 
 #include <chrono>
@@ -14,6 +13,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "worker/kernels/memory.h"
 #include "worker/parallel/transport.h"
 #include "worker/train/live_state.h"
 #include "worker/train/trainer.h"
@@ -188,9 +188,7 @@ void TimeSteps() {
 }  // namespace muster
 
 int main(int argc, char** argv) {
-  // As the engine does.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  muster::KeepFreedMemory();
   try {
     muster::Require(c10::ParseCommandLineFlags(&argc, &argv) && argc == 1, "give flags as --NAME=VALUE; see --help");
     muster::TimeSteps();

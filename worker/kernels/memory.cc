@@ -1,6 +1,7 @@
 #include "worker/kernels/memory.h"
 
 #include <ATen/ATen.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -49,6 +50,11 @@ class SpareBuffers {
 };
 
 }  // namespace
+
+void KeepFreedMemory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+}
 
 at::Tensor AllocateZeros(int64_t size, const at::TensorOptions& options) {
   if (!WantsOwnPages(size, options)) return at::zeros({size}, options);

@@ -1,4 +1,4 @@
-// Large flat buffers. On the CPU they are huge pages outside the heap.
+// Where tensors' memory comes from. On the CPU, large flat buffers are huge pages outside the heap.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,6 +6,10 @@
 #include <cstdint>
 
 namespace muster {
+
+// Sets up the heap of a process that trains, so that a steady step faults in no page. A step frees and allocates the
+// same activations again and again.
+void KeepFreedMemory();
 
 // For what lives long. Its pages cost nothing until they are touched.
 at::Tensor AllocateZeros(int64_t size, const at::TensorOptions& options);

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "worker/kernels/pointwise.h"
+#include "worker/kernels/terms.h"
 
 namespace muster {
 

@@ -3,7 +3,10 @@
 #include <ATen/ATen.h>
 
 #include <cmath>
-#include <numeric>
+#include <string>
+#include <vector>
+
+#include "worker/parallel/host_copy.h"
 
 namespace muster {
 namespace {
@@ -18,7 +21,7 @@ std::vector<int64_t> ToVector(const at::Tensor& host) {
 // For each expert, the choices that it takes, as indexes into the flattened [T, K]. Within a row, places go to first
 // choices before second ones, and then by position. Rows of padding take none.
 std::vector<std::vector<int64_t>> Admit(const at::Tensor& choices_TK, const Rows& rows, const MoeConfig& config) {
-  const std::vector<int64_t> choices = ToVector(choices_TK.cpu());
+  const std::vector<int64_t> choices = ToVector(choices_TK);
   const double even_share = static_cast<double>(config.top_k * rows.seq_len) / static_cast<double>(config.experts);
   const double capacity = config.capacity_factor > 0 ? std::ceil(config.capacity_factor * even_share) : INFINITY;
   std::vector<std::vector<int64_t>> taken(config.experts);
@@ -37,50 +40,63 @@ std::vector<std::vector<int64_t>> Admit(const at::Tensor& choices_TK, const Rows
 // Carries one row for each admitted choice to the rank of its expert, and back.
 class Dispatch {
  public:
-  Dispatch(Group& group, const std::vector<std::vector<int64_t>>& taken, at::Device device) : group_(&group) {
+  Dispatch(Group& group, const std::vector<std::vector<int64_t>>& taken, const at::Tensor& choices_TK)
+      : group_(&group) {
     std::vector<int64_t> counts;
-    std::vector<int64_t> choices;
+    std::vector<int64_t> tokens;
+    std::vector<int64_t> rows(choices_TK.numel(), -1);
     for (const std::vector<int64_t>& list : taken) {
       counts.push_back(std::ssize(list));
-      choices.insert(choices.end(), list.begin(), list.end());
+      for (const int64_t choice : list) {
+        rows[choice] = std::ssize(tokens);
+        tokens.push_back(choice / choices_TK.size(1));
+      }
     }
     counts_E = at::tensor(counts);
-    choices_N = at::tensor(choices, at::kLong).to(device);
+    token_N = ToDevice(at::tensor(tokens, at::kLong), choices_TK.device());
+    row_TK = ToDevice(at::tensor(rows, at::kLong), choices_TK.device()).view_as(choices_TK);
     const at::Tensor sent_RL = counts_E.view({group.size(), -1});
     const at::Tensor received_RL = group.AllToAll(sent_RL).Wait();
     sent_ = ToVector(sent_RL.sum(1));
     received_ = ToVector(received_RL.sum(1));
-    rows_of_expert_ = ToVector(received_RL.sum(0));
+    expert_rows = ToVector(received_RL.sum(0));
     if (group.size() == 1) return;
     const at::Tensor expert_of_row =
         at::arange(received_RL.size(1), at::kLong).repeat(group.size()).repeat_interleave(received_RL.flatten());
-    by_expert_ = expert_of_row.argsort(/*stable=*/true, /*dim=*/0).to(device);
+    by_expert_ = ToDevice(expert_of_row.argsort(/*stable=*/true, /*dim=*/0), choices_TK.device());
   }
 
-  // From a row for each of `choices_N` to the rows of each of this rank's experts.
-  std::vector<at::Tensor> Out(const at::Tensor& x_NH) const {
+  // From a row for each of `token_N` to the rows of this rank's experts, sorted by expert.
+  at::Tensor Out(const at::Tensor& x_NH) const {
     const at::Tensor arrived = group_->AllToAll(x_NH, sent_, received_).Wait();
-    return (by_expert_.defined() ? arrived.index_select(0, by_expert_) : arrived).split_with_sizes(rows_of_expert_);
+    return by_expert_.defined() ? arrived.index_select(0, by_expert_) : arrived;
   }
 
-  at::Tensor Back(const std::vector<at::Tensor>& of_experts) const {
-    at::Tensor leaving = at::cat(of_experts);
-    if (by_expert_.defined()) leaving = at::empty_like(leaving).index_copy_(0, by_expert_, leaving);
+  at::Tensor Back(const at::Tensor& sorted) const {
+    const at::Tensor leaving =
+        by_expert_.defined() ? at::empty_like(sorted).index_copy_(0, by_expert_, sorted) : sorted;
     return group_->AllToAll(leaving, received_, sent_).Wait();
   }
 
   at::Tensor counts_E;
-  at::Tensor choices_N;
+  at::Tensor token_N;
+  // The row of each choice, or -1 if it was not admitted.
+  at::Tensor row_TK;
+  ExpertRows expert_rows;
 
  private:
   Group* group_;
   std::vector<int64_t> sent_;
   std::vector<int64_t> received_;
-  std::vector<int64_t> rows_of_expert_;
   at::Tensor by_expert_;
 };
 
-at::Tensor Fp32Zeros(const at::Tensor& like) { return at::zeros_like(like, like.options().dtype(at::kFloat)); }
+std::vector<std::string> OwnExperts(int64_t experts, const Group& group) {
+  std::vector<std::string> prefixes;
+  const int64_t own = experts / group.size();
+  for (int64_t i = 0; i < own; ++i) prefixes.push_back("experts." + std::to_string(own * group.index() + i) + ".");
+  return prefixes;
+}
 
 // The gradient of x from that of x / sum(x).
 at::Tensor ShareBackward(const at::Tensor& d_share, const at::Tensor& x) {
@@ -137,12 +153,11 @@ at::Tensor ExpertRouter::backward(const at::Tensor& d_weights_TK, const Routing&
 }
 
 MixtureOfExperts::MixtureOfExperts(const Scope& scope, Bucket* router_bucket, Bucket* expert_bucket)
-    : config_(scope.model.moe), axis_(scope.axis()), group_(&scope.mesh.experts()), router_(scope.In(router_bucket)) {
-  const int64_t own = config_.experts / group_->size();
-  for (int64_t expert = own * group_->index(); expert < own * (group_->index() + 1); ++expert) {
-    experts_.emplace_back(scope.In(expert_bucket).Inside("experts." + std::to_string(expert)), config_.ffn,
-                          /*bias=*/false);
-  }
+    : config_(scope.model.moe),
+      axis_(scope.axis()),
+      group_(&scope.mesh.experts()),
+      router_(scope.In(router_bucket)),
+      experts_(scope.In(expert_bucket), config_.ffn, /*bias=*/false, OwnExperts(config_.experts, *group_)) {
   if (config_.shared_experts > 0) {
     shared_ =
         std::make_unique<FeedForward>(scope.Inside("shared"), config_.ffn * config_.shared_experts, /*bias=*/false);
@@ -151,40 +166,22 @@ MixtureOfExperts::MixtureOfExperts(const Scope& scope, Bucket* router_bucket, Bu
 
 Branch::Result MixtureOfExperts::forward(const at::Tensor& x_TH, const Pass& pass, Keep keep) {
   const ExpertRouter::Routing routing = router_.forward(x_TH);
-  const Dispatch dispatch(*group_, Admit(routing.choices_TK, pass.rows, config_), x_TH.device());
-  const at::Tensor token_N = dispatch.choices_N.floor_divide(config_.top_k);
-  const at::Tensor weight_N1 = routing.weights_TK.flatten().index_select(0, dispatch.choices_N).unsqueeze(1);
-
-  // An idle expert computes nothing, and its empty input stands for its output.
-  const std::vector<at::Tensor> inputs = dispatch.Out(x_TH.index_select(0, token_N));
-  std::vector<at::Tensor> outputs = inputs;
-  std::vector<decltype(Result::backward)> backwards(experts_.size());
-  for (size_t i = 0; i < experts_.size(); ++i) {
-    if (inputs[i].numel() == 0) continue;
-    Result expert = experts_[i].forward(inputs[i], pass, keep);
-    outputs[i] = expert.output;
-    backwards[i] = std::move(expert.backward);
-  }
-  const at::Tensor y_NH = dispatch.Back(outputs);
-  const at::Tensor sum_TH = Fp32Zeros(x_TH).index_add_(0, token_N, y_NH * weight_N1);
+  const Dispatch dispatch(*group_, Admit(group_->ToHost(routing.choices_TK), pass.rows, config_), routing.choices_TK);
+  const Kernels& kernels = KernelsFor(x_TH);
+  const at::Tensor input = dispatch.Out(x_TH.index_select(0, dispatch.token_N));
+  const Result routed = experts_.Apply(input, keep, dispatch.expert_rows);
+  const at::Tensor y_NH = dispatch.Back(routed.output);
   const Result shared = shared_ ? shared_->forward(x_TH, pass, keep) : Result();
-  if (shared_) sum_TH.add_(shared.output);
 
-  Result result{.output = sum_TH.to(x_TH.scalar_type())};
-  result.backward = [=, this, &pass, shared_backward = shared.backward](const at::Tensor& dy, const at::Tensor& x,
-                                                                        WeightGradients& gradients) {
+  Result result{.output = kernels.CombineRows(y_NH, dispatch.row_TK, routing.weights_TK, shared.output)};
+  result.backward = [=, this, &pass, &kernels, routed_backward = routed.backward, shared_backward = shared.backward](
+                        const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
     if (axis_.leads()) pass.totals->expert_tokens_E.add_(dispatch.counts_E);
-    const at::Tensor dy_NH = dy.index_select(0, token_N).to(at::kFloat);
-    std::vector<at::Tensor> d = dispatch.Out((dy_NH * weight_N1).to(dy.scalar_type()));
-    for (size_t i = 0; i < d.size(); ++i) {
-      if (backwards[i]) d[i] = backwards[i](d[i], inputs[i], gradients);
-    }
-    const at::Tensor d_weights_TK = at::zeros_like(routing.weights_TK);
-    d_weights_TK.view(-1).index_copy_(0, dispatch.choices_N, (dy_NH * y_NH).sum(1));
+    const auto [dy_NH, d_weights_TK] = kernels.CombineRowsBackward(dy, y_NH, dispatch.row_TK, routing.weights_TK);
+    const at::Tensor dx_NH = dispatch.Back(routed_backward(dispatch.Out(dy_NH), input, gradients));
     const at::Tensor dx_TH = router_.backward(d_weights_TK, routing, x, pass, gradients);
-    dx_TH.index_add_(0, token_N, dispatch.Back(d).to(at::kFloat));
     if (shared_backward) dx_TH.add_(shared_backward(dy, x, gradients));
-    return dx_TH.to(x.scalar_type());
+    return kernels.CombineRows(dx_NH, dispatch.row_TK, {}, dx_TH);
   };
   return result;
 }

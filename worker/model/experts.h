@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "worker/model/residual.h"
 
@@ -45,7 +44,7 @@ class MixtureOfExperts : public Branch {
   TensorAxis axis_;
   Group* group_;
   ExpertRouter router_;
-  std::vector<FeedForward> experts_;
+  FeedForward experts_;
   std::unique_ptr<FeedForward> shared_;
 };
 

@@ -30,6 +30,8 @@ struct Rows {
   at::Tensor token_ids_T;
   // The token at which each document starts, then T.
   std::vector<int64_t> document_starts;
+  // The same in int32, on the device.
+  at::Tensor document_starts_D;
 
   int64_t tokens() const { return document_starts.back(); }
 };
@@ -90,7 +92,8 @@ class Layer {
  public:
   struct Result {
     Pending output;
-    // From the output's gradient to the input's. It can run once, and not after Keep::kNothing.
+    // From the output's gradient, which it may overwrite, to the input's. It can run once, and not after
+    // Keep::kNothing.
     std::function<Pending(const at::Tensor& dy, WeightGradients&)> backward;
   };
 

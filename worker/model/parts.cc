@@ -2,11 +2,25 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cmath>
 
-#include "worker/kernels/product.h"
+#include "worker/kernels/random.h"
 
 namespace muster {
+namespace {
+
+at::Tensor ByExpert(const at::Tensor& stacked, const ExpertRows& experts) {
+  return stacked.unflatten(0, {std::max<int64_t>(1, std::ssize(experts)), -1});
+}
+
+void MultiplyRows(const at::Tensor& x_TK, const at::Tensor& by_GKN, const ExpertRows& experts,
+                  const at::Tensor& out_TN) {
+  if (experts.empty()) return KernelsFor(x_TK).Multiply(x_TK, by_GKN[0], out_TN, Write::kReplace);
+  KernelsFor(x_TK).MultiplyGroups(x_TK, by_GKN, experts, out_TN);
+}
+
+}  // namespace
 
 DropoutSite Scope::DropoutAt(const std::string& name, double rate) const {
   return {.rate = rate, .key = RandomKey(compute.seed, prefix + name)};
@@ -48,20 +62,33 @@ Linear Linear::SplitByOutput(const Scope& scope, const std::vector<Output>& outp
   return Linear(weight, bias ? scope.bucket->Declare(biases) : Weight());
 }
 
-Linear Linear::SplitByInput(const Scope& scope, const std::string& name, int64_t inputs) {
-  const Parameter whole = scope.ResidualMatrix(name + ".weight", scope.model.hidden, inputs);
-  return Linear(scope.bucket->Declare({Split(whole, 1, scope.axis().Share(inputs))}));
+Linear Linear::SplitByInput(const Scope& scope, const std::vector<std::string>& names, int64_t inputs) {
+  std::vector<Parameter> weights;
+  for (const std::string& name : names) {
+    weights.push_back(
+        Split(scope.ResidualMatrix(name + ".weight", scope.model.hidden, inputs), 1, scope.axis().Share(inputs)));
+  }
+  return Linear(scope.bucket->Declare(weights));
 }
 
-at::Tensor Linear::forward(const at::Tensor& x_TI) const {
-  const at::Tensor y_TO = Product(x_TI, weight_.value().t());
+at::Tensor Linear::forward(const at::Tensor& x_TI, const ExpertRows& experts) const {
+  const at::Tensor weight_GOI = ByExpert(weight_.value(), experts);
+  const at::Tensor y_TO = x_TI.new_empty({x_TI.size(0), weight_GOI.size(1)});
+  MultiplyRows(x_TI, weight_GOI.mT(), experts, y_TO);
   return bias_ ? y_TO.add_(bias_.value()) : y_TO;
 }
 
-at::Tensor Linear::backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients) const {
-  gradients.Add([weight = weight_, dy_TO, x_TI] { AddProduct(weight.grad(), dy_TO.t(), x_TI); });
+at::Tensor Linear::backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients,
+                            const ExpertRows& experts, const at::Tensor& into) const {
+  gradients.Add([weight = weight_, dy_TO, x_TI, experts] {
+    const auto [grad, write] = weight.WholeGrad();
+    if (experts.empty()) return KernelsFor(grad).Multiply(dy_TO.t(), x_TI, grad, write);
+    KernelsFor(grad).MultiplyWithinGroups(dy_TO, x_TI, experts, ByExpert(grad, experts), write);
+  });
   if (bias_) AddBiasGradient(bias_, dy_TO, gradients);
-  return Product(dy_TO, weight_.value());
+  at::Tensor dx_TI = into.defined() ? into : x_TI.new_empty(x_TI.sizes());
+  MultiplyRows(dy_TO, ByExpert(weight_.value(), experts), experts, dx_TI);
+  return dx_TI;
 }
 
 Norm::Norm(const Scope& scope, NormKind kind, int64_t width)
@@ -70,18 +97,19 @@ Norm::Norm(const Scope& scope, NormKind kind, int64_t width)
 }
 
 at::Tensor Norm::forward(const at::Tensor& x) const {
-  return Normalize(kind_, x.flatten(0, -2), gain_.value(), shift_ ? shift_.value() : at::Tensor(), eps_).view_as(x);
+  return KernelsFor(x).Normalize(kind_, x, gain_.value(), shift_ ? shift_.value() : at::Tensor(), eps_);
 }
 
-at::Tensor Norm::backward(const at::Tensor& dy, const at::Tensor& x, bool counts, WeightGradients& gradients) const {
-  const NormGradients found = NormalizeBackward(kind_, dy.flatten(0, -2), x.flatten(0, -2), gain_.value(), eps_);
+at::Tensor Norm::backward(const at::Tensor& dy, const at::Tensor& x, bool counts, WeightGradients& gradients,
+                          const at::Tensor& d_residual) const {
+  const NormGradients found = KernelsFor(x).NormalizeBackward(kind_, dy, x, gain_.value(), eps_, d_residual);
   if (counts) {
     gradients.Add([this, gain = found.gain, shift = found.shift] {
       gain_.grad().add_(gain);
       if (shift_) shift_.grad().add_(shift);
     });
   }
-  return found.input.view_as(x);
+  return dy;
 }
 
 void AddRowGradients(const Weight& table, const at::Tensor& index_T, const at::Tensor& dy_TH,

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/kernels/random.h"
+#include "worker/kernels/kernels.h"
 #include "worker/model/config.h"
 #include "worker/model/layer.h"
 #include "worker/parallel/bucket.h"
@@ -35,7 +35,11 @@ struct Scope {
 // `copies` are the ranks that get the same range, if there are any.
 Parameter Split(Parameter parameter, int dim, Range range, Group* copies = nullptr);
 
-// y = x W^T + b. Which of W's dims the tensor ranks split is a matter of its declaration alone.
+// How many rows of a tensor go to each of several experts, in order. Empty where there are no experts.
+using ExpertRows = std::vector<int64_t>;
+
+// y = x W^T + b. Which of W's dims the tensor ranks split is a matter of its declaration alone. With ExpertRows, W is
+// the experts' matrices one below the other, and each row of x meets its own expert's.
 class Linear {
  public:
   // One of several maps of the same input, of which this rank computes the outputs `own`.
@@ -52,10 +56,12 @@ class Linear {
   // The maps side by side, as one product.
   static Linear SplitByOutput(const Scope& scope, const std::vector<Output>& outputs, bool bias);
   // To the residual stream, as a partial sum. A bias is added after the sum, by the residual layer.
-  static Linear SplitByInput(const Scope& scope, const std::string& name, int64_t inputs);
+  static Linear SplitByInput(const Scope& scope, const std::vector<std::string>& names, int64_t inputs);
 
-  at::Tensor forward(const at::Tensor& x_TI) const;
-  at::Tensor backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients) const;
+  at::Tensor forward(const at::Tensor& x_TI, const ExpertRows& experts = {}) const;
+  // The input's gradient goes to `into`, if that is defined.
+  at::Tensor backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients,
+                      const ExpertRows& experts = {}, const at::Tensor& into = {}) const;
 
  private:
   Weight weight_;
@@ -68,14 +74,32 @@ class Norm {
   Norm(const Scope& scope, NormKind kind, int64_t width);
 
   at::Tensor forward(const at::Tensor& x) const;
-  // With `counts` false, another tensor rank adds the same weight gradients, so this one does not.
-  at::Tensor backward(const at::Tensor& dy, const at::Tensor& x, bool counts, WeightGradients& gradients) const;
+  // Turns `dy` into the input's gradient, plus `d_residual` if that is defined, and returns it. With `counts` false,
+  // another tensor rank adds the same weight gradients, so this one does not.
+  at::Tensor backward(const at::Tensor& dy, const at::Tensor& x, bool counts, WeightGradients& gradients,
+                      const at::Tensor& d_residual = {}) const;
 
  private:
   NormKind kind_;
   double eps_;
   Weight gain_;
   Weight shift_;
+};
+
+// For the tokens that one tensor rank holds of the stream.
+class StreamDropout {
+ public:
+  StreamDropout(const DropoutSite& site, const Pass& pass, const TensorAxis& axis)
+      : site_(pass.training ? site : DropoutSite()), ids_T_(axis.StreamPart(pass.rows.token_ids_T)) {}
+
+  // residual + dropout(x + bias). With neither, it is its own backward.
+  at::Tensor operator()(const at::Tensor& x_TH, const Weight& bias = {}, const at::Tensor& residual_TH = {}) const {
+    return KernelsFor(x_TH).Dropout(site_, x_TH, ids_T_, bias ? bias.value() : at::Tensor(), residual_TH);
+  }
+
+ private:
+  DropoutSite site_;
+  at::Tensor ids_T_;
 };
 
 // Adds each row of `dy_TH` to the row of the table that `index_T` names.

@@ -14,23 +14,24 @@ Residual::Residual(const Scope& scope, const std::string& name, std::unique_ptr<
 }
 
 Layer::Result Residual::forward(const at::Tensor& x, const Pass& pass, Keep keep) {
-  const auto drop = [site = pass.training ? dropout_ : DropoutSite(), ids = axis_.StreamPart(pass.rows.token_ids_T)](
-                        const at::Tensor& y) { return Dropout(site, y, ids); };
+  const StreamDropout drop(dropout_, pass, axis_);
   const Saved make_input = [this, x] { return axis_.Gather(norm_.forward(x)); };
   const at::Tensor input = make_input();
   Branch::Result inner = branch_->forward(input, pass, keep);
 
   Result result;
-  result.output = axis_.Sum(inner.output).Then([this, x, drop](const at::Tensor& y) {
-    return drop(bias_ ? y.add_(bias_.value()) : y).add_(x);
-  });
+  result.output = axis_.Sum(inner.output).Then([this, x, drop](const at::Tensor& y) { return drop(y, bias_, x); });
   result.backward = [this, x, drop, input = Save(input, keep, make_input), backward = std::move(inner.backward)](
                         const at::Tensor& dy, WeightGradients& gradients) {
     const at::Tensor d_branch = drop(dy);
     if (bias_ && axis_.counts_stream()) AddBiasGradient(bias_, d_branch, gradients);
     const at::Tensor d_all = axis_.Gather(d_branch);
-    return axis_.Sum(backward(d_all, input(), gradients)).Then([this, x, dy, &gradients](const at::Tensor& d_input) {
-      return norm_.backward(d_input, x, axis_.counts_stream(), gradients).add_(dy);
+    // The branch's weight gradients are computed while its input's gradient is summed over the tensor ranks.
+    WeightGradients behind_sum(/*deferred=*/true);
+    Pending d_input = axis_.Sum(backward(d_all, input(), axis_.group().size() > 1 ? behind_sum : gradients));
+    gradients.Add([work = std::move(behind_sum)]() mutable { work.RunDeferred(); });
+    return std::move(d_input).Then([this, x, dy, &gradients](const at::Tensor& d_normed) {
+      return norm_.backward(d_normed, x, axis_.counts_stream(), gradients, dy);
     });
   };
   return result;
@@ -47,22 +48,28 @@ Layer::Result FinalNorm::forward(const at::Tensor& x, const Pass& /*pass*/, Keep
           }};
 }
 
-FeedForward::FeedForward(const Scope& scope, int64_t width, bool bias) : activation_(scope.model.activation) {
-  std::vector<Linear::Output> outputs = {{"up", width, scope.axis().Share(width)}};
-  if (activation_ == ActivationKind::kSwiGlu) outputs.insert(outputs.begin(), {"gate", width, outputs.front().own});
-  up_ = Linear::SplitByOutput(scope, outputs, bias);
-  down_ = Linear::SplitByInput(scope, "down", width);
+FeedForward::FeedForward(const Scope& scope, int64_t width, bool bias, const std::vector<std::string>& prefixes)
+    : activation_(scope.model.activation) {
+  std::vector<Linear::Output> ups;
+  std::vector<std::string> downs;
+  for (const std::string& prefix : prefixes) {
+    if (activation_ == ActivationKind::kSwiGlu) ups.push_back({prefix + "gate", width, scope.axis().Share(width)});
+    ups.push_back({prefix + "up", width, scope.axis().Share(width)});
+    downs.push_back(prefix + "down");
+  }
+  up_ = Linear::SplitByOutput(scope, ups, bias);
+  down_ = Linear::SplitByInput(scope, downs, width);
 }
 
-Branch::Result FeedForward::forward(const at::Tensor& x_TH, const Pass& /*pass*/, Keep keep) {
-  const at::Tensor up_TW = up_.forward(x_TH);
-  const Saved activate = [this, up_TW] { return Activate(activation_, up_TW); };
+Branch::Result FeedForward::Apply(const at::Tensor& x_TH, Keep keep, const ExpertRows& experts) const {
+  const at::Tensor up_TW = up_.forward(x_TH, experts);
+  const Saved activate = [this, up_TW] { return KernelsFor(up_TW).Activate(activation_, up_TW); };
   const at::Tensor active_TF = activate();
-  return {.output = down_.forward(active_TF),
-          .backward = [this, up_TW, active = Save(active_TF, keep, activate)](const at::Tensor& dy, const at::Tensor& x,
-                                                                              WeightGradients& gradients) {
-            const at::Tensor d_active = down_.backward(dy, active(), gradients);
-            return up_.backward(ActivateBackward(activation_, d_active, up_TW), x, gradients);
+  return {.output = down_.forward(active_TF, experts),
+          .backward = [this, up_TW, experts, active = Save(active_TF, keep, activate)](
+                          const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
+            const at::Tensor d_active = down_.backward(dy, active(), gradients, experts);
+            return up_.backward(KernelsFor(dy).ActivateBackward(activation_, d_active, up_TW), x, gradients, experts);
           }};
 }
 

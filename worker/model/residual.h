@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "worker/model/parts.h"
 
@@ -39,9 +40,11 @@ class FinalNorm : public Layer {
 // down(activation(up x)), with a gate beside `up` under SwiGLU.
 class FeedForward : public Branch {
  public:
-  FeedForward(const Scope& scope, int64_t width, bool bias);
+  // With several prefixes it is that many experts, whose parameters are named under them.
+  FeedForward(const Scope& scope, int64_t width, bool bias, const std::vector<std::string>& prefixes = {""});
 
-  Result forward(const at::Tensor& x_TH, const Pass& pass, Keep keep) override;
+  Result forward(const at::Tensor& x_TH, const Pass& /*pass*/, Keep keep) override { return Apply(x_TH, keep, {}); }
+  Result Apply(const at::Tensor& x_TH, Keep keep, const ExpertRows& experts) const;
 
  private:
   ActivationKind activation_;

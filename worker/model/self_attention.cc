@@ -27,14 +27,14 @@ Rotary::Rotary(const Architecture& model)
   if (model.rope_scaling) frequencies_J_ = Stretch(frequencies_J_, *model.rope_scaling);
 }
 
-std::pair<at::Tensor, at::Tensor> Rotary::AnglesOf(const Rows& rows) {
+Angles Rotary::AnglesOf(const Rows& rows) {
   if (!cos_PJ_.defined() || cos_PJ_.size(0) < rows.position_limit) {
     const auto positions = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows.position_limit)));
     const at::Tensor angles_PJ = at::outer(at::arange(positions, at::kFloat), frequencies_J_);
     cos_PJ_ = angles_PJ.cos().to(rows.positions_T.device());
     sin_PJ_ = angles_PJ.sin().to(rows.positions_T.device());
   }
-  return {cos_PJ_.index_select(0, rows.positions_T), sin_PJ_.index_select(0, rows.positions_T)};
+  return {cos_PJ_, sin_PJ_, rows.positions_T};
 }
 
 SelfAttention::SelfAttention(const Scope& scope, int layer, std::shared_ptr<Rotary> rotary, Weight query_table)
@@ -57,10 +57,10 @@ SelfAttention::SelfAttention(const Scope& scope, int layer, std::shared_ptr<Rota
   const Linear::Output v{"v", k.size, k.own, kv_copies};
   if (query_table_) query_ = Linear::SplitByOutput(scope, {q}, model.qkv_bias);
   projection_ = Linear::SplitByOutput(scope, query_table_ ? std::vector{k, v} : std::vector{q, k, v}, model.qkv_bias);
-  out_ = Linear::SplitByInput(scope, "out", q.size);
+  out_ = Linear::SplitByInput(scope, {"out"}, q.size);
   if (model.qk_norm) {
-    head_norms_[0].emplace(scope.Inside("q_norm"), NormKind::kRms, head_dim_);
-    head_norms_[1].emplace(scope.Inside("k_norm"), NormKind::kRms, head_dim_);
+    head_norms_.emplace_back(scope.Inside("q_norm"), NormKind::kRms, head_dim_);
+    head_norms_.emplace_back(scope.Inside("k_norm"), NormKind::kRms, head_dim_);
   }
 }
 
@@ -68,50 +68,52 @@ at::Tensor SelfAttention::QueryInput(const Pass& pass) const {
   return query_table_.value().index_select(0, pass.rows.positions_T);
 }
 
-SelfAttention::Qkv SelfAttention::Project(const at::Tensor& x_TH, const Pass& pass) const {
-  const auto by_head = [&](const at::Tensor& x) { return x.unflatten(1, {-1, head_dim_}); };
-  const auto parts = by_head(projection_.forward(x_TH))
-                         .split_with_sizes({query_table_ ? 0 : heads_.size, kv_heads_.size, kv_heads_.size}, 1);
-  return {query_table_ ? by_head(query_.forward(QueryInput(pass))) : parts[0], parts[1], parts[2]};
+Qkv SelfAttention::Parts(const Heads& heads) const {
+  const auto parts =
+      heads.joint_TXD.split_with_sizes({query_table_ ? 0 : heads_.size, kv_heads_.size, kv_heads_.size}, 1);
+  return {query_table_ ? heads.queries_TAD : parts[0], parts[1], parts[2]};
 }
 
-at::Tensor SelfAttention::ProjectBackward(const Qkv& d, const at::Tensor& x_TH, const Pass& pass,
-                                          WeightGradients& gradients) const {
-  if (!query_table_) return projection_.backward(at::cat({d[0], d[1], d[2]}, 1).flatten(1), x_TH, gradients);
-  const at::Tensor d_table_rows = query_.backward(d[0].flatten(1), QueryInput(pass), gradients);
-  AddRowGradients(query_table_, pass.rows.positions_T, d_table_rows, gradients);
-  return projection_.backward(at::cat({d[1], d[2]}, 1).flatten(1), x_TH, gradients);
+void SelfAttention::Rotate(const Qkv& qkv, const Pass& pass, Turn turn) const {
+  if (!rotary_) return;
+  for (const int i : {0, 1}) KernelsFor(qkv[i]).Rotate(qkv[i], rotary_->AnglesOf(pass.rows), turn);
 }
 
-SelfAttention::Qkv SelfAttention::Prepare(Qkv qkv, const Pass& pass) const {
-  const auto [cos, sin] = rotary_ ? rotary_->AnglesOf(pass.rows) : std::pair<at::Tensor, at::Tensor>();
-  for (const int i : {0, 1}) {
-    if (head_norms_[i]) qkv[i] = head_norms_[i]->forward(qkv[i]);
-    if (rotary_) qkv[i] = Rotate(qkv[i], cos, sin);
+SelfAttention::Heads SelfAttention::Project(const at::Tensor& x_TH, const Pass& pass) const {
+  Heads heads{.joint_TXD = projection_.forward(x_TH).unflatten(1, {-1, head_dim_})};
+  if (query_table_) heads.queries_TAD = query_.forward(QueryInput(pass)).unflatten(1, {-1, head_dim_});
+  if (head_norms_.empty()) Rotate(Parts(heads), pass, Turn::kForward);
+  return heads;
+}
+
+at::Tensor SelfAttention::ProjectBackward(const Heads& d, const Heads& projected, const at::Tensor& x_TH,
+                                          const Pass& pass, WeightGradients& gradients) const {
+  const Qkv d_parts = Parts(d);
+  Rotate(d_parts, pass, Turn::kBack);
+  for (size_t i = 0; i < head_norms_.size(); ++i) {
+    head_norms_[i].backward(d_parts[i], Parts(projected)[i], /*counts=*/true, gradients);
   }
-  return qkv;
-}
-
-SelfAttention::Qkv SelfAttention::PrepareBackward(Qkv d, const Qkv& projected, const Pass& pass,
-                                                  WeightGradients& gradients) const {
-  const auto [cos, sin] = rotary_ ? rotary_->AnglesOf(pass.rows) : std::pair<at::Tensor, at::Tensor>();
-  for (const int i : {0, 1}) {
-    if (rotary_) d[i] = Rotate(d[i], cos, -sin);
-    if (head_norms_[i]) d[i] = head_norms_[i]->backward(d[i], projected[i], /*counts=*/true, gradients);
+  if (query_table_) {
+    const at::Tensor d_table_rows = query_.backward(d.queries_TAD.flatten(1), QueryInput(pass), gradients);
+    AddRowGradients(query_table_, pass.rows.positions_T, d_table_rows, gradients);
   }
-  return d;
+  return projection_.backward(d.joint_TXD.flatten(1), x_TH, gradients);
 }
 
-Attended SelfAttention::Mix(const Qkv& projected, const Pass& pass, bool with_backward) const {
-  const auto [q, k, v] = Prepare(projected, pass);
+Attended SelfAttention::Mix(const Heads& projected, const Pass& pass, bool with_backward) const {
+  Qkv qkv = Parts(projected);
+  for (size_t i = 0; i < head_norms_.size(); ++i) qkv[i] = head_norms_[i].forward(qkv[i]);
+  if (!head_norms_.empty()) Rotate(qkv, pass, Turn::kForward);
+  const Kernels& kernels = KernelsFor(qkv[0]);
   if (pass.cache != nullptr) {
     auto& [keys, values] = (*pass.cache)[layer_];
-    keys = keys.defined() ? at::cat({keys, k}) : k;
-    values = values.defined() ? at::cat({values, v}) : v;
-    return {.out_TAD = AttendToPast(q, keys, values)};
+    keys = keys.defined() ? at::cat({keys, qkv[1]}) : qkv[1];
+    values = values.defined() ? at::cat({values, qkv[2]}) : qkv[2];
+    return {.out_TAD = kernels.AttendToPast({qkv[0], keys, values})};
   }
   AttentionOptions options{.seq_len = pass.rows.seq_len,
                            .document_starts = pass.rows.document_starts,
+                           .document_starts_D = pass.rows.document_starts_D,
                            .softmax_in_input_type = softmax_in_compute_type_};
   if (pass.training && dropout_.rate > 0) {
     const at::Tensor& token_ids = pass.rows.token_ids_T;
@@ -119,19 +121,21 @@ Attended SelfAttention::Mix(const Qkv& projected, const Pass& pass, bool with_ba
     options.dropout_ids_TA =
         token_ids.unsqueeze(1) * all_heads_ + at::arange(heads_.start, heads_.start + heads_.size, token_ids.options());
   }
-  return Attend(q, k, v, options, with_backward);
+  return kernels.Attend(qkv, options, with_backward);
 }
 
 Branch::Result SelfAttention::forward(const at::Tensor& x_TH, const Pass& pass, Keep keep) {
-  const Qkv projected = Project(x_TH, pass);
+  const Heads projected = Project(x_TH, pass);
   const Attended mixed = Mix(projected, pass, /*with_backward=*/keep == Keep::kEverything);
   return {.output = out_.forward(mixed.out_TAD.flatten(1)),
           .backward = [this, &pass, projected, kept = mixed.backward ? mixed : Attended()](
                           const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
             const Attended mixed = kept.backward ? kept : Mix(projected, pass, /*with_backward=*/true);
             const at::Tensor d_mixed = out_.backward(dy, mixed.out_TAD.flatten(1), gradients);
-            const Qkv d = PrepareBackward(mixed.backward(d_mixed.view_as(mixed.out_TAD)), projected, pass, gradients);
-            return ProjectBackward(d, x, pass, gradients);
+            const Heads d{at::empty_like(projected.joint_TXD),
+                          query_table_ ? at::empty_like(projected.queries_TAD) : at::Tensor()};
+            mixed.backward(d_mixed.view_as(mixed.out_TAD), Parts(d));
+            return ProjectBackward(d, projected, x, pass, gradients);
           }};
 }
 

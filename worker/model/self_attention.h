@@ -1,12 +1,9 @@
 // The attention branch of a block, with its heads shared out among the tensor ranks.
 #pragma once
 
-#include <array>
 #include <memory>
-#include <optional>
-#include <utility>
+#include <vector>
 
-#include "worker/kernels/attention.h"
 #include "worker/model/parts.h"
 
 namespace muster {
@@ -16,8 +13,7 @@ class Rotary {
  public:
   explicit Rotary(const Architecture& model);
 
-  // The cosines and sines, [T, head_dim / 2] in fp32.
-  std::pair<at::Tensor, at::Tensor> AnglesOf(const Rows& rows);
+  Angles AnglesOf(const Rows& rows);
 
  private:
   at::Tensor frequencies_J_;
@@ -34,16 +30,22 @@ class SelfAttention : public Branch {
   Result forward(const at::Tensor& x_TH, const Pass& pass, Keep keep) override;
 
  private:
-  // Queries, keys and values, each [T, heads, head_dim].
-  using Qkv = std::array<at::Tensor, 3>;
+  // The heads that the projection makes, side by side as it makes them, and the queries if they have their own map.
+  struct Heads {
+    at::Tensor joint_TXD;
+    at::Tensor queries_TAD;
+  };
 
+  Qkv Parts(const Heads& heads) const;
   at::Tensor QueryInput(const Pass& pass) const;
-  Qkv Project(const at::Tensor& x_TH, const Pass& pass) const;
-  at::Tensor ProjectBackward(const Qkv& d, const at::Tensor& x_TH, const Pass& pass, WeightGradients& gradients) const;
-  // The norms and the rotation.
-  Qkv Prepare(Qkv qkv, const Pass& pass) const;
-  Qkv PrepareBackward(Qkv d, const Qkv& projected, const Pass& pass, WeightGradients& gradients) const;
-  Attended Mix(const Qkv& projected, const Pass& pass, bool with_backward) const;
+  void Rotate(const Qkv& qkv, const Pass& pass, Turn turn) const;
+  // Without head norms this also rotates, in place.
+  Heads Project(const at::Tensor& x_TH, const Pass& pass) const;
+  // The rest, which leaves `projected` as it is, so that it can be repeated.
+  Attended Mix(const Heads& projected, const Pass& pass, bool with_backward) const;
+  // Of all that lies between the input and attention itself. It overwrites `d`.
+  at::Tensor ProjectBackward(const Heads& d, const Heads& projected, const at::Tensor& x_TH, const Pass& pass,
+                             WeightGradients& gradients) const;
 
   int layer_;
   int64_t all_heads_;
@@ -58,8 +60,8 @@ class SelfAttention : public Branch {
   Linear query_;
   Linear projection_;
   Linear out_;
-  // For queries and keys.
-  std::array<std::optional<Norm>, 2> head_norms_;
+  // None, or one for queries and one for keys.
+  std::vector<Norm> head_norms_;
 };
 
 }  // namespace muster

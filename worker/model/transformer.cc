@@ -113,6 +113,12 @@ Transformer::Transformer(const Architecture& model, const ComputeConfig& compute
     for (int layer = first; layer < first + counts[stage]; ++layer) units.push_back(builder.MakeBlock(layer));
     if (stage == layout.stages() - 1) units.push_back(builder.MakeHead());
   }
+  int64_t room = layout.keep_gathered;
+  for (Bucket& bucket : buckets_) {
+    if (bucket.whole_size() > room) continue;
+    room -= bucket.whole_size();
+    bucket.KeepGathered();
+  }
 }
 
 std::vector<int> StageLayers(const Architecture& model, const Layout& layout) {

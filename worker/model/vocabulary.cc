@@ -57,15 +57,14 @@ void Embedding::LookUpBackward(const at::Tensor& dy, const at::Tensor& tokens_T,
 }
 
 Layer::Result Embedding::forward(const at::Tensor& /*x*/, const Pass& pass, Keep /*keep*/) {
-  const DropoutSite site = pass.training ? dropout_ : DropoutSite();
-  const at::Tensor ids = axis_.StreamPart(pass.rows.token_ids_T);
+  const StreamDropout drop(dropout_, pass, axis_);
   const at::Tensor positions = axis_.StreamPart(pass.rows.positions_T);
   Result result;
   result.output = LookUp(pass.rows.tokens_T).Then([=, this](const at::Tensor& words) {
-    return Dropout(site, positions_ ? words.add_(positions_.value().index_select(0, positions)) : words, ids);
+    return drop(positions_ ? words.add_(positions_.value().index_select(0, positions)) : words);
   });
   result.backward = [=, this, tokens = pass.rows.tokens_T](const at::Tensor& dy, WeightGradients& gradients) {
-    const at::Tensor d_sum = Dropout(site, dy, ids);
+    const at::Tensor d_sum = drop(dy);
     if (positions_ && axis_.counts_stream()) AddRowGradients(positions_, positions, d_sum, gradients);
     LookUpBackward(d_sum, tokens, gradients);
     return Pending();
@@ -79,23 +78,24 @@ Head::Head(const Scope& scope, const VocabularyTable& table)
 at::Tensor Head::Score(const at::Tensor& x, const Pass& pass, WeightGradients* gradients) const {
   const at::Tensor x_TH = axis_.Gather(x);
   const int64_t chunk = TokensInChunk(vocab_, x.device());
-  std::vector<at::Tensor> dx;
+  const Kernels& kernels = KernelsFor(x);
+  at::Tensor dx_TH = gradients == nullptr ? at::Tensor() : at::empty_like(x_TH);
   for (int64_t first = 0; first < x_TH.size(0); first += chunk) {
     const at::Tensor x_CH = x_TH.slice(0, first, first + chunk);
     const at::Tensor labels_C = pass.rows.labels_T.slice(0, first, first + chunk);
     const at::Tensor own_labels_C = labels_C - own_.start;
-    const at::Tensor logits_CV = logits_.forward(x_CH).to(at::kFloat);
+    const at::Tensor logits_CV = logits_.forward(x_CH);
     const auto shares_RC =
-        axis_.group().AllGather(SummarizeLogits(logits_CV, own_labels_C).unsqueeze(0)).Wait().unbind(2);
+        axis_.group().AllGather(kernels.SummarizeLogits(logits_CV, own_labels_C).unsqueeze(0)).Wait().unbind(2);
     const at::Tensor log_sum_C = shares_RC[0].logsumexp(0);
     const at::Tensor supervised_C = labels_C >= 0;
     if (axis_.leads())
       pass.totals->loss.add_(at::where(supervised_C, log_sum_C - shares_RC[1].sum(0), 0).sum(at::kDouble));
     if (gradients == nullptr) continue;
-    LogitsToGradient(logits_CV, own_labels_C, log_sum_C, supervised_C.to(at::kFloat) * pass.target_weight);
-    dx.push_back(logits_.backward(logits_CV.to(x.scalar_type()), x_CH, *gradients));
+    kernels.LogitsToGradient(logits_CV, own_labels_C, log_sum_C, supervised_C.to(at::kFloat) * pass.target_weight);
+    logits_.backward(logits_CV, x_CH, *gradients, {}, dx_TH.slice(0, first, first + chunk));
   }
-  return gradients == nullptr ? at::Tensor() : at::cat(dx);
+  return dx_TH;
 }
 
 Layer::Result Head::forward(const at::Tensor& x, const Pass& pass, Keep /*keep*/) {

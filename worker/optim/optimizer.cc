@@ -22,22 +22,14 @@ AdamTerms TermsFor(const OptimizerConfig& config, const UpdateInputs& inputs, co
           .decay = parameter.decays ? config.weight_decay : 0};
 }
 
-// With offload, this brings the gradient to the host.
-AdamState StateOf(const Bucket& bucket, const Segment& segment) {
-  return {.weight = segment.In(bucket.master()),
-          .grad = segment.In(bucket.shard_grad()).to(bucket.master().device()),
-          .m = segment.In(bucket.first_moment()),
-          .v = segment.In(bucket.second_moment())};
-}
-
 // Collects scalars on their device, so that the host waits for them once.
 class Sums {
  public:
   explicit Sums(size_t size) : size_(size) {}
 
-  void Add(size_t index, at::Tensor scalar) {
+  void AddSquares(size_t index, const at::Tensor& x) {
     indexes_.push_back(index);
-    scalars_.push_back(std::move(scalar));
+    scalars_.push_back(KernelsFor(x).SumOfSquares(x));
   }
 
   std::vector<double> Read() const {
@@ -60,24 +52,40 @@ Optimizer::Optimizer(std::deque<Bucket>& buckets, const std::vector<Parameter>& 
   for (const Parameter& parameter : logical) numbers_.emplace(parameter.slice.name, numbers_.size());
 }
 
+void Optimizer::ForEachPiece(const Bucket& bucket, const std::vector<Segment>& segments,
+                             const std::function<void(const Segment&, const AdamState&)>& use) {
+  std::vector<at::Tensor> grads;
+  for (const Segment& segment : segments) grads.push_back(segment.In(bucket.shard_grad()));
+  const auto use_piece = [&](size_t index, int64_t start, const at::Tensor& grad) {
+    const auto in = [&](const at::Tensor& shard) { return segments[index].In(shard).narrow(0, start, grad.numel()); };
+    use(segments[index],
+        {.weight = in(bucket.master()), .grad = grad, .m = in(bucket.first_moment()), .v = in(bucket.second_moment())});
+  };
+  if (!bucket.offloads()) {
+    for (size_t index = 0; index < grads.size(); ++index) use_piece(index, 0, grads[index]);
+    return;
+  }
+  if (!downloads_) downloads_.emplace(bucket.shard_grad().device());
+  downloads_->FollowCompute();
+  downloads_->Read(grads, use_piece);
+}
+
 std::vector<double> Optimizer::GradientSquares() const {
   Sums sums(parameter_count());
   for (const Bucket& bucket : buckets_) {
-    for (const Segment& segment : bucket.Owned())
-      sums.Add(NumberOf(segment), SumOfSquares(segment.In(bucket.shard_grad())));
+    for (const Segment& segment : bucket.Owned()) sums.AddSquares(NumberOf(segment), segment.In(bucket.shard_grad()));
   }
   return sums.Read();
 }
 
-std::vector<double> Optimizer::TrustSquares(const OptimizerConfig& config, const UpdateInputs& inputs) const {
+std::vector<double> Optimizer::TrustSquares(const OptimizerConfig& config, const UpdateInputs& inputs) {
   Sums sums(2 * parameter_count());
   for (const Bucket& bucket : buckets_) {
-    for (const Segment& segment : bucket.Owned()) {
-      const AdamState state = StateOf(bucket, segment);
-      sums.Add(2 * NumberOf(segment), SumOfSquares(state.weight));
-      sums.Add(2 * NumberOf(segment) + 1,
-               SumOfSquares(AdamDirection(state, TermsFor(config, inputs, *segment.parameter))));
-    }
+    ForEachPiece(bucket, bucket.Owned(), [&](const Segment& segment, const AdamState& state) {
+      sums.AddSquares(2 * NumberOf(segment), state.weight);
+      sums.AddSquares(2 * NumberOf(segment) + 1,
+                      KernelsFor(state.weight).AdamDirection(state, TermsFor(config, inputs, *segment.parameter)));
+    });
   }
   return sums.Read();
 }
@@ -86,14 +94,14 @@ void Optimizer::Update(const OptimizerConfig& config, const UpdateInputs& inputs
                        std::span<const double> trust_squares) {
   const double rate = config.rate.At(inputs.updates_before);
   for (Bucket& bucket : buckets_) {
-    for (const Segment& segment : bucket.Held()) {
+    ForEachPiece(bucket, bucket.Held(), [&](const Segment& segment, const AdamState& state) {
       double trust = 1;
       if (config.lamb) {
         const std::span squares = trust_squares.subspan(2 * NumberOf(segment), 2);
         if (squares[0] > 0 && squares[1] > 0) trust = std::sqrt(squares[0] / squares[1]);
       }
-      AdamUpdate(StateOf(bucket, segment), TermsFor(config, inputs, *segment.parameter), rate * trust);
-    }
+      KernelsFor(state.weight).AdamUpdate(state, TermsFor(config, inputs, *segment.parameter), rate * trust);
+    });
     bucket.PublishWeights();
   }
 }

@@ -3,14 +3,17 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "worker/kernels/flat.h"
+#include "worker/kernels/kernels.h"
 #include "worker/optim/rules.h"
 #include "worker/parallel/bucket.h"
+#include "worker/parallel/host_copy.h"
 
 namespace muster {
 
@@ -33,16 +36,20 @@ class Optimizer {
   std::vector<double> GradientSquares() const;
 
   // For each parameter, two such sums: of its weights, and of the direction that Update would take.
-  std::vector<double> TrustSquares(const OptimizerConfig& config, const UpdateInputs& inputs) const;
+  std::vector<double> TrustSquares(const OptimizerConfig& config, const UpdateInputs& inputs);
 
   // `trust_squares` is the sum of the above over all ranks for LAMB, and is not read otherwise.
   void Update(const OptimizerConfig& config, const UpdateInputs& inputs, std::span<const double> trust_squares);
 
  private:
   size_t NumberOf(const Segment& segment) const { return numbers_.at(segment.slice.name); }
+  // Where the master weights are. With offload, each piece's gradient comes to the host while the one before is used.
+  void ForEachPiece(const Bucket& bucket, const std::vector<Segment>& segments,
+                    const std::function<void(const Segment&, const AdamState&)>& use);
 
   std::deque<Bucket>& buckets_;
   std::unordered_map<std::string, size_t> numbers_;
+  std::optional<Downloads> downloads_;
 };
 
 }  // namespace muster

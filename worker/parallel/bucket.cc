@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "worker/kernels/memory.h"
+#include "worker/parallel/host_copy.h"
 
 namespace muster {
 namespace {
@@ -16,14 +17,25 @@ int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1)
 
 }  // namespace
 
-at::Tensor Weight::value() const { return bucket_->weights_.narrow(0, offset_, ElementCount(shape_)).view(shape_); }
+at::Tensor Weight::value() const { return In(bucket_->weights_); }
 
-at::Tensor Weight::grad() const { return bucket_->grad_.narrow(0, offset_, ElementCount(shape_)).view(shape_); }
+at::Tensor Weight::grad() const {
+  Bucket::Block& block = bucket_->blocks_[block_];
+  if (!std::exchange(block.has_gradient, true)) bucket_->grad_.narrow(0, block.offset, block.size).zero_();
+  return In(bucket_->grad_);
+}
+
+std::pair<at::Tensor, Write> Weight::WholeGrad() const {
+  Bucket::Block& block = bucket_->blocks_[block_];
+  if (block.has_gradient || ElementCount(shape_) < block.size) return {grad(), Write::kAdd};
+  block.has_gradient = true;
+  return {In(bucket_->grad_), Write::kReplace};
+}
 
 Weight Weight::Rows(int64_t first, int64_t count) const {
   Shape shape = shape_;
   shape[0] = count;
-  return {bucket_, offset_ + first * (ElementCount(shape_) / shape_[0]), shape};
+  return {bucket_, block_, offset_ + first * (ElementCount(shape_) / shape_[0]), shape};
 }
 
 Bucket::Bucket(const BucketOptions& options) : options_(options) {
@@ -40,7 +52,8 @@ Weight Bucket::Declare(const std::vector<Parameter>& stacked) {
     declared_size_ += parameter.slice.flat_size;
     shape[0] += parameter.slice.box_size[0];
   }
-  return {this, start, shape};
+  blocks_.push_back({.offset = start, .size = declared_size_ - start});
+  return {this, blocks_.size() - 1, start, shape};
 }
 
 int64_t Bucket::shard_size() const {
@@ -102,7 +115,11 @@ void Bucket::AllocateForTraining() {
 }
 
 void Bucket::PublishWeights() {
-  if (!master_.is_same(shard_weights_)) shard_weights_.copy_(master_);
+  if (options_.offload) {
+    Upload(shard_weights_, master_);
+  } else if (!master_.is_same(shard_weights_)) {
+    shard_weights_.copy_(master_);
+  }
   DropPending();
 }
 
@@ -124,26 +141,44 @@ void Bucket::ReleaseWeights() {
   gathered_ = false;
 }
 
+void Bucket::ForgetGradient() {
+  for (Block& block : blocks_) block.has_gradient = false;
+}
+
+// The padding between blocks too.
+void Bucket::ZeroWhatHasNoGradient() {
+  int64_t done = 0;
+  for (const Block& block : blocks_) {
+    if (!block.has_gradient) continue;
+    if (done < block.offset) grad_.slice(0, done, block.offset).zero_();
+    done = block.offset + block.size;
+  }
+  if (done < whole_size()) grad_.slice(0, done).zero_();
+}
+
 void Bucket::BeginStep(int passes) {
-  passes_left_ = passes;
-  (options_.zero < 2 ? grad_ : shard_grad_).zero_();
+  passes_ = passes_left_ = passes;
+  ForgetGradient();
 }
 
 void Bucket::OpenGradient() {
-  if (options_.zero >= 2) grad_ = AllocateScratch(whole_size(), shard_grad_.options()).zero_();
+  if (options_.zero < 2) return;
+  grad_ = AllocateScratch(whole_size(), shard_grad_.options());
+  ForgetGradient();
 }
 
 bool Bucket::CloseGradient() {
   Group& shard = *options_.holders.shard;
-  --passes_left_;
+  const bool first = passes_left_-- == passes_;
+  if (options_.zero < 2 && passes_left_ > 0) return false;
+  ZeroWhatHasNoGradient();
   if (options_.zero >= 2) {
     FinishReduction();
-    reduction_ = shard.ReduceScatter(std::exchange(grad_, {})).Then([this](const at::Tensor& part) {
-      return shard_grad_.add_(part);
+    reduction_ = shard.ReduceScatter(std::exchange(grad_, {})).Then([this, first](const at::Tensor& part) {
+      return first ? shard_grad_.copy_(part) : shard_grad_.add_(part);
     });
     return true;
   }
-  if (passes_left_ > 0) return false;
   if (options_.zero == 0) {
     reduction_ = options_.holders.replica->AllReduce(grad_);
     return false;

@@ -3,10 +3,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "worker/kernels/terms.h"
 #include "worker/parallel/group.h"
 #include "worker/parallel/mesh.h"
 #include "worker/state/slice.h"
@@ -31,16 +34,22 @@ class Bucket;
 class Weight {
  public:
   Weight() = default;
-  Weight(Bucket* bucket, int64_t offset, Shape shape) : bucket_(bucket), offset_(offset), shape_(std::move(shape)) {}
+  Weight(Bucket* bucket, size_t block, int64_t offset, Shape shape)
+      : bucket_(bucket), block_(block), offset_(offset), shape_(std::move(shape)) {}
 
   explicit operator bool() const { return bucket_ != nullptr; }
   at::Tensor value() const;
   // In fp32. Add to it.
   at::Tensor grad() const;
+  // The same for a caller that writes every element, and so spares the first pass filling it with zeros.
+  std::pair<at::Tensor, Write> WholeGrad() const;
   Weight Rows(int64_t first, int64_t count) const;
 
  private:
+  at::Tensor In(const at::Tensor& buffer) const { return buffer.narrow(0, offset_, ElementCount(shape_)).view(shape_); }
+
   Bucket* bucket_ = nullptr;
+  size_t block_ = 0;
   int64_t offset_ = 0;
   Shape shape_;
 };
@@ -76,6 +85,11 @@ class Bucket {
   Weight Declare(const std::vector<Parameter>& stacked);
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
+  // The elements of all shards.
+  int64_t whole_size() const { return shard_size() * options_.holders.shard->size(); }
+  // Before allocating: has ZeRO 3 gather the weights once a step and keep them, as ZeRO 2 does.
+  void KeepGathered() { options_.zero = std::min(options_.zero, 2); }
+
   // All of this rank's shard.
   std::vector<Segment> Held() const;
   // The part of it that this rank answers for. Over all ranks, these hold each logical element once.
@@ -88,6 +102,7 @@ class Bucket {
   // Gradients and moments, after the weights.
   void AllocateForTraining();
 
+  bool offloads() const { return options_.offload; }
   // This rank's shard, in fp32. With offload, all but the gradient are in host memory.
   const at::Tensor& master() const { return master_; }
   const at::Tensor& first_moment() const { return first_moment_; }
@@ -118,9 +133,18 @@ class Bucket {
  private:
   friend class Weight;
 
+  // What one call of Declare laid out.
+  struct Block {
+    int64_t offset = 0;
+    int64_t size = 0;
+    // Until then, its part of `grad_` holds whatever was there before.
+    bool has_gradient = false;
+  };
+
+  void ForgetGradient();
+  void ZeroWhatHasNoGradient();
   int64_t shard_size() const;
   int64_t shard_start() const { return shard_size() * options_.holders.shard->index(); }
-  int64_t whole_size() const { return shard_size() * options_.holders.shard->size(); }
   at::Tensor OwnPart(const at::Tensor& whole) const { return whole.narrow(0, shard_start(), shard_size()); }
   // Among the tensor ranks and stages of one data replica.
   bool IsFirstInReplica(const Segment& segment) const;
@@ -130,6 +154,7 @@ class Bucket {
   BucketOptions options_;
   std::vector<Parameter> parameters_;
   std::vector<int64_t> offsets_;
+  std::vector<Block> blocks_;
   int64_t declared_size_ = 0;
 
   at::Tensor weights_;
@@ -144,6 +169,7 @@ class Bucket {
   bool gathered_ = false;
   Pending gather_;
   Pending reduction_;
+  int passes_ = 0;
   int passes_left_ = 0;
 };
 

@@ -1,6 +1,7 @@
 // How a job is spread over ranks. The job reference describes each field.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 namespace muster {
@@ -15,6 +16,7 @@ struct Layout {
   int zero = 0;
   // 0: the whole data axis.
   int zero_group = 0;
+  int64_t keep_gathered = 0;
   bool offload = false;
   bool sequence = false;
   bool replicate_embedding = false;

@@ -29,6 +29,7 @@ Rows ReadRows(const RowSource& source, int64_t first, int64_t count, int64_t end
     if (token % seq_len == 0 || positions[token] == 0) rows.document_starts.push_back(token);
   }
   rows.document_starts.push_back(std::ssize(tokens));
+  rows.document_starts_D = ToDevice(at::tensor(rows.document_starts), device, at::kInt);
   rows.tokens_T = IdsOn(tokens, device);
   rows.labels_T = IdsOn(labels, device);
   rows.positions_T = IdsOn(positions, device);

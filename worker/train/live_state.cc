@@ -6,7 +6,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "worker/kernels/flat.h"
+#include "worker/kernels/kernels.h"
 #include "worker/kernels/random.h"
 
 namespace muster {
@@ -58,9 +58,10 @@ int64_t PlaceKey(const Slice& slice) {
 // Each rank shows which part of the parameter it holds and that part's hash.
 Drift Blame(Group& world, const std::string& name, const std::vector<LiveSlice>& weights) {
   const auto own = std::ranges::find_if(weights, [&](const LiveSlice& live) { return live.slice.name == name; });
-  const std::vector<int64_t> shown = own == weights.end()
-                                         ? std::vector<int64_t>{0, 0}
-                                         : std::vector{PlaceKey(own->slice), SumOfBits(own->data).item<int64_t>()};
+  const std::vector<int64_t> shown =
+      own == weights.end()
+          ? std::vector<int64_t>{0, 0}
+          : std::vector{PlaceKey(own->slice), KernelsFor(own->data).SumOfBits(own->data).item<int64_t>()};
   const at::Tensor all = world.AllGather(at::tensor(shown)).Wait();
   const int64_t* values = all.const_data_ptr<int64_t>();
   std::map<int64_t, std::map<int64_t, std::vector<int>>> ranks_by_place_and_hash;
@@ -129,12 +130,14 @@ std::optional<Drift> FindDrift(Trainer& trainer) {
   std::unordered_map<std::string, int64_t> numbers;
   for (const Parameter& parameter : parameters) numbers.emplace(parameter.slice.name, std::ssize(numbers));
   const std::vector<LiveSlice> weights = Weights(trainer, Trainer::Part::kHeld);
-  const at::Tensor terms = at::zeros({std::ssize(parameters)}, at::kLong);
+  const at::Tensor terms =
+      at::zeros({std::ssize(parameters)}, at::TensorOptions(trainer.state_device()).dtype(at::kLong));
   for (const LiveSlice& live : weights) {
     if (live.copies == 1) continue;
-    terms[numbers.at(live.slice.name)].add_(SumOfBits(live.data).cpu(), live.first_copy ? live.copies - 1 : -1);
+    terms[numbers.at(live.slice.name)].add_(KernelsFor(live.data).SumOfBits(live.data),
+                                            live.first_copy ? live.copies - 1 : -1);
   }
-  const at::Tensor differing = trainer.mesh().world().AllReduce(terms).Wait().nonzero();
+  const at::Tensor differing = trainer.mesh().world().AllReduce(trainer.mesh().world().ToHost(terms)).Wait().nonzero();
   if (differing.numel() == 0) return std::nullopt;
   return Blame(trainer.mesh().world(), parameters[differing[0].item<int64_t>()].slice.name, weights);
 }

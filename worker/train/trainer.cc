@@ -128,13 +128,20 @@ UpdateInputs Trainer::InputsFor(double gradient_squares) const {
           .grad_norm = std::sqrt(gradient_squares) / counters_.loss_scale.value};
 }
 
+std::pair<double, double> Trainer::ReadLosses() {
+  const auto doing = mesh_.Doing(Activity::kWaiting, "wait for the device");
+  const at::Tensor losses = mesh_.world().ToHost(at::stack({totals_.loss, totals_.balance_loss}));
+  return {losses[0].item<double>(), losses[1].item<double>()};
+}
+
 Vote Trainer::CastVote(std::span<const double> ballots) {
+  const auto [loss, balance_loss] = ReadLosses();
   const auto measuring = mesh_.Doing(Activity::kUpdate, "norms");
   const std::vector<double> squares = optimizer_.GradientSquares();
   const bool first = mesh_.rank() == 0;
   std::vector<double> terms(kVoteEntries);
-  terms[kLoss] = totals_.loss.item<double>();
-  terms[kBalanceLoss] = totals_.balance_loss.item<double>();
+  terms[kLoss] = loss;
+  terms[kBalanceLoss] = balance_loss;
   terms[kGradientSquares] = std::accumulate(squares.begin(), squares.end(), 0.0);
   terms[kRows] = first ? static_cast<double>(batch_rows_) : 0;
   terms[kTargets] = first ? static_cast<double>(batch_targets_) : 0;
@@ -215,7 +222,7 @@ Evaluation Trainer::Evaluate(const RowSource& source) {
     const Schedule schedule = ForwardSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
     MakeInterpreter(PassesOf(std::move(batch), {})).Evaluate(schedule);
   }
-  const double loss = mesh_.world().Sum<double>({totals_.loss.item<double>()}).front();
+  const double loss = mesh_.world().Sum<double>({ReadLosses().first}).front();
   return {.loss = Ratio(loss, static_cast<double>(targets)), .targets = targets};
 }
 

@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "worker/model/transformer.h"
@@ -81,6 +82,8 @@ class Trainer {
 
   const TrainConfig& config() const { return config_; }
   Mesh& mesh() { return mesh_; }
+  // Where State is.
+  at::Device state_device() const { return mesh_.layout().offload ? at::kCPU : device_; }
   const std::vector<Parameter>& logical_parameters() const { return logical_; }
   Counters& counters() { return counters_; }
 
@@ -115,6 +118,8 @@ class Trainer {
   Interpreter MakeInterpreter(std::vector<std::vector<Pass>> passes);
   Batch Load(const RowSource& source, int64_t cursor);
   void ResetTotals();
+  // The loss and the balance loss. On a GPU this is where the host first waits for the passes.
+  std::pair<double, double> ReadLosses();
   UpdateInputs InputsFor(double gradient_squares) const;
 
   TrainConfig config_;

@@ -221,6 +221,27 @@ TEST(LayoutMatrixTest, EveryLayoutMatchesOneProcess) {
   }
 }
 
+TEST(LayoutMatrixTest, KeepingGatheredWeightsSparesGathersAndChangesNoBit) {
+  struct Outcome {
+    uint64_t digest;
+    int64_t operations;
+  };
+  const at::Tensor memory = SharedZeros({3 * sizeof(Outcome)}, at::kByte);
+  const std::span outcomes(static_cast<Outcome*>(memory.data_ptr()), 3);
+  for (int i = 0; i < 3; ++i) {
+    const Layout layout{.data = 2, .zero = 3, .keep_gathered = std::array{0, 5000, 1 << 20}[i]};
+    WithTrainers(SmallJob(), layout, [&](Trainer& trainer) {
+      trainer.mesh().timeline().StartRecording();
+      for (int step = 0; step < 2; ++step) TakeStep(trainer, RandomRows(SmallJob()));
+      const auto spans = trainer.mesh().timeline().StopRecording();
+      outcomes[i] = {WeightsDigest(trainer),
+                     std::ranges::count(spans, Activity::kCommunication, &Timeline::Span::activity)};
+    });
+    EXPECT_EQ(outcomes[i].digest, outcomes[0].digest);
+    EXPECT_TRUE(i == 0 || outcomes[i].operations < outcomes[i - 1].operations);
+  }
+}
+
 TEST(LayoutMatrixTest, TheComparisonNoticesASmallFault) {
   for (const auto& [type, eps] : {std::pair{at::kFloat, 1.5e-5}, {at::kHalf, 5e-4}, {at::kBFloat16, 4e-3}}) {
     Experiment right{.config = SmallJob(), .rows = RandomRows(SmallJob())};

@@ -1,5 +1,3 @@
-#include "worker/kernels/attention.h"
-
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -8,15 +6,14 @@
 #include <cmath>
 #include <limits>
 
-#include "worker/kernels/product.h"
+#include "worker/kernels/kernels.h"
+#include "worker/kernels/plain/widen.h"
 
 // LibTorch picks among several fused kernels, each with a backward of its own, so this is the one place that lets
 // autograd record: a graph from q, k and v to the output.
 
 namespace muster {
 namespace {
-
-using Qkv = std::array<at::Tensor, 3>;
 
 at::Tensor HeadsFirst(const at::Tensor& x_TAD, int64_t length) {
   return x_TAD.unflatten(0, {-1, length}).transpose(1, 2);
@@ -46,7 +43,7 @@ bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
 }
 
 at::Tensor VariableLengthAttention(const Qkv& in, const AttentionOptions& options) {
-  const at::Tensor starts = at::tensor(options.document_starts).to(in[0].device(), at::kInt);
+  const at::Tensor& starts = options.document_starts_D;
   return std::get<0>(at::_flash_attention_forward(in[0], in[1], in[2], starts, starts, options.seq_len, options.seq_len,
                                                   /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false));
 }
@@ -63,12 +60,11 @@ at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& starts
   return at::cat(outputs);
 }
 
-at::Tensor ForbiddenPairs(const AttentionOptions& options, at::Device device) {
-  const std::vector<int64_t>& starts = options.document_starts;
-  const at::Tensor token = at::arange(starts.back(), at::kLong);
-  const at::Tensor document = at::bucketize(token, at::tensor(starts), /*out_int32=*/false, /*right=*/true);
-  const at::Tensor column_B1S1 = token.view({-1, 1, options.seq_len, 1}).to(device);
-  const at::Tensor document_B1S1 = document.view_as(column_B1S1).to(device);
+at::Tensor ForbiddenPairs(const AttentionOptions& options) {
+  const at::Tensor& starts = options.document_starts_D;
+  const at::Tensor column_B1S1 =
+      at::arange(options.document_starts.back(), starts.options()).view({-1, 1, options.seq_len, 1});
+  const at::Tensor document_B1S1 = at::bucketize(column_B1S1, starts, /*out_int32=*/true, /*right=*/true);
   return (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
 }
 
@@ -81,17 +77,18 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
   at::Tensor weights_BASS =
-      scores.masked_fill(ForbiddenPairs(options, q.device()), -std::numeric_limits<float>::infinity()).softmax(-1);
+      scores.masked_fill(ForbiddenPairs(options), -std::numeric_limits<float>::infinity()).softmax(-1);
   if (options.dropout.rate > 0) {
     const at::Tensor ids = HeadsFirst(options.dropout_ids_TA, length).flatten();
-    weights_BASS = Dropout(options.dropout, weights_BASS.view({-1, length}), ids).view_as(scores);
+    const at::Tensor ones = at::ones({ids.numel(), length}, weights_BASS.options());
+    weights_BASS = weights_BASS * KernelsFor(ones).Dropout(options.dropout, ones, ids, {}, {}).view_as(scores);
   }
   const at::Tensor v = HeadsFirst(ForEachQueryHead(in[2], heads), length);
   return TokensFirst(at::matmul(weights_BASS.to(v.scalar_type()), v));
 }
 
 at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
-  if (options.softmax_in_input_type || options.dropout.rate > 0) return UnfusedAttention(in, options, input_type);
+  if (!options.can_fuse()) return UnfusedAttention(in, options, input_type);
   const int64_t rows = in[0].size(0) / options.seq_len;
   if (std::ssize(options.document_starts) == rows + 1) return FusedAttention(in, options.seq_len);
   if (HasVariableLengthKernel(in[0])) return VariableLengthAttention(in, options);
@@ -100,31 +97,30 @@ at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::Scal
 
 }  // namespace
 
-Attended Attend(const at::Tensor& q_TAD, const at::Tensor& k_TGD, const at::Tensor& v_TGD,
-                const AttentionOptions& options, bool with_backward) {
-  const at::ScalarType type = q_TAD.scalar_type();
+Attended Kernels::Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const {
+  const at::ScalarType type = in[0].scalar_type();
   const c10::AutoGradMode recording(with_backward);
-  Qkv leaves = {q_TAD.detach(), k_TGD.detach(), v_TGD.detach()};
+  Qkv leaves = {in[0].detach(), in[1].detach(), in[2].detach()};
   for (at::Tensor& leaf : leaves) leaf.set_requires_grad(with_backward);
   const at::Tensor out = AnyAttention({Widen(leaves[0]), Widen(leaves[1]), Widen(leaves[2])}, options, type).to(type);
   Attended attended{.out_TAD = out.detach()};
   if (with_backward) {
-    attended.backward = [leaves, out](const at::Tensor& dy) {
-      const auto grads = torch::autograd::grad({out}, {leaves.begin(), leaves.end()}, {dy});
-      return Qkv{grads[0], grads[1], grads[2]};
+    attended.backward = [leaves, out](const at::Tensor& dy_TAD, const Qkv& into) {
+      const auto grads = torch::autograd::grad({out}, {leaves.begin(), leaves.end()}, {dy_TAD});
+      for (size_t i = 0; i < into.size(); ++i) into[i].copy_(grads[i]);
     };
   }
   return attended;
 }
 
-at::Tensor AttendToPast(const at::Tensor& q_TAD, const at::Tensor& k_PGD, const at::Tensor& v_PGD) {
-  const int64_t fresh = q_TAD.size(0);
-  const int64_t all = k_PGD.size(0);
-  const at::Tensor allowed = at::ones({fresh, all}, q_TAD.options().dtype(at::kBool)).tril_(all - fresh);
+at::Tensor Kernels::AttendToPast(const Qkv& in) const {
+  const int64_t fresh = in[0].size(0);
+  const int64_t all = in[1].size(0);
+  const at::Tensor allowed = at::ones({fresh, all}, in[0].options().dtype(at::kBool)).tril_(all - fresh);
   const at::Tensor out = at::scaled_dot_product_attention(
-      HeadsFirst(Widen(q_TAD), fresh), HeadsFirst(Widen(k_PGD), all), HeadsFirst(Widen(v_PGD), all), allowed,
+      HeadsFirst(Widen(in[0]), fresh), HeadsFirst(Widen(in[1]), all), HeadsFirst(Widen(in[2]), all), allowed,
       /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{}, /*enable_gqa=*/true);
-  return TokensFirst(out).to(q_TAD.scalar_type());
+  return TokensFirst(out).to(in[0].scalar_type());
 }
 
 }  // namespace muster

@@ -1,0 +1,41 @@
+#include <ATen/ATen.h>
+
+#include "worker/kernels/kernels.h"
+#include "worker/kernels/plain/widen.h"
+
+namespace muster {
+
+void Kernels::Multiply(const at::Tensor& a_MK, const at::Tensor& b_KN, const at::Tensor& out_MN, Write write) const {
+  const at::Tensor a = Widen(a_MK);
+  const at::Tensor b = Widen(b_KN);
+  const int kept = write == Write::kAdd ? 1 : 0;
+  at::Tensor out = out_MN;
+  if (out.scalar_type() == a.scalar_type()) {
+    out.addmm_(a, b, kept);
+  } else if (out.scalar_type() == at::kFloat) {
+    at::addmm_out(out, out, a, b, at::kFloat, kept);
+  } else {
+    out.copy_(at::addmm(Fp32(out), a, b, kept));
+  }
+}
+
+void Kernels::MultiplyGroups(const at::Tensor& a_MK, const at::Tensor& b_GKN, std::span<const int64_t> rows,
+                             const at::Tensor& out_MN) const {
+  for (int64_t group = 0, first = 0; group < std::ssize(rows); first += rows[group++]) {
+    if (rows[group] == 0) continue;
+    Multiply(a_MK.narrow(0, first, rows[group]), b_GKN[group], out_MN.narrow(0, first, rows[group]), Write::kReplace);
+  }
+}
+
+void Kernels::MultiplyWithinGroups(const at::Tensor& a_KM, const at::Tensor& b_KN, std::span<const int64_t> rows,
+                                   const at::Tensor& out_GMN, Write write) const {
+  for (int64_t group = 0, first = 0; group < std::ssize(rows); first += rows[group++]) {
+    if (rows[group] > 0) {
+      Multiply(a_KM.narrow(0, first, rows[group]).t(), b_KN.narrow(0, first, rows[group]), out_GMN[group], write);
+    } else if (write == Write::kReplace) {
+      out_GMN[group].zero_();
+    }
+  }
+}
+
+}  // namespace muster
