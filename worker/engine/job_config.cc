@@ -131,6 +131,7 @@ Layout ToLayout(const v1::ParallelSpec& spec) {
           .expert = spec.expert(),
           .zero = spec.zero(),
           .zero_group = spec.zero_group(),
+          .keep_gathered = spec.keep_gathered(),
           .offload = spec.offload(),
           .sequence = spec.sequence(),
           .replicate_embedding = spec.embedding() == v1::EMBEDDING_REPLICATED,
