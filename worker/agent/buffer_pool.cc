@@ -59,7 +59,7 @@ BufferPool::BufferPool() : trimmer_([this](const std::stop_token& stop) { Trim(s
 
 absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
   if (bytes < 0) return absl::InvalidArgumentError(absl::StrCat("a buffer cannot have ", bytes, " bytes"));
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   for (auto spare = spares_.rbegin(); spare != spares_.rend(); ++spare) {
     if (spare->buffer->bytes() != bytes) continue;
     std::shared_ptr<SharedBuffer> buffer = Lend(std::move(spare->buffer));
@@ -68,7 +68,7 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
   }
   lock.unlock();
 
-  const std::lock_guard allocating(allocation_mutex_);
+  const absl::MutexLock allocating(allocation_mutex_);
   auto buffer = SharedBuffer::Allocate(next_id_++, bytes);
   if (!buffer.ok()) {
     lock.lock();
@@ -83,7 +83,7 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
 }
 
 int64_t BufferPool::bytes() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   int64_t total = 0;
   for (const auto& [bytes, count] : lent_) total += bytes * count;
   for (const Spare& spare : spares_) total += spare.buffer->bytes();
@@ -96,7 +96,7 @@ std::shared_ptr<SharedBuffer> BufferPool::Lend(std::unique_ptr<SharedBuffer> buf
 }
 
 void BufferPool::Return(SharedBuffer* buffer) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   if (--lent_[buffer->bytes()] == 0) lent_.erase(buffer->bytes());
   spares_.push_back({.buffer = std::unique_ptr<SharedBuffer>(buffer), .since = Clock::now()});
   has_returns_ = true;
@@ -118,8 +118,9 @@ std::vector<BufferPool::Spare> BufferPool::TakeSurplus() {
 
 void BufferPool::Trim(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
-    std::unique_lock lock(mutex_);
-    returned_.wait_until(lock, stop, After(kSurplusLifetime), [&] { return std::exchange(has_returns_, false); });
+    UniqueLock lock(mutex_);
+    returned_.wait_until(lock, stop, After(kSurplusLifetime),
+                         [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return std::exchange(has_returns_, false); });
     const std::vector<Spare> surplus = TakeSurplus();
     lock.unlock();
   }

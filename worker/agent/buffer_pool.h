@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <thread>
 #include <vector>
@@ -13,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "muster/v1/worker.pb.h"
 #include "proto/files.h"
+#include "proto/locks.h"
 #include "worker/agent/threads.h"
 
 namespace muster::agent {
@@ -51,22 +51,22 @@ class BufferPool {
     Clock::time_point since;
   };
 
-  std::shared_ptr<SharedBuffer> Lend(std::unique_ptr<SharedBuffer> buffer);
+  std::shared_ptr<SharedBuffer> Lend(std::unique_ptr<SharedBuffer> buffer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Return(SharedBuffer* buffer);
-  std::vector<Spare> TakeSurplus();
+  std::vector<Spare> TakeSurplus() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Trim(const std::stop_token& stop);
 
   // Held while allocating, so that two threads do not count on the same free memory.
-  std::mutex allocation_mutex_;
-  int64_t next_id_ = 1;
+  absl::Mutex allocation_mutex_;
+  int64_t next_id_ ABSL_GUARDED_BY(allocation_mutex_) = 1;
 
-  mutable std::mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::condition_variable_any returned_;
-  bool has_returns_ = false;
+  bool has_returns_ ABSL_GUARDED_BY(mutex_) = false;
   // How many buffers of each size are lent.
-  std::map<int64_t, int> lent_;
+  std::map<int64_t, int> lent_ ABSL_GUARDED_BY(mutex_);
   // Oldest first.
-  std::vector<Spare> spares_;
+  std::vector<Spare> spares_ ABSL_GUARDED_BY(mutex_);
   std::jthread trimmer_;
 };
 

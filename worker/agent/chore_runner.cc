@@ -17,6 +17,8 @@ namespace {
 
 // Between tries of a chore that neither failed nor finished: following metrics, or waiting for a reader.
 constexpr Seconds kChorePeriod{1};
+// Each rollback copies all rows again, and a larger page would only be memory to keep.
+constexpr int kRowsInMetricsPage = 1000;
 
 std::string LaneOf(const v1::Chore& chore) {
   if (chore.has_probe_links()) return absl::StrCat("probe ", chore.id());
@@ -48,7 +50,7 @@ ChoreRunner::ChoreRunner(storage::FileSystem& files, CoordinatorLink& link, Peer
 ChoreRunner::~ChoreRunner() { Follow({}); }
 
 void ChoreRunner::Follow(const v1::NodeDirective& directive) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   std::map<std::string, std::shared_ptr<Entry>> before;
   for (std::shared_ptr<Entry>& entry : std::exchange(listed_, {})) before[entry->chore.id()] = entry;
   for (const v1::Chore& chore : directive.chores()) {
@@ -63,7 +65,7 @@ void ChoreRunner::Follow(const v1::NodeDirective& directive) {
 }
 
 std::vector<v1::ChoreResult> ChoreRunner::Results() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   std::vector<v1::ChoreResult> results;
   for (const auto& entry : listed_) {
     if (entry->result.done() || !entry->result.error().empty()) results.push_back(entry->result);
@@ -72,7 +74,7 @@ std::vector<v1::ChoreResult> ChoreRunner::Results() const {
 }
 
 bool ChoreRunner::empty() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   return listed_.empty();
 }
 
@@ -87,10 +89,11 @@ std::shared_ptr<ChoreRunner::Entry> ChoreRunner::NextOf(const std::string& lane)
 }
 
 void ChoreRunner::RunLane(const std::string& lane, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   while (std::shared_ptr<Entry> entry = NextOf(lane)) {
     const int64_t seen = directives_;
-    const bool due = !changed_.wait_until(lock, stop, entry->next_try, [&] { return directives_ != seen; });
+    const bool due = !changed_.wait_until(lock, stop, entry->next_try,
+                                          [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return directives_ != seen; });
     lock.unlock();
     if (due) Record(*entry, Try(*entry));
     // Outside the lock, since closing an unlisted chore's file may wait for storage.
@@ -105,7 +108,7 @@ void ChoreRunner::Record(Entry& entry, const storage::ChoreOutcome& outcome) {
   v1::ChoreResult result = outcome.value_or(v1::ChoreResult());
   result.set_id(entry.chore.id());
   if (!outcome.ok()) result.set_error(outcome.status().message());
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   if (!result.error().empty() && entry.result.error().empty()) {
     spdlog::error("job {}: {}", entry.chore.job_id(), result.error());
   }
@@ -157,6 +160,7 @@ storage::ChoreOutcome ChoreRunner::CopyMetrics(storage::FileSystem& files, Entry
     v1::ListMetricsRequest request;
     request.set_job(chore.job_id());
     request.set_after_step(after_step);
+    request.set_limit(kRowsInMetricsPage);
     v1::ListMetricsResponse response;
     RETURN_IF_ERROR(link_.Call({.stop = entry.unlisted.get_token()}, [&](auto& stub, auto* context) {
       return stub.ReadMetrics(context, request, &response);

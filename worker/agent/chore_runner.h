@@ -6,12 +6,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <vector>
 
 #include "muster/v1/node.pb.h"
+#include "proto/locks.h"
 #include "worker/agent/coordinator_link.h"
 #include "worker/agent/peers.h"
 #include "worker/agent/threads.h"
@@ -35,7 +35,7 @@ class ChoreRunner {
 
   void RunLane(const std::string& lane, const std::stop_token& stop);
   // The lane's chore whose turn comes first. Null if it has none left.
-  std::shared_ptr<Entry> NextOf(const std::string& lane) const;
+  std::shared_ptr<Entry> NextOf(const std::string& lane) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   storage::ChoreOutcome Try(Entry& entry);
   storage::ChoreOutcome CopyMetrics(storage::FileSystem& files, Entry& entry);
   void Record(Entry& entry, const storage::ChoreOutcome& outcome);
@@ -44,13 +44,13 @@ class ChoreRunner {
   CoordinatorLink& link_;
   PeerClient& peers_;
 
-  mutable std::mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::condition_variable_any changed_;
-  int64_t directives_ = 0;
+  int64_t directives_ ABSL_GUARDED_BY(mutex_) = 0;
   // In the directive's order.
-  std::vector<std::shared_ptr<Entry>> listed_;
+  std::vector<std::shared_ptr<Entry>> listed_ ABSL_GUARDED_BY(mutex_);
   // A lane's thread takes its own entry out when it finds nothing to do.
-  std::map<std::string, Task> lanes_;
+  std::map<std::string, Task> lanes_ ABSL_GUARDED_BY(mutex_);
   TaskGroup tasks_;
 };
 

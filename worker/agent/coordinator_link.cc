@@ -12,7 +12,10 @@ namespace muster::agent {
 
 namespace {
 
-constexpr Seconds kReconnectDelay{0.05};
+constexpr Seconds kFirstRetryDelay{0.05};
+constexpr Seconds kLongestRetryDelay{0.5};
+// About 1 MiB, well below the largest message that the coordinator takes.
+constexpr size_t kMostRowsInReport = 8000;
 constexpr Seconds kFarewellLimit{1};
 // A served call's end wakes no waiter, so it is looked for this often.
 constexpr Seconds kCallerCheckPeriod{0.05};
@@ -55,44 +58,47 @@ void CoordinatorLink::Start(Handlers handlers) {
 }
 
 void CoordinatorLink::Stop() {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   closing_ = true;
   changed_.notify_all();
-  changed_.wait_until(lock, After(kFarewellLimit), [&] { return session_ == nullptr; });
+  changed_.wait_until(lock, After(kFarewellLimit),
+                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return session_ == nullptr; });
   lock.unlock();
   thread_.request_stop();
   if (thread_.joinable()) thread_.join();
 }
 
 void CoordinatorLink::ReportWithin(Seconds delay) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   if (After(delay) >= report_due_) return;
   report_due_ = After(delay);
   changed_.notify_all();
 }
 
 bool CoordinatorLink::connected() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   return session_ != nullptr;
 }
 
 void CoordinatorLink::Publish(std::shared_ptr<Session> session) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   session_ = std::move(session);
   changed_.notify_all();
 }
 
 void CoordinatorLink::Run(const std::stop_token& stop) {
+  Backoff backoff(kFirstRetryDelay, kLongestRetryDelay);
   do {
     const grpc::Status status = RunSession(stop);
-    if (const std::lock_guard lock(mutex_); closing_) return;
+    if (const absl::MutexLock lock(mutex_); closing_) return;
     if (const absl::Status refusal = AsRefusal(status, address_); !refusal.ok()) return handlers_.on_refusal(refusal);
     if (!std::exchange(said_waiting_, true)) {
+      backoff.Reset();
       const std::string advice = TlsAdvice(status.error_message(), tls_);
       spdlog::warn("no connection to the coordinator at {} ({}); waiting for it", address_,
                    advice.empty() ? status.error_message() : advice);
     }
-  } while (SleepFor(kReconnectDelay, stop));
+  } while (SleepFor(backoff.Next(), stop));
 }
 
 grpc::Status CoordinatorLink::RunSession(const std::stop_token& stop) {
@@ -127,7 +133,7 @@ grpc::Status CoordinatorLink::RunSession(const std::stop_token& stop) {
 
 void CoordinatorLink::Receive(const v1::NodeUpdate& update) {
   rows_.Acknowledge(update.acknowledged_row());
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   last_heard_ = Clock::now();
   if (!update.has_directive()) return;
   const v1::NodeDirective& directive = update.directive();
@@ -146,7 +152,7 @@ void CoordinatorLink::Receive(const v1::NodeUpdate& update) {
 
 void CoordinatorLink::SendReports(Stream& stream, const std::stop_token& stop) {
   int64_t last_row = 0;
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   while (!stop.stop_requested()) {
     const bool last = closing_;
     report_due_ = After(heartbeat_);
@@ -154,19 +160,26 @@ void CoordinatorLink::SendReports(Stream& stream, const std::stop_token& stop) {
     v1::NodeReport report = handlers_.make_report();
     report.set_sequence(++sequence_);
     // Gathered last, so that the report tells of nothing that came after a row which it lacks.
-    for (v1::StepRow& row : rows_.After(last_row)) {
+    for (v1::StepRow& row : rows_.After(last_row, kMostRowsInReport)) {
       last_row = row.sequence();
       *report.add_rows() = std::move(row);
     }
+    const bool rows_remain = report.rows_size() == kMostRowsInReport;
+    if (rows_remain) {
+      report.clear_ranks();
+      report.clear_shards();
+      report.clear_chores();
+    }
     if (!stream.Write(report)) return;
-    if (last) {
+    if (last && !rows_remain) {
       stream.WritesDone();
       return;
     }
     lock.lock();
-    while (!closing_ && !stop.stop_requested() && Clock::now() < report_due_) {
+    while (!rows_remain && !closing_ && !stop.stop_requested() && Clock::now() < report_due_) {
       const Clock::time_point due = report_due_;
-      changed_.wait_until(lock, stop, due, [&] { return closing_ || report_due_ != due; });
+      changed_.wait_until(lock, stop, due,
+                          [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return closing_ || report_due_ != due; });
     }
   }
 }
@@ -176,7 +189,7 @@ void CoordinatorLink::EndIfUnanswered(Session& session) {
   const std::stop_token ended = session.end.get_token();
   for (Seconds patience = kLeastPatience; SleepFor(patience / 2, ended);) {
     {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(mutex_);
       patience = std::max(kLeastPatience, 4 * heartbeat_);
       if (Clock::now() - last_heard_ < patience / 2) continue;
     }
@@ -186,16 +199,17 @@ void CoordinatorLink::EndIfUnanswered(Session& session) {
     const std::stop_callback cancel(ended, [&] { context.TryCancel(); });
     v1::Sources ignored;
     if (session.stub->FindSources(&context, {}, &ignored).error_code() != grpc::DEADLINE_EXCEEDED) continue;
-    if (const std::lock_guard lock(mutex_); last_heard_ > asked) continue;
+    if (const absl::MutexLock lock(mutex_); last_heard_ > asked) continue;
     spdlog::warn("the coordinator has not answered for {:.0f} s; connecting again", patience.count());
     session.end.request_stop();
   }
 }
 
 absl::Status CoordinatorLink::Call(const Caller& caller, const Rpc& rpc) {
-  while (!caller.gone()) {
-    std::unique_lock lock(mutex_);
-    if (!changed_.wait_until(lock, caller.stop, After(kCallerCheckPeriod), [&] { return session_ != nullptr; }))
+  for (Backoff backoff(kFirstRetryDelay, kLongestRetryDelay); !caller.gone();) {
+    UniqueLock lock(mutex_);
+    if (!changed_.wait_until(lock, caller.stop, After(kCallerCheckPeriod),
+                             [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return session_ != nullptr; }))
       continue;
     const std::shared_ptr<Session> session = session_;
     lock.unlock();
@@ -207,14 +221,15 @@ absl::Status CoordinatorLink::Call(const Caller& caller, const Rpc& rpc) {
     const grpc::Status status = rpc(*session->stub, context.get());
     if (status.error_code() != grpc::UNAVAILABLE && status.error_code() != grpc::CANCELLED) return FromGrpc(status);
     lock.lock();
-    changed_.wait_until(lock, caller.stop, After(kReconnectDelay), [&] { return session_ != session; });
+    changed_.wait_until(lock, caller.stop, After(backoff.Next()),
+                        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return session_ != session; });
   }
   return absl::CancelledError("the call was cancelled while it waited for the coordinator");
 }
 
 absl::Status CoordinatorLink::SetKey(const Caller& caller, const v1::SetKeyRequest& request) {
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     keys_[{request.generation().job_id(), request.generation().generation(), request.key()}] = request;
   }
   return SendKey(caller, request);
@@ -226,7 +241,7 @@ absl::Status CoordinatorLink::SendKey(const Caller& caller, const v1::SetKeyRequ
 }
 
 void CoordinatorLink::SetKeysAgain(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
+  UniqueLock lock(mutex_);
   const auto keys = keys_;
   lock.unlock();
   // A refusal means that the key's generation is over.

@@ -6,7 +6,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <thread>
@@ -16,7 +15,8 @@
 #include "grpcpp/server_context.h"
 #include "muster/v1/node.grpc.pb.h"
 #include "proto/channel.h"
-#include "worker/agent/snapshot_store.h"
+#include "proto/locks.h"
+#include "worker/agent/row_queue.h"
 #include "worker/agent/threads.h"
 
 namespace muster::agent {
@@ -85,16 +85,16 @@ class CoordinatorLink {
   int64_t sequence_ = 0;
   bool said_waiting_ = false;
 
-  mutable std::mutex mutex_;
+  mutable absl::Mutex mutex_;
   std::condition_variable_any changed_;
   // Set once the coordinator has answered on it.
-  std::shared_ptr<Session> session_;
-  Seconds heartbeat_ = kFirstHeartbeat;
-  Clock::time_point report_due_;
-  Clock::time_point last_heard_;
-  bool closing_ = false;
+  std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
+  Seconds heartbeat_ ABSL_GUARDED_BY(mutex_) = kFirstHeartbeat;
+  Clock::time_point report_due_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point last_heard_ ABSL_GUARDED_BY(mutex_);
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   // By job, generation and key.
-  std::map<std::tuple<std::string, int64_t, std::string>, v1::SetKeyRequest> keys_;
+  std::map<std::tuple<std::string, int64_t, std::string>, v1::SetKeyRequest> keys_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <utility>
+
+#include "proto/locks.h"
 
 namespace muster::agent {
 
 namespace {
 
 struct CpuLedger {
-  std::mutex mutex;
   int meters = 0;
   // The latest reading of the process's clock, and of each unmetered thread's.
   double process = 0;
@@ -21,6 +21,10 @@ struct CpuLedger {
   // What a meter would show that had always been running.
   double share = 0;
 };
+
+ABSL_CONST_INIT absl::Mutex cpu_ledger_mutex(absl::kConstInit);
+// Never destroyed, since detached threads use it.
+CpuLedger* const cpu_ledger ABSL_PT_GUARDED_BY(cpu_ledger_mutex) = new CpuLedger;
 
 double ReadCpuClock(clockid_t clock) {
   timespec time{};
@@ -30,8 +34,8 @@ double ReadCpuClock(clockid_t clock) {
 
 // Brings the ledger up to date, lets `change` alter it, and returns the share.
 double UpdateLedger(const std::function<void(CpuLedger&)>& change) {
-  static auto& ledger = *new CpuLedger;
-  const std::lock_guard lock(ledger.mutex);
+  const absl::MutexLock lock(cpu_ledger_mutex);
+  CpuLedger& ledger = *cpu_ledger;
   const auto advance = [](clockid_t clock, double& reading) {
     const double before = std::exchange(reading, ReadCpuClock(clock));
     return reading - before;

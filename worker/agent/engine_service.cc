@@ -1,7 +1,7 @@
 #include "worker/agent/engine_service.h"
 
+#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <thread>
 #include <tuple>
 #include <utility>
@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "muster/v1/worker.grpc.pb.h"
+#include "proto/locks.h"
 #include "proto/status.h"
 #include "worker/agent/staging_calls.h"
 
@@ -108,12 +109,14 @@ class EngineServer : public v1::EngineService::Service {
  private:
   // Shared by the engines that read one snapshot at once, so that it is fetched once.
   struct Opening {
-    std::timed_mutex mutex;
-    SnapshotPtr snapshot;
+    absl::Mutex mutex;
+    std::condition_variable_any fetch_ended;
+    bool fetching ABSL_GUARDED_BY(mutex) = false;
+    SnapshotPtr snapshot ABSL_GUARDED_BY(mutex);
   };
 
   std::shared_ptr<Opening> Join(const v1::SnapshotSourceRequest& request) {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     std::erase_if(openings_, [](const auto& entry) { return entry.second.expired(); });
     std::weak_ptr<Opening>& known = openings_[{request.job_id(), request.source().point(), request.source().rank()}];
     std::shared_ptr<Opening> opening = known.lock();
@@ -122,14 +125,19 @@ class EngineServer : public v1::EngineService::Service {
   }
 
   absl::StatusOr<SnapshotPtr> Open(Opening& opening, const v1::SnapshotSourceRequest& request, const Caller& caller) {
-    std::unique_lock lock(opening.mutex, std::defer_lock);
-    while (!lock.try_lock_until(After(kReaderCheckPeriod))) {
+    UniqueLock lock(opening.mutex);
+    for (; opening.fetching; opening.fetch_ended.wait_until(lock, After(kReaderCheckPeriod))) {
       if (caller.gone()) return absl::CancelledError("the reader has gone");
     }
-    if (opening.snapshot == nullptr) {
-      ASSIGN_OR_RETURN(opening.snapshot, Obtain(request, /*description_only=*/false, caller));
-    }
-    return opening.snapshot;
+    if (opening.snapshot != nullptr) return opening.snapshot;
+    opening.fetching = true;
+    lock.unlock();
+    absl::StatusOr<SnapshotPtr> snapshot = Obtain(request, /*description_only=*/false, caller);
+    lock.lock();
+    opening.fetching = false;
+    opening.snapshot = snapshot.value_or(nullptr);
+    opening.fetch_ended.notify_all();
+    return snapshot;
   }
 
   absl::StatusOr<SnapshotPtr> Obtain(const v1::SnapshotSourceRequest& request, bool description_only,
@@ -163,9 +171,9 @@ class EngineServer : public v1::EngineService::Service {
   BufferPool& buffers_;
   const std::string cache_dir_;
   const std::string own_address_;
-  std::mutex mutex_;
+  absl::Mutex mutex_;
   // By job, point and rank.
-  std::map<std::tuple<std::string, v1::SavePoint, int>, std::weak_ptr<Opening>> openings_;
+  std::map<std::tuple<std::string, v1::SavePoint, int>, std::weak_ptr<Opening>> openings_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

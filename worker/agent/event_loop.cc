@@ -32,7 +32,7 @@ void EventLoop::Stop() {
 
 void EventLoop::Post(std::function<void()> work) {
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     posted_.push_back(std::move(work));
   }
   eventfd_write(wake_.get(), 1);
@@ -55,7 +55,7 @@ void EventLoop::Run(const std::stop_token& stop, const std::function<void()>& af
     }
     eventfd_t ignored = 0;
     eventfd_read(wake_.get(), &ignored);
-    std::unique_lock lock(mutex_);
+    UniqueLock lock(mutex_);
     const std::vector<std::function<void()>> batch = std::exchange(posted_, {});
     lock.unlock();
     for (const auto& work : batch) work();

@@ -4,12 +4,12 @@
 #include <functional>
 #include <future>
 #include <map>
-#include <mutex>
 #include <stop_token>
 #include <thread>
 #include <vector>
 
 #include "proto/files.h"
+#include "proto/locks.h"
 #include "worker/agent/threads.h"
 
 namespace muster::agent {
@@ -45,8 +45,8 @@ class EventLoop {
   void Run(const std::stop_token& stop, const std::function<void()>& after_turn);
 
   Fd wake_;
-  std::mutex mutex_;
-  std::vector<std::function<void()>> posted_;
+  absl::Mutex mutex_;
+  std::vector<std::function<void()>> posted_ ABSL_GUARDED_BY(mutex_);
   std::map<int, std::function<void()>> watched_;
   Seconds now_{0};
   std::jthread thread_;

@@ -17,6 +17,7 @@
 #include "worker/agent/event_loop.h"
 #include "worker/agent/peers.h"
 #include "worker/agent/program_pool.h"
+#include "worker/agent/row_queue.h"
 #include "worker/agent/slots.h"
 #include "worker/agent/snapshot_store.h"
 #include "worker/agent/threads.h"

@@ -64,7 +64,7 @@ LogQueue::LogQueue(Consumer consume)
     : consume_(std::move(consume)), thread_([this](const std::stop_token& stop) { Run(stop); }) {}
 
 void LogQueue::Push(const std::string& job_id, const v1::LogLine& line) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   lines_.emplace_back(job_id, line);
   for (bytes_ += QueuedBytes(line); bytes_ > kMostQueuedLogBytes; ++dropped_) Pop();
   changed_.notify_all();
@@ -78,13 +78,15 @@ v1::LogLine LogQueue::Pop() {
 }
 
 void LogQueue::WaitUntilEmpty(Clock::time_point deadline) {
-  std::unique_lock lock(mutex_);
-  changed_.wait_until(lock, deadline, [&] { return lines_.empty() && !consuming_; });
+  UniqueLock lock(mutex_);
+  changed_.wait_until(lock, deadline,
+                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return lines_.empty() && !consuming_; });
 }
 
 void LogQueue::Run(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, stop, [&] { return !lines_.empty(); }) && !stop.stop_requested()) {
+  UniqueLock lock(mutex_);
+  while (changed_.wait(lock, stop, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !lines_.empty(); }) &&
+         !stop.stop_requested()) {
     v1::AppendLogsRequest batch;
     batch.set_job_id(lines_.front().first);
     if (dropped_ > 0) {

@@ -7,12 +7,12 @@
 #include <deque>
 #include <filesystem>
 #include <functional>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <thread>
 
 #include "muster/v1/node.pb.h"
+#include "proto/locks.h"
 #include "worker/agent/coordinator_link.h"
 #include "worker/agent/threads.h"
 
@@ -30,15 +30,15 @@ class LogQueue {
 
  private:
   void Run(const std::stop_token& stop);
-  v1::LogLine Pop();
+  v1::LogLine Pop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Consumer consume_;
-  std::mutex mutex_;
+  absl::Mutex mutex_;
   std::condition_variable_any changed_;
-  std::deque<std::pair<std::string, v1::LogLine>> lines_;
-  int64_t bytes_ = 0;
-  int64_t dropped_ = 0;
-  bool consuming_ = false;
+  std::deque<std::pair<std::string, v1::LogLine>> lines_ ABSL_GUARDED_BY(mutex_);
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool consuming_ ABSL_GUARDED_BY(mutex_) = false;
   std::jthread thread_;
 };
 

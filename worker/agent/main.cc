@@ -23,6 +23,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/channel.h"
 #include "proto/files.h"
+#include "proto/limits.h"
 #include "proto/status.h"
 #include "proto/tls.h"
 #include "proto/version.h"
@@ -38,8 +39,6 @@ namespace muster::agent {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int kMostSlots = 4096;
 
 struct Flags {
   std::string coordinator;
@@ -72,7 +71,7 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->type_name("FILE");
   app.add_option("--name", flags.name, "This node's name in the cluster. Default: the host name")->type_name("NAME");
   app.add_option("--slots", flags.slots, "Ranks that it can run at once. Default: one a GPU, or else one a core")
-      ->check(CLI::Range(1, kMostSlots))
+      ->check(CLI::Range(1, kMostSlotsOnANode))
       ->option_text("N");
   app.add_option("--device", flags.device, "What ranks compute on. Default: auto, which takes GPUs if there are any")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
@@ -204,6 +203,8 @@ int main(int argc, char** argv) {
   // Keeps the pages of gRPC's receive buffers. Faulting them in again is a third of what a snapshot's transfer costs.
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
   mallopt(M_TOP_PAD, 4 << 20);
+  // Each arena keeps its own, and the default is eight for each core.
+  mallopt(M_ARENA_MAX, 2);
   // gRPC would otherwise log each connection that ends, here and in the engines.
   setenv("GRPC_VERBOSITY", "ERROR", 0);
   const std::stop_token leave = muster::agent::WatchSignals();

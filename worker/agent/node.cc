@@ -140,7 +140,7 @@ std::optional<absl::Status> Node::Departure() const {
   const Seconds now = node_.loop.now();
   if (TotalSlotUse().ranks == 0 && chores_.empty() && node_.programs.empty()) {
     const bool handing_over = node_.link.connected() && now < last_busy_ + kHandoverLimit &&
-                              (!node_.rows.empty() || !node_.snapshots.List().empty());
+                              (!node_.rows.all_acknowledged() || !node_.snapshots.List().empty());
     return handing_over ? std::nullopt : std::optional(absl::OkStatus());
   }
   if (now > std::max(*leaving_since_, last_connected_) + kLeaveLimitWithoutCoordinator) {

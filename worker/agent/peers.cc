@@ -178,12 +178,12 @@ class PeerServer : public v1::PeerService::Service {
 }  // namespace
 
 void PeerCredentials::Follow(const v1::NodeDirective& directive) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   if (!directive.peer_token().empty()) token_ = directive.peer_token();
 }
 
 std::string PeerCredentials::token() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   return token_;
 }
 
@@ -260,7 +260,7 @@ std::vector<std::string> PeerClient::FindUnreachable(const std::vector<std::stri
 }
 
 std::shared_ptr<grpc::Channel> PeerClient::ChannelTo(const std::string& address) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   const std::string token = credentials_.token();
   if (std::exchange(channels_token_, token) != token || channels_.size() > kMostCachedChannels) channels_.clear();
   std::shared_ptr<grpc::Channel>& channel = channels_[address];
@@ -272,7 +272,7 @@ absl::Status PeerClient::Conclude(const std::string& address, const grpc::Status
   absl::Status status =
       call.ok() || (call.error_code() == grpc::CANCELLED && !transfer.ok()) ? transfer : FromGrpc(call);
   if (status.ok()) return status;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   channels_.erase(address);
   return WithContext(status, address);
 }

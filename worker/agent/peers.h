@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -14,8 +13,10 @@
 #include "absl/status/statusor.h"
 #include "muster/v1/worker.grpc.pb.h"
 #include "proto/channel.h"
+#include "proto/locks.h"
 #include "worker/agent/buffer_pool.h"
 #include "worker/agent/coordinator_link.h"
+#include "worker/agent/row_queue.h"
 #include "worker/agent/snapshot_store.h"
 #include "worker/agent/threads.h"
 
@@ -33,8 +34,8 @@ class PeerCredentials {
 
  private:
   const Tls tls_;
-  mutable std::mutex mutex_;
-  std::string token_;
+  mutable absl::Mutex mutex_;
+  std::string token_ ABSL_GUARDED_BY(mutex_);
 };
 
 // `on_kept` is called after each snapshot that it takes in as a buddy.
@@ -62,10 +63,10 @@ class PeerClient {
 
   const PeerCredentials& credentials_;
   BufferPool& buffers_;
-  std::mutex mutex_;
+  absl::Mutex mutex_;
   // By address, and the token that they all carry.
-  std::map<std::string, std::shared_ptr<grpc::Channel>> channels_;
-  std::string channels_token_;
+  std::map<std::string, std::shared_ptr<grpc::Channel>> channels_ ABSL_GUARDED_BY(mutex_);
+  std::string channels_token_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::agent

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <condition_variable>
 #include <map>
-#include <mutex>
 #include <utility>
 
+#include "proto/locks.h"
 #include "proto/save_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/agent/cpu_meter.h"
@@ -22,7 +22,7 @@ struct BuddySender::State {
   };
 
   // The one that has waited longest, so that no rank starves.
-  SnapshotPtr NextToSend() const {
+  SnapshotPtr NextToSend() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     SnapshotPtr next;
     for (const auto& [number, rank] : ranks) {
       const SnapshotPtr snapshot = rank.sent ? nullptr : rank.newest.lock();
@@ -31,7 +31,7 @@ struct BuddySender::State {
     return next;
   }
 
-  void MarkSent(const SnapshotPtr& snapshot, double cost_seconds) {
+  void MarkSent(const SnapshotPtr& snapshot, double cost_seconds) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     Rank& rank = ranks[snapshot->description.rank()];
     // One that was overtaken may be freed already.
     if (rank.newest.lock() != snapshot) return;
@@ -42,18 +42,23 @@ struct BuddySender::State {
   void Run(const std::stop_token& stop) {
     Backoff backoff(Seconds(0.02), Seconds(2));
     int failures = 0;
-    std::unique_lock lock(mutex);
-    while (changed.wait(lock, stop, [&] { return NextToSend() != nullptr; }) && !stop.stop_requested()) {
+    UniqueLock lock(mutex);
+    while (changed.wait(lock, stop, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return NextToSend() != nullptr; }) &&
+           !stop.stop_requested()) {
       SnapshotPtr snapshot = NextToSend();
       if (snapshot == nullptr) continue;
       const std::string to = address;
       std::stop_source this_attempt = attempt = std::stop_source();
       v1::SnapshotPiece first;
       *first.mutable_secured() = secured;
+      int64_t last_row = last_row_sent;
       lock.unlock();
 
       const std::stop_callback end_attempt(stop, [&] { this_attempt.request_stop(); });
-      for (v1::StepRow& row : rows.OfJob(snapshot->description.job_id())) *first.add_rows() = std::move(row);
+      for (v1::StepRow& row : rows.UnacknowledgedAfter(last_row, snapshot->description.job_id())) {
+        last_row = row.sequence();
+        *first.add_rows() = std::move(row);
+      }
       const absl::StatusOr<double> cost = peers.Put(to, snapshot, std::move(first), timeout, this_attempt.get_token());
       if (cost.ok()) {
         backoff.Reset();
@@ -66,6 +71,7 @@ struct BuddySender::State {
       }
       lock.lock();
       if (!cost.ok() || this_attempt.stop_requested()) continue;
+      last_row_sent = last_row;
       MarkSent(snapshot, *cost);
       on_held();
     }
@@ -76,12 +82,13 @@ struct BuddySender::State {
   const Seconds timeout;
   const std::function<void()> on_held;
 
-  std::mutex mutex;
+  absl::Mutex mutex;
   std::condition_variable_any changed;
-  std::string address;
-  v1::SavePoint secured;
-  std::map<int, Rank> ranks;
-  std::stop_source attempt;
+  std::string address ABSL_GUARDED_BY(mutex);
+  v1::SavePoint secured ABSL_GUARDED_BY(mutex);
+  std::map<int, Rank> ranks ABSL_GUARDED_BY(mutex);
+  int64_t last_row_sent ABSL_GUARDED_BY(mutex) = 0;
+  std::stop_source attempt ABSL_GUARDED_BY(mutex);
 };
 
 BuddySender::BuddySender(TaskGroup& tasks, PeerClient& peers, const RowQueue& rows, Seconds timeout,
@@ -90,9 +97,10 @@ BuddySender::BuddySender(TaskGroup& tasks, PeerClient& peers, const RowQueue& ro
       task_(tasks.Start(std::bind_front(&State::Run, state_))) {}
 
 void BuddySender::SetBuddy(const std::string& address) {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   if (state_->address == address) return;
   state_->address = address;
+  state_->last_row_sent = 0;
   state_->attempt.request_stop();
   for (auto& [number, rank] : state_->ranks) {
     rank = {.newest = rank.newest};
@@ -102,12 +110,12 @@ void BuddySender::SetBuddy(const std::string& address) {
 }
 
 void BuddySender::SetSecured(const v1::SavePoint& point) {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   if (state_->secured < point) state_->secured = point;
 }
 
 void BuddySender::Offer(const SnapshotPtr& snapshot) {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   State::Rank& rank = state_->ranks[snapshot->description.rank()];
   rank.newest = snapshot;
   rank.sent = false;
@@ -116,7 +124,7 @@ void BuddySender::Offer(const SnapshotPtr& snapshot) {
 }
 
 std::optional<BuddySender::Held> BuddySender::HeldOf(int rank) const {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   const auto found = state_->ranks.find(rank);
   return found == state_->ranks.end() ? std::nullopt : found->second.held;
 }
@@ -129,7 +137,7 @@ struct ShardQueue::State {
     std::stop_source abandon;
   };
 
-  std::optional<Entry> NextToWrite() const {
+  std::optional<Entry> NextToWrite() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     for (const auto& [step, entry] : by_step) {
       if (entry.snapshot != nullptr) return entry;
     }
@@ -137,7 +145,7 @@ struct ShardQueue::State {
   }
 
   void Record(const v1::ShardReport& shard, const absl::Status& status) {
-    std::unique_lock lock(mutex);
+    UniqueLock lock(mutex);
     const auto found = by_step.find(shard.point().step());
     if (found == by_step.end()) return;
     Entry& entry = found->second;
@@ -170,9 +178,11 @@ struct ShardQueue::State {
   void Run(const std::stop_token& stop) {
     const Unmetered not_part_of_any_transfer;
     while (!stop.stop_requested()) {
-      std::unique_lock lock(mutex);
+      UniqueLock lock(mutex);
       std::optional<Entry> next;
-      if (!changed.wait(lock, stop, [&] { return (next = NextToWrite()).has_value(); })) return;
+      if (!changed.wait(lock, stop,
+                        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return (next = NextToWrite()).has_value(); }))
+        return;
       lock.unlock();
       Write(*std::move(next), stop);
     }
@@ -182,10 +192,10 @@ struct ShardQueue::State {
   const std::filesystem::path output_dir;
   const std::function<void()> on_change;
 
-  std::mutex mutex;
+  absl::Mutex mutex;
   std::condition_variable_any changed;
-  std::map<int64_t, Entry> by_step;
-  int64_t finished_step = 0;
+  std::map<int64_t, Entry> by_step ABSL_GUARDED_BY(mutex);
+  int64_t finished_step ABSL_GUARDED_BY(mutex) = 0;
 };
 
 ShardQueue::ShardQueue(TaskGroup& tasks, storage::FileSystem& files, std::filesystem::path output_dir,
@@ -199,7 +209,7 @@ void ShardQueue::Add(const SnapshotPtr& snapshot) {
   entry.report.set_job_id(description.job_id());
   *entry.report.mutable_point() = description.point();
   entry.report.set_rank(description.rank());
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   state_->by_step.emplace(description.point().step(), std::move(entry));
   state_->changed.notify_all();
 }
@@ -207,7 +217,7 @@ void ShardQueue::Add(const SnapshotPtr& snapshot) {
 void ShardQueue::Settle(int64_t step) {
   // A directive says 0 until something is settled, and a job that stops at once has a checkpoint of step 0.
   if (step == 0) return;
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   auto& by_step = state_->by_step;
   for (auto entry = by_step.begin(); entry != by_step.end() && entry->first <= step; entry = by_step.erase(entry)) {
     entry->second.abandon.request_stop();
@@ -216,14 +226,14 @@ void ShardQueue::Settle(int64_t step) {
 }
 
 std::vector<v1::ShardReport> ShardQueue::Reports() const {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   std::vector<v1::ShardReport> reports;
   for (const auto& [step, entry] : state_->by_step) reports.push_back(entry.report);
   return reports;
 }
 
 int64_t ShardQueue::finished_step() const {
-  const std::lock_guard lock(state_->mutex);
+  const absl::MutexLock lock(state_->mutex);
   return state_->finished_step;
 }
 

@@ -11,6 +11,7 @@
 
 #include "muster/v1/node.pb.h"
 #include "worker/agent/peers.h"
+#include "worker/agent/row_queue.h"
 #include "worker/agent/snapshot_store.h"
 #include "worker/agent/threads.h"
 #include "worker/storage/file_system.h"

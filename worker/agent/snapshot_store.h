@@ -1,18 +1,16 @@
-// What a node keeps so that it outlives a failure: snapshots, and the rows that the coordinator has not stored yet.
-// Both classes are thread-safe.
+// The snapshots that a node holds in memory: those of its own ranks, and those of the ranks whose buddy it is.
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "muster/v1/node.pb.h"
+#include "proto/locks.h"
 #include "proto/save_point.h"
 #include "worker/agent/buffer_pool.h"
 #include "worker/agent/threads.h"
@@ -29,7 +27,7 @@ struct StoredSnapshot {
 // Owning one pins its memory, whatever the store does.
 using SnapshotPtr = std::shared_ptr<const StoredSnapshot>;
 
-// For each rank of a job it keeps two snapshots at most: the oldest that is still needed, and the newest.
+// Thread-safe. For each rank of a job it keeps two snapshots at most: the oldest that is still needed, and the newest.
 class SnapshotStore {
  public:
   // Only a listed job's snapshots are kept. `timeout` is how long a transfer of one may stall.
@@ -52,28 +50,8 @@ class SnapshotStore {
     std::map<int, std::map<v1::SavePoint, SnapshotPtr>> by_rank;
   };
 
-  mutable std::mutex mutex_;
-  std::map<std::string, Job> jobs_;
-};
-
-class RowQueue {
- public:
-  // Numbers and keeps the row, unless that step of that generation came before. Each source gives rows in order.
-  void Add(const v1::StepRow& row);
-  void Acknowledge(int64_t sequence);
-  // Its rows stay until they are acknowledged.
-  void ForgetJob(const std::string& job_id);
-
-  std::vector<v1::StepRow> After(int64_t sequence) const;
-  std::vector<v1::StepRow> OfJob(const std::string& job_id) const;
-  bool empty() const;
-
- private:
-  mutable std::mutex mutex_;
-  std::deque<v1::StepRow> rows_;
-  int64_t last_sequence_ = 0;
-  // By job and generation.
-  std::map<std::string, std::map<int64_t, int64_t>> last_step_;
+  mutable absl::Mutex mutex_;
+  std::map<std::string, Job> jobs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace muster::agent

@@ -3,24 +3,24 @@
 namespace muster::agent {
 
 bool SleepFor(Seconds delay, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
+  absl::Mutex mutex;
+  UniqueLock lock(mutex);
   std::condition_variable_any().wait_until(lock, stop, After(delay), [] { return false; });
   return !stop.stop_requested();
 }
 
 TaskGroup::~TaskGroup() {
-  std::unique_lock lock(mutex_);
-  ended_.wait(lock, [&] { return running_ == 0; });
+  UniqueLock lock(mutex_);
+  ended_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return running_ == 0; });
 }
 
 Task TaskGroup::Start(std::function<void(const std::stop_token&)> work) {
   std::stop_source stop;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   std::thread([this, work = std::move(work), token = stop.get_token()]() mutable {
     work(token);
     work = nullptr;
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     --running_;
     ended_.notify_all();
   }).detach();
@@ -36,14 +36,14 @@ Watchdog::Watchdog(Seconds limit, std::function<void()> cancel, const std::stop_
       thread_([this](const std::stop_token& done) { Watch(done); }) {}
 
 void Watchdog::Feed() {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(mutex_);
   deadline_ = After(limit_);
 }
 
 void Watchdog::Watch(const std::stop_token& done) {
   for (Seconds left = limit_; left > Seconds::zero();) {
     if (!SleepFor(left, done)) return;
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     left = deadline_ - Clock::now();
   }
   cancel_();

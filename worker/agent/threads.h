@@ -6,11 +6,12 @@
 #include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <stop_token>
 #include <thread>
 #include <utility>
+
+#include "proto/locks.h"
 
 namespace muster::agent {
 
@@ -55,9 +56,9 @@ class TaskGroup {
   [[nodiscard]] Task Start(std::function<void(const std::stop_token&)> work);
 
  private:
-  std::mutex mutex_;
-  std::condition_variable ended_;
-  int running_ = 0;
+  absl::Mutex mutex_;
+  std::condition_variable_any ended_;
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // Calls `cancel` if `limit` passes with no call of Feed, or if `stop` is requested.
@@ -72,8 +73,8 @@ class Watchdog {
   const Seconds limit_;
   const std::function<void()> cancel_;
   const std::stop_callback<std::function<void()>> on_stop_;
-  std::mutex mutex_;
-  Clock::time_point deadline_;
+  absl::Mutex mutex_;
+  Clock::time_point deadline_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 
@@ -82,30 +83,30 @@ template <typename T>
 class Mailbox {
  public:
   void Put(T value) {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     value_ = std::move(value);
     changed_.notify_all();
   }
 
   void Close() {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(mutex_);
     closed_ = true;
     changed_.notify_all();
   }
 
   // Nothing once it is closed or stopped.
   std::optional<T> Take(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, stop, [&] { return closed_ || value_.has_value(); });
+    UniqueLock lock(mutex_);
+    changed_.wait(lock, stop, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return closed_ || value_.has_value(); });
     if (closed_ || stop.stop_requested()) return std::nullopt;
     return std::exchange(value_, std::nullopt);
   }
 
  private:
-  std::mutex mutex_;
+  absl::Mutex mutex_;
   std::condition_variable_any changed_;
-  std::optional<T> value_;
-  bool closed_ = false;
+  std::optional<T> value_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace muster::agent
