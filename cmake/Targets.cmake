@@ -15,12 +15,13 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 set(MUSTER_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -Werror)
 
+# Generated code has no flavour and stays as it is, so it comes from the compiler cache.
 if(MUSTER_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
   # The headers of Abseil and protobuf must not notice: they would change layouts and poison memory, which their
-  # uninstrumented libraries know nothing of. GCC warns falsely about instrumented code, and other builds check warnings.
-  add_compile_options(${sanitizers} -fno-sanitize-recover=all -U__SANITIZE_ADDRESS__ -U__has_feature -w
-                      -D_GLIBCXX_ASSERTIONS -g1 -fno-omit-frame-pointer)
+  # uninstrumented libraries know nothing of. Warnings are left to the other builds.
+  set(MUSTER_SANITIZER_FLAGS ${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1
+      -U__SANITIZE_ADDRESS__ -U__has_feature -w)
   add_link_options(${sanitizers})
 endif()
 
@@ -29,7 +30,7 @@ endif()
 function(muster_flavour name)
   cmake_parse_arguments(ARG "" "" "FLAGS;HEADERS;LIBRARIES" ${ARGN})
   add_library(flavour_${name} INTERFACE)
-  target_compile_options(flavour_${name} INTERFACE ${ARG_FLAGS} ${MUSTER_WARNINGS})
+  target_compile_options(flavour_${name} INTERFACE ${ARG_FLAGS} ${MUSTER_WARNINGS} ${MUSTER_SANITIZER_FLAGS})
   target_link_libraries(flavour_${name} INTERFACE ${ARG_LIBRARIES})
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
   add_library(headers_${name} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
