@@ -18,7 +18,7 @@ TEXTS = [
     "模型在两台机器上训练，其中一台坏了。「没关系」、続けましょう。カタカナ 한국어도 됩니다 ２０２６年",
     "def step(x):\n\tif x >= 10:  # why\r\n        return {'a': [1, 2]}\n\n\n    y  =  a_b.c**2 </b>  \n",
     "Emoji 😀👍🏽 👨‍👩‍👧 🇨🇳 ❤️, cafe\u0301 and café, ﬁne Ⅻ ½ \u00a0no\u2003space\u180e\u200b\u0085 Привет مرحبا हिन्दी",
-    " leading and trailing ",
+    " leading and trailing q\u0307\u0323 a\u0301\u0316\u0302\u0327 \u1112\u1161\u11ab \u0958 \ufdfa =\u0338 ",
     "a" * 300 + " " * 70 + "=" * 90,
     "\n",
     "",
@@ -59,8 +59,8 @@ def check_against(reference: Any, folder: Path, scratch: Path) -> None:
     assert result["eod_id"] == reference.eos_token_id
     assert result["prompt_start"] == reference.encode("")
 
-    whole = "".join(texts)
-    (scratch / "whole.txt").write_bytes(whole.encode())
+    (scratch / "whole.txt").write_bytes("".join(texts).encode())
+    whole = (scratch / "whole.txt").read_text(encoding="utf-8")
     tokens = corpus_tokens({"tokenizer": folder, "eval": [scratch / "whole.txt"]}, chunk_bytes=1)
     assert tokens == [*reference.encode(whole, add_special_tokens=False), reference.eos_token_id]
 
@@ -221,7 +221,7 @@ def test_sentencepiece_of_llama2(tmp_path: Path) -> None:
     assert {reference.eos_id(), 600} < set(result["ids"][0])
     assert (result["size"], result["prompt_start"]) == (601, [reference.bos_id()])
 
-    whole = "".join(scrambled(300, [" ", "\n"]))
-    (tmp_path / "whole.txt").write_bytes(whole.encode())
+    (tmp_path / "whole.txt").write_bytes("".join(scrambled(300, [" ", "\n"])).encode())
+    whole = (tmp_path / "whole.txt").read_text(encoding="utf-8")
     tokens = corpus_tokens({"tokenizer": tmp_path, "eval": [tmp_path / "whole.txt"]}, chunk_bytes=1)
     assert tokens == [*reference.encode(whole), reference.eos_id()]

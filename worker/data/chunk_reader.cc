@@ -7,29 +7,22 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
-#include "proto/text_file.h"
-#include "worker/data/unicode.h"
 
 namespace muster {
 namespace {
 
 constexpr int64_t kReadBlockBytes = 1 << 16;
-// How much text on each side of a cut is tokenised to prove it harmless. Far longer than any token.
-constexpr size_t kCutContextBytes = 512;
-// A longer run of one kind of character, such as a genome, is cut inside.
-constexpr size_t kLongestWordBytes = 1 << 20;
 constexpr size_t kLongestRowBytes = 1 << 28;
 
-// Whether the ids before `at` are the same with and without the text after it.
-bool TokensEndAt(const Tokenizer& tokenizer, std::string_view text, size_t at) {
-  const std::string_view before = TextTail(text.substr(0, at), kCutContextBytes);
-  const std::vector<int32_t> alone = tokenizer.Encode(before);
-  const std::vector<int32_t> joined =
-      tokenizer.Encode(text.substr(at - before.size(), before.size() + kCutContextBytes));
-  return std::ranges::mismatch(alone, joined).in1 == alone.end();
-}
-
 }  // namespace
+
+int64_t Chunk::LineAt(size_t place) const {
+  const std::string_view before = std::string_view(text).substr(0, place);
+  int64_t line = first_line;
+  // Far quicker than std::count, and other threads wait for the reader.
+  for (size_t at = before.find('\n'); at != std::string_view::npos; at = before.find('\n', at + 1)) ++line;
+  return line;
+}
 
 ChunkReader::ChunkReader(std::span<const DataFile> files, const Tokenizer& tokenizer, size_t chunk_bytes)
     : files_(files), tokenizer_(tokenizer), chunk_bytes_(chunk_bytes) {}
@@ -38,23 +31,22 @@ absl::StatusOr<std::optional<Chunk>> ChunkReader::Next() {
   if (buffer_.file == files_.size()) return std::nullopt;
   if (!fd_.valid()) RETURN_IF_ERROR(OpenNextFile());
   const bool by_line = files_[buffer_.file].kind == DataFile::Kind::kJsonl;
-  ASSIGN_OR_RETURN(const size_t cut, by_line ? FindLineEnd() : FindTokenBoundary());
+  ASSIGN_OR_RETURN(const TextCut cut, by_line ? FindLineEnd() : FindTokenBoundary());
 
   Chunk chunk = std::move(buffer_);
   chunk.bytes_read = bytes_read_;
-  chunk.ends_file = offset_ == size_ && cut == chunk.text.size();
+  chunk.ends_file = offset_ == size_ && cut.at == chunk.text.size();
   if (chunk.ends_file) {
     fd_ = Fd();
     buffer_ = {.file = chunk.file + 1};
     return chunk;
   }
-  const std::string_view text = chunk.text;
-  const size_t context = by_line ? 0 : TextTail(text.substr(0, cut), kCutContextBytes).size();
+  const size_t next_start = cut.at - cut.context_bytes;
   buffer_ = {.file = chunk.file,
-             .text = std::string(text.substr(cut - context)),
-             .context_bytes = context,
-             .first_line = chunk.first_line + std::ranges::count(text.substr(0, cut - context), '\n')};
-  chunk.text.resize(cut);
+             .text = chunk.text.substr(next_start),
+             .context_bytes = cut.context_bytes,
+             .first_line = chunk.LineAt(next_start)};
+  chunk.text.resize(cut.at);
   return chunk;
 }
 
@@ -64,18 +56,8 @@ absl::Status ChunkReader::OpenNextFile() {
   struct stat info{};
   if (fstat(fd_.get(), &info) != 0) return FileError("cannot read", path);
   size_ = info.st_size;
-  std::string head(std::min<int64_t>(size_, 1024), '\0');
-  RETURN_IF_ERROR(ReadAt(fd_, 0, head, path));
-  offset_ = head.starts_with("\xEF\xBB\xBF") ? 3 : 0;
-  bytes_read_ += offset_;
-  wide_head_.clear();
-  if (IsWideText(head)) {
-    // Eight bytes may end between the halves of a surrogate pair.
-    wide_head_ = head.substr(0, DecodeText(head.substr(0, 8)).ok() ? 8 : 10);
-  } else if (head.find('\0') != std::string::npos) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        path.string(), " holds zero bytes, so it is not text; save it as UTF-8, or use a glob that leaves it out"));
-  }
+  offset_ = 0;
+  decoder_ = TextDecoder();
   return absl::OkStatus();
 }
 
@@ -83,62 +65,55 @@ absl::Status ChunkReader::Fill(size_t bytes) {
   while (buffer_.text.size() < bytes && offset_ < size_) {
     std::string block(std::min(kReadBlockBytes, size_ - offset_), '\0');
     RETURN_IF_ERROR(ReadAt(fd_, offset_, block, files_[buffer_.file].path));
-    const int64_t start = offset_;
-    if (wide_head_.empty()) {
-      buffer_.text += block;
-      offset_ += block.size();
-    } else {
-      RETURN_IF_ERROR(AppendWide(std::move(block)));
+    if (offset_ == 0 && block.starts_with("version https://git-lfs")) {
+      return FaultAt(0, "the file is a Git LFS pointer; fetch the data itself with `git lfs pull`");
     }
-    bytes_read_ += offset_ - start;
+    offset_ += std::ssize(block);
+    bytes_read_ += std::ssize(block);
+    const size_t old_size = buffer_.text.size();
+    const absl::Status status = decoder_.Append(block, offset_ == size_, buffer_.text);
+    if (const size_t zero = buffer_.text.find('\0', old_size); zero != std::string::npos) {
+      return FaultAt(zero,
+                     "there is a zero byte, so it is not text, or not all in one encoding; save it as UTF-8 without "
+                     "zero bytes, or use a glob that leaves it out");
+    }
+    if (!status.ok()) return FaultAt(buffer_.text.size(), absl::StrCat(status.message(), "; save the file as UTF-8"));
   }
   return absl::OkStatus();
 }
 
-absl::Status ChunkReader::AppendWide(std::string block) {
-  const std::string head = offset_ == 0 ? "" : wide_head_;
-  absl::StatusOr<std::string> text = DecodeText(head + block);
-  if (!text.ok() && offset_ + block.size() < size_) {
-    // Half a surrogate pair waits for the next block.
-    block.resize(block.size() - 2);
-    text = DecodeText(head + block);
-  }
-  if (!text.ok()) return FaultInBuffer("the UTF-16 or UTF-32 text after this is broken; save the file as UTF-8");
-  buffer_.text.append(*text, DecodeText(head).value_or("").size());
-  offset_ += block.size();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<size_t> ChunkReader::FindLineEnd() {
-  for (size_t from = chunk_bytes_; from < kLongestRowBytes + chunk_bytes_; from = buffer_.text.size()) {
+absl::StatusOr<TextCut> ChunkReader::FindLineEnd() {
+  RETURN_IF_ERROR(Fill(chunk_bytes_));
+  const size_t line_start = buffer_.text.rfind('\n', chunk_bytes_) + 1;
+  for (size_t from = line_start;; from = buffer_.text.size()) {
     RETURN_IF_ERROR(Fill(from + 1));
-    if (const size_t end = buffer_.text.find('\n', from); end != std::string::npos) return end + 1;
-    if (offset_ == size_) return buffer_.text.size();
-  }
-  return FaultInBuffer("the line is longer than 256 MiB; put one JSON object on each line");
-}
-
-absl::StatusOr<size_t> ChunkReader::FindTokenBoundary() {
-  const size_t earliest = buffer_.context_bytes + std::max(chunk_bytes_, kCutContextBytes);
-  for (size_t at = earliest;; ++at) {
-    RETURN_IF_ERROR(Fill(at + kCutContextBytes));
-    const std::string_view text = buffer_.text;
-    if (at + kCutContextBytes > text.size()) return text.size();
-    // Bytes that are not UTF-8 end the chunk, whose check then reports them.
-    if (ContinuesCharacter(text[at])) {
-      if (std::ranges::all_of(text.substr(at, 4), ContinuesCharacter)) return at + 4;
-      continue;
+    const size_t end = std::min(buffer_.text.find('\n', from), buffer_.text.size());
+    if (end - line_start > kLongestRowBytes) {
+      return FaultAt(line_start,
+                     "the line is longer than 256 MiB; put one JSON object on each line, and keep a longer "
+                     "document in a text file");
     }
-    const Character::Kind before = LastCharacter(text.substr(0, at)).kind();
-    const bool word_ends = before != Character::Kind::kSpace && before != FirstCharacter(text.substr(at)).kind();
-    if ((word_ends || at > earliest + kLongestWordBytes) && TokensEndAt(tokenizer_, text, at)) return at;
+    if (end < buffer_.text.size()) return TextCut{end + 1};
+    if (offset_ == size_) return TextCut{end};
   }
 }
 
-absl::Status ChunkReader::FaultInBuffer(std::string_view message) const {
-  return absl::InvalidArgumentError(absl::StrCat(files_[buffer_.file].path.string(), " line ",
-                                                 buffer_.first_line + std::ranges::count(buffer_.text, '\n'), ": ",
-                                                 message));
+absl::StatusOr<TextCut> ChunkReader::FindTokenBoundary() {
+  const size_t earliest = buffer_.context_bytes + chunk_bytes_;
+  for (size_t ahead = 1 << 12;; ahead *= 4) {
+    RETURN_IF_ERROR(Fill(earliest + ahead));
+    try {
+      if (const std::optional<TextCut> cut = FindTextCut(tokenizer_, buffer_.text, earliest)) return *cut;
+    } catch (const TokenizerGaveUp& error) {
+      return FaultAt(earliest, error.what());
+    }
+    if (offset_ == size_) return TextCut{buffer_.text.size()};
+  }
+}
+
+absl::Status ChunkReader::FaultAt(size_t place_in_buffer, std::string_view message) const {
+  return absl::InvalidArgumentError(
+      absl::StrCat(files_[buffer_.file].path.string(), " line ", buffer_.LineAt(place_in_buffer), ": ", message));
 }
 
 }  // namespace muster

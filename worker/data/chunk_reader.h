@@ -9,6 +9,8 @@
 #include "absl/status/statusor.h"
 #include "proto/data/data_files.h"
 #include "proto/files.h"
+#include "proto/text_decoder.h"
+#include "worker/data/text_cuts.h"
 #include "worker/data/tokenizer.h"
 
 namespace muster {
@@ -16,7 +18,7 @@ namespace muster {
 struct Chunk {
   // Its place in the list of files.
   size_t file = 0;
-  // Of JSONL, whole lines. Not yet checked to be valid.
+  // Of JSONL, whole lines. Every line ending is "\n". Not yet checked to be valid.
   std::string text;
   // `text` starts with this much of the chunk before, so that the rest is tokenised as it would be in place.
   size_t context_bytes = 0;
@@ -25,6 +27,8 @@ struct Chunk {
   bool ends_file = false;
   // Of all files, once this chunk is done.
   int64_t bytes_read = 0;
+
+  int64_t LineAt(size_t place) const;
 };
 
 // Where it cuts depends on the text alone, not on its encoding. Each file gives at least one chunk.
@@ -40,10 +44,9 @@ class ChunkReader {
   absl::Status OpenNextFile();
   // Reads until the buffer holds `bytes` or the file ends.
   absl::Status Fill(size_t bytes);
-  absl::Status AppendWide(std::string block);
-  absl::StatusOr<size_t> FindLineEnd();
-  absl::StatusOr<size_t> FindTokenBoundary();
-  absl::Status FaultInBuffer(std::string_view message) const;
+  absl::StatusOr<TextCut> FindLineEnd();
+  absl::StatusOr<TextCut> FindTokenBoundary();
+  absl::Status FaultAt(size_t place_in_buffer, std::string_view message) const;
 
   std::span<const DataFile> files_;
   const Tokenizer& tokenizer_;
@@ -53,8 +56,7 @@ class ChunkReader {
   Fd fd_;
   int64_t size_ = 0;
   int64_t offset_ = 0;
-  // The first few characters of a UTF-16 or UTF-32 file, which show the encoding of every later block.
-  std::string wide_head_;
+  TextDecoder decoder_;
   // The next chunk, with all that has been read beyond it.
   Chunk buffer_;
 };

@@ -4,46 +4,28 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 #include "worker/data/chat.h"
-#include "worker/data/unicode.h"
+#include "worker/data/jsonl_rows.h"
+#include "worker/data/text_cuts.h"
 
 namespace muster {
 namespace {
 
 using nlohmann::json;
 
+// A longer document is tokenised in parts, since merging a word takes some 30 times its size in memory.
+constexpr size_t kDocumentPartBytes = 1 << 20;
+// A conversation is tokenised whole.
+constexpr size_t kLongestConversationBytes = 1 << 24;
+
 template <typename... Arguments>
 absl::Status BadRow(const absl::FormatSpec<Arguments...>& format, const Arguments&... arguments) {
   return absl::InvalidArgumentError(absl::StrFormat(format, arguments...));
-}
-
-// Short, and safe to print on a terminal.
-std::string Excerpt(std::string_view text) {
-  constexpr size_t kShown = 60;
-  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(RepairUtf8(text.substr(0, kShown))),
-                      text.size() > kShown ? "...\"" : "\"");
-}
-
-absl::StatusOr<json> ParseRow(std::string_view line) {
-  try {
-    json row = json::parse(line);
-    if (row.is_object()) return row;
-    return BadRow("the row is a JSON %s; put one object on each line", row.type_name());
-  } catch (const json::parse_error& error) {
-    if (error.byte > line.size())
-      return BadRow("the JSON in %s is not finished; put one object on each line", Excerpt(line));
-    const size_t at = std::max<size_t>(error.byte, 1) - 1;
-    return BadRow("the JSON is not valid at byte %d, near %s; put one object on each line", at + 1,
-                  Excerpt(line.substr(at - TextTail(line.substr(0, at), 30).size())));
-  } catch (const json::exception&) {
-    return BadRow("a number in %s is too large", Excerpt(line));
-  }
 }
 
 // A string, or a list of {"type": "text", "text": ...}.
@@ -69,13 +51,14 @@ absl::StatusOr<ChatTurn> ReadTurn(const json& message) {
     return BadRow(R"(no template renders "tool_calls"; write them into its "content")");
   }
   ChatTurn turn;
-  const auto& name = role->get_ref<const std::string&>();
+  const auto& written = role->get_ref<const std::string&>();
+  const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(written));
   if (name == "system") {
     turn.role = ChatTurn::Role::kSystem;
   } else if (name == "assistant") {
     turn.role = ChatTurn::Role::kAssistant;
   } else if (name != "user") {
-    return BadRow("its role is %s; use system, user or assistant", Excerpt(name));
+    return BadRow("its role is %s; use system, user or assistant", Quoted(written));
   }
   ASSIGN_OR_RETURN(turn.content, ReadContent(*content));
   return turn;
@@ -95,35 +78,49 @@ class ChunkTokenizer {
     ++tokens.documents;
   }
 
-  absl::Status AddRow(std::string_view line) {
-    ASSIGN_OR_RETURN(const json row, ParseRow(line));
+  absl::Status AddRow(const json& row) {
     auto value = row.find(data_.column());
     // A column that the job names must be there: a misspelt one is not answered with `messages`.
     if (value == row.end() && data_.column() == v1::DataSpec::default_instance().column()) value = row.find("messages");
     if (value == row.end()) {
       std::vector<std::string> keys;
-      for (auto it = row.begin(); it != row.end() && keys.size() < 12; ++it) keys.push_back(Excerpt(it.key()));
+      for (auto it = row.begin(); it != row.end() && keys.size() < 12; ++it) keys.push_back(Quoted(it.key()));
       return BadRow(
           "the row has no %s, and its keys are [%s]; set data.column to the one with the text or the messages",
-          Excerpt(data_.column()), absl::StrJoin(keys, ", "));
+          Quoted(data_.column()), absl::StrJoin(keys, ", "));
     }
     if (value->is_array()) return AddConversation(*value);
     if (value.key() == "messages") return BadRow("\"messages\" is a JSON %s; it must be a list", value->type_name());
     if (!value->is_string())
-      return BadRow("%s is a JSON %s; it must be a string", Excerpt(value.key()), value->type_name());
-    AddText(value->get_ref<const std::string&>(), 0, true);
+      return BadRow("%s is a JSON %s; it must be a string", Quoted(value.key()), value->type_name());
+    AddDocument(value->get_ref<const std::string&>());
     return absl::OkStatus();
   }
 
   ChunkTokens tokens;
 
  private:
+  void AddDocument(std::string_view text) {
+    size_t context_bytes = 0;
+    while (const std::optional<TextCut> cut = FindTextCut(tokenizer_, text, kDocumentPartBytes)) {
+      AddText(text.substr(0, cut->at), context_bytes, false);
+      context_bytes = cut->context_bytes;
+      text.remove_prefix(cut->at - context_bytes);
+    }
+    AddText(text, context_bytes, true);
+  }
+
   absl::Status AddConversation(const json& messages) {
     if (messages.empty()) return BadRow("the conversation has no messages; remove the row");
     std::vector<ChatTurn> turns;
+    size_t bytes = 0;
     for (const json& message : messages) {
       absl::StatusOr<ChatTurn> turn = ReadTurn(message);
       if (!turn.ok()) return WithContext(turn.status(), absl::StrCat("message ", turns.size() + 1));
+      bytes += turn->content.size();
+      if (bytes > kLongestConversationBytes) {
+        return BadRow("the conversation is longer than 16 MiB; shorten it to about data.seq_len tokens");
+      }
       turns.push_back(*std::move(turn));
     }
     tokens.conversation_starts.push_back(static_cast<int64_t>(tokens.conversations.size()));
@@ -140,31 +137,34 @@ class ChunkTokenizer {
 
 absl::StatusOr<ChunkTokens> TokenizeChunk(const Chunk& chunk, const DataFile& file, const v1::DataSpec& data,
                                           const Tokenizer& tokenizer) {
-  const auto at_line = [&](int64_t line, const absl::Status& status) {
-    return WithContext(status, absl::StrCat(file.path.string(), " line ", line));
+  int64_t line = chunk.first_line;
+  const auto located = [&](const absl::Status& status, std::string_view lines = " line ") {
+    return WithContext(status, absl::StrCat(file.path.string(), lines, line));
   };
   const std::string_view text = chunk.text;
   const size_t valid = ValidUtf8Length(text);
   const auto bad_byte = [&] {
-    return at_line(chunk.first_line + std::ranges::count(text.substr(0, valid), '\n'),
-                   BadRow("the byte 0x%02X is not UTF-8; save the file as UTF-8", static_cast<uint8_t>(text[valid])));
+    line = chunk.LineAt(valid);
+    return located(BadRow("the byte 0x%02X is not UTF-8; save the file as UTF-8", static_cast<uint8_t>(text[valid])));
   };
+  const bool by_line = file.kind == DataFile::Kind::kJsonl;
   ChunkTokenizer chunk_tokenizer(data, tokenizer);
-  if (file.kind == DataFile::Kind::kText) {
-    if (valid < text.size()) return bad_byte();
-    chunk_tokenizer.AddText(text, chunk.context_bytes, chunk.ends_file);
-    return std::move(chunk_tokenizer.tokens);
-  }
-  int64_t number = chunk.first_line;
-  for (std::string_view line : absl::StrSplit(text, '\n')) {
-    if (line.data() + line.size() > text.data() + valid) return bad_byte();
-    line = absl::StripTrailingAsciiWhitespace(line);
-    if (const absl::Status status = line.empty() ? absl::OkStatus() : chunk_tokenizer.AddRow(line); !status.ok()) {
-      return at_line(number, status);
+  try {
+    if (!by_line) {
+      if (valid < text.size()) return bad_byte();
+      chunk_tokenizer.AddText(text, chunk.context_bytes, chunk.ends_file);
+      return std::move(chunk_tokenizer.tokens);
     }
-    ++number;
+    for (const std::string_view rows : absl::StrSplit(text, '\n')) {
+      if (rows.data() + rows.size() > text.data() + valid) return bad_byte();
+      const absl::Status status = ForEachJsonRow(rows, [&](const json& row) { return chunk_tokenizer.AddRow(row); });
+      if (!status.ok()) return located(status);
+      ++line;
+    }
+    return std::move(chunk_tokenizer.tokens);
+  } catch (const TokenizerGaveUp& error) {
+    return located(absl::InvalidArgumentError(error.what()), by_line ? " line " : " from line ");
   }
-  return std::move(chunk_tokenizer.tokens);
 }
 
 }  // namespace muster

@@ -8,7 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
 #include "worker/data/digest.h"
-#include "worker/data/token_cache.h"
 
 namespace muster {
 namespace {
@@ -24,14 +23,14 @@ void ThrowOnBadId(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<Corpus> Corpus::Open(std::vector<DataFile> files, const v1::JobSpec& spec, DataUse use,
-                                    const PrepareOptions& options) {
+                                    TokenCache& cache) {
   Corpus corpus;
   corpus.files_ = std::move(files);
   corpus.seq_len_ = spec.data().seq_len();
   corpus.vocab_ = spec.model().has_vocab() ? spec.model().vocab() : std::numeric_limits<int32_t>::max();
   corpus.end_token_ = spec.data().eod_id();
   corpus.reset_documents_ = spec.data().reset_documents();
-  RETURN_IF_ERROR(corpus.OpenFiles(spec.data(), options));
+  RETURN_IF_ERROR(corpus.OpenFiles(cache));
   if (use == DataUse::kTrain) {
     corpus.stride_ = corpus.seq_len_ + 1;
     corpus.packed_records_ = corpus.tokens_ / corpus.stride_;
@@ -43,13 +42,13 @@ absl::StatusOr<Corpus> Corpus::Open(std::vector<DataFile> files, const v1::JobSp
   return corpus;
 }
 
-absl::Status Corpus::OpenFiles(const v1::DataSpec& data, const PrepareOptions& options) {
+absl::Status Corpus::OpenFiles(TokenCache& cache) {
   DataDigest digest;
   std::vector<DataFile> raw;
   std::ranges::copy_if(files_, std::back_inserter(raw),
                        [](const DataFile& file) { return file.kind != DataFile::Kind::kMegatron; });
   if (!raw.empty()) {
-    ASSIGN_OR_RETURN(store_, OpenCachedTokens(raw, data, options));
+    ASSIGN_OR_RETURN(store_, cache.Open(raw));
     conversations_ = store_->file_starts().back().conversations;
     digest.AddNumber(store_->summary().text_digest);
     digest.AddNumber(store_->summary().conversation_digest);

@@ -11,6 +11,7 @@
 #include "proto/data/data_files.h"
 #include "proto/data/megatron.h"
 #include "worker/data/dataset.h"
+#include "worker/data/token_cache.h"
 #include "worker/data/token_store.h"
 
 namespace muster {
@@ -26,7 +27,7 @@ class Corpus {
  public:
   // INVALID_ARGUMENT if the files give nothing to learn from.
   static absl::StatusOr<Corpus> Open(std::vector<DataFile> files, const v1::JobSpec& spec, DataUse use,
-                                     const PrepareOptions& options);
+                                     TokenCache& cache);
 
   int64_t records() const { return packed_records_ + conversations_; }
   void Read(int64_t record, RowView row) const;
@@ -57,7 +58,7 @@ class Corpus {
     size_t file = 0;
   };
 
-  absl::Status OpenFiles(const v1::DataSpec& data, const PrepareOptions& options);
+  absl::Status OpenFiles(TokenCache& cache);
   void AddSegment(const TokenSpan& span, size_t file);
   absl::Status CheckHasTargets() const;
   std::vector<Segment>::const_iterator SegmentAt(int64_t token) const;

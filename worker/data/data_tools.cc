@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "proto/data/step_samples.h"
 #include "proto/status.h"
 #include "worker/data/job_data.h"
 #include "worker/data/tokenizer.h"
@@ -121,7 +122,8 @@ absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) 
   std::vector<int32_t> tokens(spec.data().seq_len());
   std::vector<int32_t> labels(tokens.size());
   std::vector<int32_t> positions(tokens.size());
-  for (int64_t cursor = (request.step() - 1) * batch; cursor < request.step() * batch; ++cursor) {
+  const int64_t first = CursorBeforeStep(spec, request.step());
+  for (int64_t cursor = first; cursor < first + batch; ++cursor) {
     const std::optional<JobData::Place> place = data->Locate(cursor);
     if (!place) break;
     try {

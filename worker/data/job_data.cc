@@ -53,8 +53,9 @@ absl::StatusOr<std::vector<Corpus>> OpenCorpora(const v1::JobSpec& spec, DataUse
     }
     return !options.on_progress || options.on_progress(bytes_before[corpora.size()] + done, bytes_before.back());
   };
+  TokenCache cache(spec.data(), corpus_options);
   for (const auto& files : lists) {
-    ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, spec, use, corpus_options));
+    ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, spec, use, cache));
     corpora.push_back(std::move(corpus));
   }
   return corpora;

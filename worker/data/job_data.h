@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "muster/v1/job.pb.h"
+#include "proto/data/kept_samples.h"
 #include "worker/data/corpus.h"
 #include "worker/data/dataset.h"
 #include "worker/data/sample_order.h"

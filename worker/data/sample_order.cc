@@ -80,32 +80,4 @@ Blend::Draw Blend::At(int64_t sample) const {
   return {first, sample};
 }
 
-KeptSamples::KeptSamples(const v1::DataSpec& data) : runs_{{0, std::min(data.start_sample(), kMostSamples)}} {
-  std::vector<std::pair<int64_t, int64_t>> skips;
-  for (const v1::SampleRange& range : data.skip()) {
-    skips.emplace_back(std::min(range.first(), kMostSamples), std::min(range.last(), kMostSamples) + 1);
-  }
-  std::ranges::sort(skips);
-  for (const auto& [first, end] : skips) {
-    Run& last = runs_.back();
-    if (first > last.first_sample) {
-      runs_.push_back({last.first_cursor + first - last.first_sample, end});
-    } else {
-      last.first_sample = std::max(last.first_sample, end);
-    }
-  }
-}
-
-int64_t KeptSamples::SampleAt(int64_t cursor) const {
-  const Run& run = *(std::ranges::upper_bound(runs_, cursor, {}, &Run::first_cursor) - 1);
-  return run.first_sample + cursor - run.first_cursor;
-}
-
-int64_t KeptSamples::CountBelow(int64_t end) const {
-  const auto next = std::ranges::upper_bound(runs_, end, {}, &Run::first_sample);
-  if (next == runs_.begin()) return 0;
-  const int64_t count = (next - 1)->first_cursor + end - (next - 1)->first_sample;
-  return next == runs_.end() ? count : std::min(count, next->first_cursor);
-}
-
 }  // namespace muster

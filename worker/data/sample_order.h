@@ -6,8 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "muster/v1/job.pb.h"
-
 namespace muster {
 
 // A key for the order of one corpus in one epoch.
@@ -36,27 +34,5 @@ class Blend {
   // A balanced tree over the corpora. The node that parts them at corpus i sends left_share_[i] / 2^63 to the left.
   std::vector<uint64_t> left_share_;
 };
-
-// Numbers the samples that remain after data.start_sample and data.skip.
-class KeptSamples {
- public:
-  explicit KeptSamples(const v1::DataSpec& data);
-
-  int64_t SampleAt(int64_t cursor) const;
-  // How many of the samples below `end` remain.
-  int64_t CountBelow(int64_t end) const;
-
- private:
-  struct Run {
-    int64_t first_cursor = 0;
-    int64_t first_sample = 0;
-  };
-
-  // The last one has no end.
-  std::vector<Run> runs_;
-};
-
-// Leaves room to add to a sample's number without overflow.
-inline constexpr int64_t kMostSamples = int64_t{1} << 61;
 
 }  // namespace muster

@@ -1,15 +1,13 @@
 // One step of a Hugging Face pre-tokenizer.
 #pragma once
 
-#include <memory>
+#include <optional>
 #include <string_view>
-#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "proto/data/tokenizer_files.h"
-
-struct pcre2_real_code_8;
+#include "worker/data/split_pattern.h"
 
 namespace muster {
 
@@ -24,13 +22,10 @@ class Splitter {
   void Split(std::string_view text, bool first, Sink sink) const;
 
  private:
-  // The next match that is not empty, or an empty one at the end of the text.
-  std::pair<size_t, size_t> NextMatch(std::string_view text, size_t from) const;
   void SplitAtMatches(std::string_view text, bool first, Sink sink) const;
 
   SplitStep step_;
-  std::shared_ptr<pcre2_real_code_8> pattern_;
-  bool compiled_to_machine_code_ = false;
+  std::optional<SplitPattern> pattern_;
 };
 
 }  // namespace muster

@@ -20,7 +20,7 @@ namespace muster {
 class TokenStore {
  public:
   // Raise it when the layout changes, or the tokens that any input gives.
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
   struct Summary {
     int64_t token_type = 0;

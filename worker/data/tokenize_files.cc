@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <future>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -19,6 +20,7 @@ namespace muster {
 namespace {
 
 constexpr auto kProgressInterval = std::chrono::milliseconds(100);
+constexpr size_t kWaitingChunksPerThread = 4;
 
 int UsableCores() {
   cpu_set_t cores;
@@ -34,12 +36,17 @@ void MoveToCores(const std::vector<int>& cpus) {
   sched_setaffinity(0, sizeof(cores), &cores);
 }
 
-// Each thread takes the next chunk, tokenises it, and waits for its turn to write.
+// Each thread takes the next chunk and tokenises it. Whichever finishes the oldest writes those that waited for it.
 class ChunkPipeline {
  public:
   ChunkPipeline(std::span<const DataFile> files, const v1::DataSpec& data, const Tokenizer& tokenizer,
-                int64_t chunk_bytes, TokenStoreWriter& writer)
-      : files_(files), data_(data), tokenizer_(tokenizer), reader_(files, tokenizer, chunk_bytes), writer_(writer) {}
+                int64_t chunk_bytes, size_t most_waiting, TokenStoreWriter& writer)
+      : files_(files),
+        data_(data),
+        tokenizer_(tokenizer),
+        most_waiting_(most_waiting),
+        reader_(files, tokenizer, chunk_bytes),
+        writer_(writer) {}
 
   void Work() {
     while (true) {
@@ -49,13 +56,10 @@ class ChunkPipeline {
       if (tokens.ok() && !chunk) return;
 
       std::unique_lock lock(write_mutex_);
-      turn_changed_.wait(lock, [&] { return turn_ == turn || !status_.ok(); });
+      waiting_[turn] = {std::move(tokens), chunk && chunk->ends_file, chunk ? chunk->bytes_read : 0};
+      WriteInTurn();
+      turn_changed_.wait(lock, [&] { return waiting_.size() < most_waiting_ || !status_.ok(); });
       if (!status_.ok()) return;
-      status_ = tokens.ok() ? writer_.Append(*tokens, chunk->ends_file) : tokens.status();
-      ++turn_;
-      turn_changed_.notify_all();
-      if (!status_.ok()) return;
-      bytes_done_ = chunk->bytes_read;
     }
   }
 
@@ -73,6 +77,22 @@ class ChunkPipeline {
   int64_t bytes_done() const { return bytes_done_; }
 
  private:
+  struct Finished {
+    absl::StatusOr<ChunkTokens> tokens;
+    bool ends_file = false;
+    int64_t bytes_read = 0;
+  };
+
+  // With write_mutex_ held.
+  void WriteInTurn() {
+    while (status_.ok() && waiting_.contains(turn_)) {
+      Finished next = std::move(waiting_.extract(turn_++).mapped());
+      status_ = next.tokens.ok() ? writer_.Append(*std::move(next.tokens), next.ends_file) : next.tokens.status();
+      if (status_.ok()) bytes_done_ = next.bytes_read;
+      turn_changed_.notify_all();
+    }
+  }
+
   // Leaves `chunk` absent when nothing is left to read.
   absl::StatusOr<ChunkTokens> TokenizeNext(int64_t& turn, std::optional<Chunk>& chunk) {
     try {
@@ -94,6 +114,7 @@ class ChunkPipeline {
   std::span<const DataFile> files_;
   const v1::DataSpec& data_;
   const Tokenizer& tokenizer_;
+  size_t most_waiting_;
   std::atomic<int64_t> bytes_done_ = 0;
 
   std::mutex read_mutex_;
@@ -105,13 +126,15 @@ class ChunkPipeline {
   std::condition_variable turn_changed_;
   TokenStoreWriter& writer_;
   int64_t turn_ = 0;
+  std::map<int64_t, Finished> waiting_;
   absl::Status status_;
 };
 
 }  // namespace
 
 absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& data, const PrepareOptions& options,
-                           const std::filesystem::path& folder, absl::FunctionRef<absl::Status(int64_t)> on_progress) {
+                           std::unique_ptr<Tokenizer>& tokenizer, const std::filesystem::path& folder,
+                           absl::FunctionRef<absl::Status(int64_t)> on_progress) {
   // Loading and syncing can take seconds too, so all work is done aside while this thread reports.
   const auto run_aside = [&](int threads, const auto& work, const auto& report) {
     std::vector<std::future<void>> running;
@@ -129,19 +152,21 @@ absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& 
 
   absl::Status outcome = on_progress(0);
   RETURN_IF_ERROR(outcome);
-  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer;
-  run_aside(1, [&] { tokenizer = LoadTokenizer(data.tokenizer()); }, [&] { outcome.Update(on_progress(0)); });
-  RETURN_IF_ERROR(outcome);
-  RETURN_IF_ERROR(tokenizer.status());
+  if (!tokenizer) {
+    absl::StatusOr<std::unique_ptr<Tokenizer>> loaded;
+    run_aside(1, [&] { loaded = LoadTokenizer(data.tokenizer()); }, [&] { outcome.Update(on_progress(0)); });
+    RETURN_IF_ERROR(outcome);
+    ASSIGN_OR_RETURN(tokenizer, std::move(loaded));
+  }
 
   TokenStoreWriter writer;
-  RETURN_IF_ERROR(writer.Create(folder, std::max<int64_t>((*tokenizer)->size(), int64_t{data.eod_id()} + 1)));
-  ChunkPipeline pipeline(files, data, **tokenizer, options.chunk_bytes, writer);
+  RETURN_IF_ERROR(writer.Create(folder, std::max<int64_t>(tokenizer->size(), int64_t{data.eod_id()} + 1)));
+  const int threads = options.cpus.empty() ? UsableCores() : static_cast<int>(options.cpus.size());
+  ChunkPipeline pipeline(files, data, *tokenizer, options.chunk_bytes, threads * kWaitingChunksPerThread, writer);
   const auto report = [&] {
     if (const absl::Status status = on_progress(pipeline.bytes_done()); !status.ok()) pipeline.Stop(status);
   };
-  run_aside(
-      options.cpus.empty() ? UsableCores() : static_cast<int>(options.cpus.size()), [&] { pipeline.Work(); }, report);
+  run_aside(threads, [&] { pipeline.Work(); }, report);
   RETURN_IF_ERROR(pipeline.status());
   run_aside(1, [&] { outcome = writer.Finish(); }, report);
   // The work is done and worth keeping, even if the caller has just given up.

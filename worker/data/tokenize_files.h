@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 
 #include "absl/functional/function_ref.h"
@@ -10,12 +11,15 @@
 #include "muster/v1/job.pb.h"
 #include "proto/data/data_files.h"
 #include "worker/data/dataset.h"
+#include "worker/data/tokenizer.h"
 
 namespace muster {
 
-// Writes a TokenStore into the empty `folder`, holding one chunk a thread in memory. Of several faults it reports the
-// first in the files. `on_progress` gets the bytes done, on the caller's thread; an error from it stops the work.
+// Writes a TokenStore into the empty `folder`, holding a few chunks a thread in memory. Of several faults it reports
+// the first in the files. It loads `tokenizer` if that is null. `on_progress` gets the bytes done, on the caller's
+// thread; an error from it stops the work.
 absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& data, const PrepareOptions& options,
-                           const std::filesystem::path& folder, absl::FunctionRef<absl::Status(int64_t)> on_progress);
+                           std::unique_ptr<Tokenizer>& tokenizer, const std::filesystem::path& folder,
+                           absl::FunctionRef<absl::Status(int64_t)> on_progress);
 
 }  // namespace muster

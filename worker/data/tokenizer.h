@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,12 @@
 #include "absl/status/statusor.h"
 
 namespace muster {
+
+// Encode throws it when a text would take the tokenizer's pattern too long.
+class TokenizerGaveUp : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 // Safe to use from several threads.
 class Tokenizer {

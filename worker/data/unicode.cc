@@ -3,8 +3,8 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <new>
+#include <array>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -17,6 +17,32 @@ constexpr int32_t kReplacementCharacter = 0xFFFD;
 
 bool IsAsciiByte(char byte) { return static_cast<uint8_t>(byte) < 0x80; }
 
+int CombiningClass(int32_t code) { return utf8proc_get_property(code)->combining_class; }
+
+// utf8proc_map does the same, but takes quadratic time to sort a run of accents.
+void AppendNormalForm(std::string_view text, utf8proc_option_t options, std::string& result) {
+  // U+FDFA, the longest, decomposes into 18.
+  std::array<int32_t, 32> parts{};
+  std::vector<int32_t> codes;
+  while (!text.empty()) {
+    const Character character = FirstCharacter(text);
+    const utf8proc_ssize_t count =
+        utf8proc_decompose_char(character.code, parts.data(), parts.size(), options, nullptr);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+    text.remove_prefix(character.bytes);
+  }
+  const auto is_accent = [](int32_t code) { return CombiningClass(code) != 0; };
+  for (auto end = codes.begin(); end != codes.end();) {
+    const auto start = std::find_if(end, codes.end(), is_accent);
+    end = std::find_if_not(start, codes.end(), is_accent);
+    if (end - start > 1) std::ranges::stable_sort(start, end, {}, CombiningClass);
+  }
+  // The UTF-8 overwrites the codes, and ends with a zero.
+  codes.push_back(0);
+  const utf8proc_ssize_t bytes = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, options);
+  result.append(reinterpret_cast<const char*>(codes.data()), bytes);
+}
+
 // ASCII is the same in every form and joins nothing before it, so only the rest goes through utf8proc.
 std::string ToNormalForm(std::string_view text, int options) {
   std::string result;
@@ -27,12 +53,9 @@ std::string ToNormalForm(std::string_view text, int options) {
     // The letter before an accent composes with it.
     const size_t start = wide > 0 ? wide - 1 : 0;
     const size_t end = std::find_if(text.begin() + wide, text.end(), IsAsciiByte) - text.begin();
-    uint8_t* mapped = nullptr;
-    const utf8proc_ssize_t length = utf8proc_map(reinterpret_cast<const uint8_t*>(text.data() + start), end - start,
-                                                 &mapped, static_cast<utf8proc_option_t>(options | UTF8PROC_STABLE));
-    if (length < 0) throw std::bad_alloc();
-    result.append(text.substr(0, start)).append(reinterpret_cast<const char*>(mapped), length);
-    std::free(mapped);
+    result.append(text.substr(0, start));
+    AppendNormalForm(text.substr(start, end - start), static_cast<utf8proc_option_t>(options | UTF8PROC_STABLE),
+                     result);
     text.remove_prefix(end);
   }
 }

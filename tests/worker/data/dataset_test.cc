@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "proto/data/kept_samples.h"
 #include "tests/proto/data/sample_files.h"
 #include "tests/worker/data/data_fixture.h"
 #include "worker/data/data_tools.h"

@@ -1,5 +1,6 @@
 // Raw files as people save them, and the cache of their tokens.
 #include <sched.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -7,10 +8,12 @@
 #include <future>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "tests/proto/data/sample_files.h"
 #include "tests/worker/data/data_fixture.h"
 #include "worker/data/chunk_reader.h"
+#include "worker/data/token_cache.h"
 #include "worker/data/tokenizer.h"
 
 namespace muster {
@@ -25,8 +28,8 @@ class PrepareTest : public DataFixture {
  protected:
   std::vector<fs::path> CacheEntries() const {
     std::vector<fs::path> entries;
-    for (const auto& entry : fs::directory_iterator(options_.cache_dir)) {
-      if (entry.is_directory()) entries.push_back(entry);
+    for (fs::recursive_directory_iterator entry(options_.cache_dir), end; entry != end; ++entry) {
+      if (entry.depth() == 1 && entry->is_directory()) entries.push_back(*entry);
     }
     return entries;
   }
@@ -56,10 +59,34 @@ TEST_F(PrepareTest, JsonlIsTheSameHoweverItWasSaved) {
   for (const std::string& bytes : std::vector<std::string>{
            "{\"body\": \"é\"}\n{\"body\": \"😀\"}\n", "\xEF\xBB\xBF{\"body\": \"é\"}\r\n\r\n  \n{\"body\": \"😀\"}",
            "\n{\"body\": \"\\u00e9\"}\n\xEF\xBB\xBF{\"body\": \"\\ud83d\\ude00\"}\n\n",
+           " \t{\"body\": \"é\"} \r{\"body\": \"😀\"}\r", "{\"body\": \"é\"}\uFEFF{\"body\": \"😀\"}\n\uFEFF\r\n",
+           R"({"a": [NaN, -Infinity], "b": "NaN\"}\\", "body": "é", "c": Infinity} {"body": "😀"})",
            Utf16Bytes(u"\uFEFF" + wide, false), Utf16Bytes(u"\uFEFF" + wide, true), Utf16Bytes(wide, false)}) {
     UseFile(".JSONL", bytes);
     EXPECT_THAT(AllTokens(), ElementsAre(0xC3, 0xA9, 256, 0xF0, 0x9F, 0x98, 0x80, 256)) << files_;
   }
+}
+
+TEST_F(PrepareTest, TextIsTheSameHoweverItWasSaved) {
+  // The first line's ending straddles two blocks of the reader.
+  const std::string line((1 << 16) - 1, 'a');
+  const std::u16string wide = std::u16string(line.begin(), line.end()) + u"\r\n\r\n文 \r\n";
+  Ids expected = BytesOf(line + "\n\n文 \n");
+  expected.push_back(256);
+  data_.set_seq_len(10000);
+  for (const std::string& bytes : {line + "\r\n\r\n文 \r\n", "\uFEFF" + line + "\r\r文 \r", line + "\n\r\n文 \n",
+                                   Utf16Bytes(u"\uFEFF" + wide, false), Utf16Bytes(wide, true)}) {
+    UseFile("我的 语料/第 1 章.txt", bytes);
+    EXPECT_TRUE(AllTokens() == expected) << files_;
+  }
+}
+
+TEST_F(PrepareTest, RolesMayHaveCapitalsAndSpaces) {
+  data_.set_seq_len(100);
+  UseFile(".jsonl", R"({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]})");
+  const Row clean = Read(*Must(Train()), 0);
+  UseFile(".jsonl", R"({"messages": [{"role": " user ", "content": "a"}, {"role": "Assistant", "content": "b"}]})");
+  EXPECT_EQ(Read(*Must(Train()), 0), clean);
 }
 
 TEST_F(PrepareTest, SurrogatePairsSurviveTheEdgesOfBlocks) {
@@ -98,6 +125,19 @@ TEST_F(PrepareTest, ThreadsAndCutsLeaveTheTokensAlone) {
   }
 }
 
+TEST_F(PrepareTest, ALongDocumentInJsonlIsCutWithoutChangingItsTokens) {
+  std::mt19937 random(1);
+  std::string text;
+  while (text.size() < 2'200'000) text += std::array{"a", "b", " ", "  ", ":"}[random() % 5];
+  AddFile("a.jsonl", absl::StrCat(R"({"text": ")", text, "\"}"));
+  data_.set_seq_len(10000);
+  data_.set_eod_id(2);
+  data_.set_tokenizer(dir_.Write("t.json", kTinyFallback));
+  Ids expected = Must(LoadTokenizer(data_.tokenizer()))->Encode(text);
+  expected.push_back(2);
+  EXPECT_TRUE(AllTokens() == expected);
+}
+
 TEST_F(PrepareTest, ATextWithoutWordsIsStillCutIntoChunks) {
   const std::vector<DataFile> files = {{AddFile("genome.txt", std::string(1'100'000, 'A'))}};
   const auto bytes = Must(LoadTokenizer("bytes"));
@@ -116,13 +156,17 @@ TEST_F(PrepareTest, ABadRowIsReportedWithItsLine) {
   for (const auto& [row, fault] :
        {std::pair{R"({"text": "cut)", "the JSON in"},
         {R"({'text': 1})", "the JSON is not valid at byte 2"},
+        {R"({"text": "a"},)", R"("," is not a JSON object)"},
+        {R"({"text": NaN})", R"("text" is a JSON null)"},
+        {R"({"text": "\ud83d"})",
+         R"(the JSON is not valid at byte 17, near "{\"text\": \"\\ud83d\"}" (invalid string: surrogate)"},
         {R"(["text"])", "the row is a JSON array"},
         {R"({"body": "a"})", R"(the row has no "text", and its keys are ["body"])"},
         {R"({"text": null})", R"("text" is a JSON null)"},
         {"{\"text\": \"caf\xE9\"}", "the byte 0xE9 is not UTF-8"},
         {R"({"messages": []})", "the conversation has no messages"},
         {R"({"messages": ["hi"]})", "message 1: it must look like"},
-        {R"({"messages": [{"role": "\u001b[2J", "content": ""}]})", R"(message 1: its role is "\x1b[2J")"},
+        {R"({"messages": [{"role": "\u001b[2J", "content": ""}]})", R"(message 1: its role is "\u001b[2J")"},
         {R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})", "message 1: no template"}}) {
     UseFile("rows.jsonl", absl::StrCat(good, row, "\n", good, "a later fault\n"));
     EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, absl::StrCat("rows.jsonl line 81: ", fault)));
@@ -138,6 +182,12 @@ TEST_F(PrepareTest, TextMustBeText) {
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "a.txt line 501: the byte 0xE9"));
   UseFile("a.png", std::string("\x89PNG\r\n\x1A\n\0\0\0\r", 12));
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "it is not text"));
+  UseFile("appended.txt", lines + Utf16Bytes(u"more\r\n", false));
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "appended.txt line 501: there is a zero byte"));
+  UseFile("wide.txt", Utf16Bytes(u"\uFEFFa\r\nb\r\n\xD83Dz", false));
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "wide.txt line 3: U+D83D is not a character"));
+  UseFile("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n");
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "git lfs pull"));
 }
 
 TEST_F(PrepareTest, ACachedCorpusReadsNeitherTheDataNorTheTokenizer) {
@@ -214,6 +264,44 @@ TEST_F(PrepareTest, CancellingLeavesNoDraft) {
   options_.on_progress = [](int64_t, int64_t) { return false; };
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kCancelled, "cancelled"));
   EXPECT_THAT(CacheEntries(), IsEmpty());
+}
+
+TEST_F(PrepareTest, ATokenizerThatChangesWithinABlendIsLoadedAgain) {
+  data_.set_tokenizer(dir_.Write("t.json", kTinyByteLevel));
+  data_.set_eod_id(2);
+  const std::vector<DataFile> first = {{dir_.Write("a.txt", "a")}};
+  const std::vector<DataFile> second = {{dir_.Write("b.txt", "a")}};
+  TokenCache cache(data_, options_);
+  EXPECT_EQ(*Must(cache.Open(first)).Text(0).data, 0);
+  dir_.Write("t.json", kTinyFallback);
+  EXPECT_EQ(*Must(cache.Open(second)).Text(0).data, 8);
+}
+
+TEST_F(PrepareTest, AFullDiskCostsOnlyTheEntryThatWasBeingMade) {
+  fs::create_directory(options_.cache_dir);
+  if (unshare(CLONE_NEWNS) != 0 || mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+      mount("tmpfs", options_.cache_dir.c_str(), "tmpfs", 0, "size=16k") != 0) {
+    GTEST_SKIP() << "mounting a small disk needs root";
+  }
+  const absl::Cleanup unmount = [&] { umount2(options_.cache_dir.c_str(), MNT_DETACH); };
+  AddFile("kept.txt", "abcde");
+  const v1::JobSpec kept = Resolved();
+  const Row row = Read(*Must(Train()), 0);
+  const std::vector<fs::path> entries = CacheEntries();
+
+  // Each page more lets the writing get further, until at last the summary fits too.
+  UseFile(".txt", std::string(9999, 'a'));
+  int failures = 0;
+  for (int pages = 4; !Train().ok(); ++pages) {
+    ASSERT_LT(++failures, 20);
+    EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kResourceExhausted, "No space left on device; the token cache"));
+    EXPECT_EQ(CacheEntries(), entries);
+    EXPECT_EQ(Read(*Must(OpenTrainData(kept, options_)), 0), row);
+    const std::string size = absl::StrCat("size=", 4 * (pages + 1), "k");
+    ASSERT_EQ(mount(nullptr, options_.cache_dir.c_str(), nullptr, MS_REMOUNT, size.c_str()), 0);
+  }
+  EXPECT_GE(failures, 5);
+  EXPECT_THAT(AllTokens(), SizeIs(10000));
 }
 
 // A limit on the size of files stops the writing half way: by a signal, or with an error as a full disk does.
