@@ -22,6 +22,7 @@ class Muster:
 
     env: dict[str, str]
     launcher: Sequence[str] = ()
+    deadline_seconds: float = DEADLINE_SECONDS
 
     def __call__(self, *arguments: object, status: int = 0) -> Any:
         return json.loads(self.run(*arguments, "--json", status=status).stdout)
@@ -29,7 +30,7 @@ class Muster:
     def run(self, *arguments: object, status: int = 0) -> subprocess.CompletedProcess[str]:
         command = self._command(arguments)
         done = subprocess.run(
-            command, capture_output=True, text=True, env=self.env, timeout=DEADLINE_SECONDS, check=False
+            command, capture_output=True, text=True, env=self.env, timeout=self.deadline_seconds, check=False
         )
         assert done.returncode == status, f"{command} ended with {done.returncode}:\n{done.stderr}{done.stdout}"
         return done

@@ -4,15 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import Muster, Trainer
+from harness import DEADLINE_SECONDS, Trainer
+
+from tests.cluster.cli import Muster
+from tests.cluster.cluster import private_environment
 
 torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def muster(tmp_path_factory: pytest.TempPathFactory) -> Muster:
-    """Call it with a command's arguments to get the parsed --json output."""
-    return Muster(cache_dir=tmp_path_factory.mktemp("cache"))
+    return Muster(private_environment(tmp_path_factory.mktemp("muster")), deadline_seconds=DEADLINE_SECONDS)
 
 
 @pytest.fixture

@@ -1,10 +1,8 @@
-"""Runs the built programs, reads what they wrote, and says what counts as a match."""
+"""Trains tiny models, reads what they wrote, and says what counts as a match."""
 
 import json
-import os
 import random
 import subprocess
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.cluster.cli import ROOT, Muster, metrics_file
+
+# Published models take far longer than the cluster tests' tiny ones.
 DEADLINE_SECONDS = 900
 
 # Odd, so that no split of them is even.
@@ -22,24 +22,10 @@ type Tensors = dict[str, torch.Tensor]
 type Section = dict[str, Any]
 
 
-def run_for_json(*command: object, env: Mapping[str, str] | None = None) -> Any:
-    arguments = [str(argument) for argument in command]
-    done = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=DEADLINE_SECONDS, check=False)
-    assert done.returncode == 0, f"{arguments} ended with {done.returncode}:\n{done.stderr}{done.stdout}"
-    return json.loads(done.stdout)
-
-
-@dataclass
-class Muster:
-    cache_dir: Path
-
-    def __call__(self, *arguments: object) -> Any:
-        env = os.environ | {"MUSTER_CACHE_DIR": str(self.cache_dir)}
-        return run_for_json(ROOT / "build/bin/muster", *arguments, "--json", env=env)
-
-
 def engine_logits(weights: Path, tokens: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(run_for_json(ROOT / "build/tests/logits_probe", weights, *tokens.tolist()))
+    command = [str(word) for word in (ROOT / "build/tests/logits_probe", weights, *tokens.tolist())]
+    done = subprocess.run(command, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS, check=True)
+    return torch.tensor(json.loads(done.stdout))
 
 
 @dataclass
@@ -49,7 +35,7 @@ class Run:
     folder: Path
 
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        return metrics_file(self.folder)
 
     def weights(self) -> Tensors:
         return {name: tensor for name, tensor in self._state().items() if not name.startswith("optimizer.")}

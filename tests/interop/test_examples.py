@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from harness import ROOT, Muster
+
+from tests.cluster.cli import ROOT, Muster
 
 PRESETS = {"pangu": "pangu-2.6b", "pengcheng": "pengcheng-7b", "hunyuan": "hy-mt2-30b-a3b"}
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import DEADLINE_SECONDS, ROOT, Muster, Section, Tensors, assert_logits_match, engine_logits
+from harness import DEADLINE_SECONDS, Section, Tensors, assert_logits_match, engine_logits
 from plain_model import PlainModel
+
+from tests.cluster.cli import ROOT, Muster
 
 PYTHON = os.environ.get("MUSTER_MINDSPORE_PYTHON", "")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="MUSTER_MINDSPORE_PYTHON does not name a Python with MindSpore")

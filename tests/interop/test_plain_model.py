@@ -7,7 +7,6 @@ from harness import (
     ROWS,
     SEQ_LEN,
     VOCAB,
-    Muster,
     Run,
     Section,
     Trainer,
@@ -16,6 +15,8 @@ from harness import (
     engine_logits,
 )
 from plain_model import PlainModel
+
+from tests.cluster.cli import Muster
 
 SIZES: Section = {"vocab": VOCAB, "hidden": 30, "layers": 3, "heads": 3, "max_positions": SEQ_LEN + 2}
 PANGU = SIZES | {"family": "pangu", "positions": "learned", "activation": "gelu"}

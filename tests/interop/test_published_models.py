@@ -7,9 +7,11 @@ from typing import Any
 
 import pytest
 import torch
-from harness import Muster, Trainer
+from harness import Trainer
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests.cluster.cli import Muster
 
 TEXT = """The lighthouse keeper counted 1,204 ships that winter, and didn't miss one.
 春天来了，河水慢慢变暖，孩子们在岸边放风筝。

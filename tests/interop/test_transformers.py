@@ -12,7 +12,6 @@ import torch
 from harness import (
     SEQ_LEN,
     VOCAB,
-    Muster,
     Section,
     Tensors,
     Trainer,
@@ -22,6 +21,8 @@ from harness import (
 )
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests.cluster.cli import Muster
 
 SIZES: Section = {"vocab_size": VOCAB, "hidden_size": 36, "num_hidden_layers": 3, "num_attention_heads": 6}
 GROUPED = SIZES | {"intermediate_size": 22, "num_key_value_heads": 2, "rms_norm_eps": 1e-3}
