@@ -125,7 +125,7 @@ absl::Status Connection::PollUntil(std::string_view what, std::optional<double> 
       away = !away;
       const std::string_view why = done.status().message();
       away ? Note(absl::StrCat("Trying again: ", why.substr(0, why.find(". ")), "."), Colour::kYellow)
-           : Note(absl::StrCat("The coordinator at ", address_, " answers again."));
+           : Note(absl::StrCat("The coordinator at ", address_, " answers now."));
     }
     std::fflush(stdout);
     absl::SleepFor(kPollPeriod);
