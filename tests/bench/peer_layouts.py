@@ -149,6 +149,9 @@ def tensor(workload: Workload) -> Training:
     def add_gradients(tokens: Tensor, labels: Tensor) -> Tensor:
         with loss_parallel():
             accumulate(model, workload, tokens, labels)
+        # DTensor leaves this gradient whole on each rank, where the norm would count it twice.
+        table = embedding.weight
+        table.grad = table.grad.redistribute(placements=table.placements)
         return clip_across_ranks(matrices, norms)
 
     return Training(model, add_gradients)
