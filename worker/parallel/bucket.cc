@@ -174,16 +174,14 @@ bool Bucket::CloseGradient() {
   ZeroWhatHasNoGradient();
   if (options_.zero >= 2) {
     FinishReduction();
-    reduction_ = shard.ReduceScatter(std::exchange(grad_, {})).Then([this, first](const at::Tensor& part) {
-      return first ? shard_grad_.copy_(part) : shard_grad_.add_(part);
-    });
+    reduction_ = shard.ReduceScatter(std::exchange(grad_, {}), shard_grad_, first ? Write::kReplace : Write::kAdd);
     return true;
   }
   if (options_.zero == 0) {
     reduction_ = options_.holders.replica->AllReduce(grad_);
     return false;
   }
-  reduction_ = shard.ReduceScatter(grad_).Then([this](const at::Tensor& part) { return shard_grad_.copy_(part); });
+  reduction_ = shard.ReduceScatter(grad_, shard_grad_, Write::kReplace);
   return true;
 }
 

@@ -159,13 +159,26 @@ Pending Group::Broadcast(const at::Tensor& x, int root) {
   return Run(name_, x, x, [&](Operation& operation) { operation.Broadcast(*backend_, operation.out, root); });
 }
 
+// Gloo's own reduce-scatter takes three times as long as this exchange and a local sum.
+Pending Group::CollectTerms(const at::Tensor& x) {
+  return Exchange(x, AllocateScratch(x.numel(), x.options()).view_as(x), {}, {})
+      .Then([members = size()](const at::Tensor& terms) { return terms.unflatten(0, {members, -1}); });
+}
+
+Pending Group::ReduceScatter(const at::Tensor& x, const at::Tensor& part, Write write) {
+  Pending terms = device_.is_cpu() && size() > 1
+                      ? CollectTerms(x)
+                      : ReduceScatter(x).Then([](const at::Tensor& sum) { return sum.unsqueeze(0); });
+  return std::move(terms).Then([part, write](const at::Tensor& each) {
+    write == Write::kAdd ? part.add_(each[0]) : part.copy_(each[0]);
+    for (int64_t member = 1; member < each.size(0); ++member) part.add_(each[member]);
+    return part;
+  });
+}
+
 Pending Group::ReduceScatter(const at::Tensor& x) {
   if (size() == 1) return x;
-  if (device_.is_cpu()) {
-    // Gloo's own takes three times as long as an exchange and a local sum.
-    return Exchange(x, AllocateScratch(x.numel(), x.options()).view_as(x), {}, {})
-        .Then([members = size()](const at::Tensor& parts) { return parts.unflatten(0, {members, -1}).sum(0); });
-  }
+  if (device_.is_cpu()) return CollectTerms(x).Then([](const at::Tensor& terms) { return terms.sum(0); });
   return Run(name_, x, x.new_empty(WithRows(x, x.size(0) / size())), [&](Operation& operation) {
     operation.works.push_back(
         backend_->_reduce_scatter_base(operation.out, operation.in, Patient<c10d::ReduceScatterOptions>()));

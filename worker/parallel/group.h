@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "worker/kernels/terms.h"
 #include "worker/parallel/monitor.h"
 #include "worker/parallel/timeline.h"
 #include "worker/parallel/transport.h"
@@ -70,6 +71,8 @@ class Group {
   Pending Broadcast(const at::Tensor& x, int root);
   // This member's part of the sum.
   Pending ReduceScatter(const at::Tensor& x);
+  // The same for fp32, into `part`, which may be this member's own piece of `x`. It is written only by the wait.
+  Pending ReduceScatter(const at::Tensor& x, const at::Tensor& part, Write write);
   // Into `whole`, of which `part` may be this member's own piece.
   Pending AllGather(const at::Tensor& part, const at::Tensor& whole);
   Pending AllGather(const at::Tensor& part);
@@ -86,6 +89,8 @@ class Group {
               const std::function<void(Operation&)>& start);
   Pending Exchange(const at::Tensor& x, const at::Tensor& into, std::vector<int64_t> sent_rows,
                    std::vector<int64_t> received_rows);
+  // What each member has for this one, along a new first dim.
+  Pending CollectTerms(const at::Tensor& x);
   std::string LinkName(int from, int to) const;
 
   std::vector<int> ranks_;
