@@ -57,6 +57,10 @@ class Dispatch {
     row_TK = ToDevice(at::tensor(rows, at::kLong), choices_TK.device()).view_as(choices_TK);
     const at::Tensor sent_RL = counts_E.view({group.size(), -1});
     const at::Tensor received_RL = group.AllToAll(sent_RL).Wait();
+    // No expert takes a token twice.
+    if (received_RL.clamp(0, choices_TK.size(0)).ne(received_RL).any().item<bool>()) {
+      throw Interrupted(group.name() + ": a member was aborted while the experts' counts were exchanged");
+    }
     sent_ = ToVector(sent_RL.sum(1));
     received_ = ToVector(received_RL.sum(1));
     expert_rows = ToVector(received_RL.sum(0));

@@ -71,9 +71,9 @@ Linear Linear::SplitByInput(const Scope& scope, const std::vector<std::string>& 
   return Linear(scope.bucket->Declare(weights));
 }
 
-at::Tensor Linear::forward(const at::Tensor& x_TI, const ExpertRows& experts) const {
+at::Tensor Linear::forward(const at::Tensor& x_TI, const ExpertRows& experts, const at::Tensor& into) const {
   const at::Tensor weight_GOI = ByExpert(weight_.value(), experts);
-  const at::Tensor y_TO = x_TI.new_empty({x_TI.size(0), weight_GOI.size(1)});
+  const at::Tensor y_TO = into.defined() ? into : x_TI.new_empty({x_TI.size(0), weight_GOI.size(1)});
   MultiplyRows(x_TI, weight_GOI.mT(), experts, y_TO);
   return bias_ ? y_TO.add_(bias_.value()) : y_TO;
 }

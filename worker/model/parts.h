@@ -58,8 +58,8 @@ class Linear {
   // To the residual stream, as a partial sum. A bias is added after the sum, by the residual layer.
   static Linear SplitByInput(const Scope& scope, const std::vector<std::string>& names, int64_t inputs);
 
-  at::Tensor forward(const at::Tensor& x_TI, const ExpertRows& experts = {}) const;
-  // The input's gradient goes to `into`, if that is defined.
+  // The result of each goes to `into`, if that is defined.
+  at::Tensor forward(const at::Tensor& x_TI, const ExpertRows& experts = {}, const at::Tensor& into = {}) const;
   at::Tensor backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients,
                       const ExpertRows& experts = {}, const at::Tensor& into = {}) const;
 

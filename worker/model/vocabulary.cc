@@ -12,6 +12,11 @@ int64_t TokensInChunk(int64_t vocab, at::Device device) {
   return std::max<int64_t>(256, (device.is_cpu() ? int64_t{1} << 21 : int64_t{1} << 27) / vocab);
 }
 
+// Products are fastest on rows that are aligned, and not a large power of two apart.
+at::Tensor EmptyLogits(const at::Tensor& x_CH, int64_t width) {
+  return x_CH.new_empty({x_CH.size(0), (width + 127) / 128 * 128 + 64}).narrow(1, 0, width);
+}
+
 // Each token's row among this rank's, and whether it is another rank's instead.
 std::pair<at::Tensor, at::Tensor> OwnRows(const at::Tensor& tokens_T, Range own) {
   const at::Tensor row_T = tokens_T - own.start;
@@ -84,7 +89,7 @@ at::Tensor Head::Score(const at::Tensor& x, const Pass& pass, WeightGradients* g
     const at::Tensor x_CH = x_TH.slice(0, first, first + chunk);
     const at::Tensor labels_C = pass.rows.labels_T.slice(0, first, first + chunk);
     const at::Tensor own_labels_C = labels_C - own_.start;
-    const at::Tensor logits_CV = logits_.forward(x_CH);
+    const at::Tensor logits_CV = logits_.forward(x_CH, {}, EmptyLogits(x_CH, own_.size));
     const auto shares_RC =
         axis_.group().AllGather(kernels.SummarizeLogits(logits_CV, own_labels_C).unsqueeze(0)).Wait().unbind(2);
     const at::Tensor log_sum_C = shares_RC[0].logsumexp(0);

@@ -185,6 +185,9 @@ void UseDevice(c10::Device device, bool deterministic) {
   }
   at::globalContext().setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
+  // Otherwise cuBLAS may keep the partial sums of a long product in 16 bits.
+  at::globalContext().setAllowBF16ReductionCuBLAS(false);
+  at::globalContext().setAllowFP16ReductionCuBLAS(false);
   c10::cuda::set_device(device.index());
   // Only making a tensor would do this, and a group may connect first.
   at::globalContext().lazyInitDevice(device.type());

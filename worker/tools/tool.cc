@@ -143,6 +143,8 @@ std::unique_ptr<Trainer> LoadForInference(const v1::JobSpec& spec) {
       spec.resources().device() == v1::DEVICE_CUDA || (spec.resources().device() != v1::DEVICE_CPU && CountGpus() > 0);
   const at::Device device = gpu ? at::Device(at::kCUDA, 0) : at::kCPU;
   UseDevice(device, spec.train().deterministic());
+  // cuDNN would build and keep a graph for each length of the text so far.
+  at::globalContext().setSDPUseCuDNN(false);
   auto trainer = std::make_unique<Trainer>(ToTrainConfig(spec, /*total_steps=*/1), Layout(), 0);
   trainer->Allocate(device, /*trains=*/false);
   FillFirstState(spec, *trainer);

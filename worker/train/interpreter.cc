@@ -33,7 +33,16 @@ std::vector<at::Tensor> WaitAll(std::vector<Pending>& pending) {
   return values;
 }
 
-// One message for each group that shares parameters, however many there are.
+// Each data replica has a group of its own for this sum, and all must get the same bits. An all-reduce would add in an
+// order that NCCL chooses from where the group's ranks are.
+at::Tensor SumInRankOrder(Group& group, std::vector<at::Tensor> parts) {
+  int64_t size = 0;
+  for (const at::Tensor& part : parts) size += part.numel();
+  parts.push_back(parts.front().new_zeros({group.size() - size % group.size()}));
+  return group.AllGather(group.AllToAll(at::cat(parts)).Wait().view({group.size(), -1}).sum(0)).Wait();
+}
+
+// One sum for each group that shares parameters, however many there are.
 void SumOverTensorCopies(std::deque<Bucket>& buckets) {
   // By size, which is the same order on every rank.
   std::map<int, std::pair<Group*, std::vector<at::Tensor>>> shared;
@@ -46,7 +55,7 @@ void SumOverTensorCopies(std::deque<Bucket>& buckets) {
     }
   }
   for (auto& [group, parts] : std::views::values(shared)) {
-    const at::Tensor sums = group->AllReduce(at::cat(parts)).Wait();
+    const at::Tensor sums = SumInRankOrder(*group, parts);
     int64_t offset = 0;
     for (const at::Tensor& part : parts) {
       part.copy_(sums.narrow(0, offset, part.numel()));

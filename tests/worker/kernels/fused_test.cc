@@ -61,12 +61,12 @@ TEST_P(FusedTest, Products) {
       const at::Tensor a = form & 1 ? Fenced(Sample({k, m})).t() : Fenced(Sample({m, k}));
       const at::Tensor b = form & 2 ? Fenced(Sample({n, k})).t() : Fenced(Sample({k, n}));
       const at::Tensor start = Random({m, n}, form & 4 ? type_ : at::kFloat);
-      Compare([&](const Kernels& kernels) {
-        Results out = {at::full_like(start, NAN), start.clone()};
-        kernels.Multiply(a, b, out[0], Write::kReplace);
-        kernels.Multiply(a, b, out[1], Write::kAdd);
-        return out;
-      });
+      const at::Tensor exact = at::mm(a.to(at::kDouble), b.to(at::kDouble));
+      for (const Write write : {Write::kReplace, Write::kAdd}) {
+        const at::Tensor out = Fenced(write == Write::kAdd ? start : at::full_like(start, NAN));
+        fused_.Multiply(a, b, out, write);
+        EXPECT_TRUE(Close(out, write == Write::kAdd ? exact + start : exact, out.scalar_type())) << form;
+      }
     }
   }
 }
@@ -141,6 +141,7 @@ TEST_P(FusedTest, Rotation) {
   }
 }
 
+// The reference is on the CPU, since a GPU has only one attention.
 TEST_P(FusedTest, Attention) {
   for (const std::vector<int64_t>& starts : {std::vector<int64_t>{0, 195, 390}, {0, 1, 65, 195, 258, 259, 324, 390}}) {
     for (const auto& [kv_heads, dim] : {std::pair<int64_t, int64_t>{1, 10}, {2, 64}, {4, 24}}) {
@@ -149,13 +150,13 @@ TEST_P(FusedTest, Attention) {
         const auto split = x.split_with_sizes({4, kv_heads, kv_heads}, 1);
         return Qkv{split[0], split[1], split[2]};
       };
-      const Attended expected = Kernels().Attend(parts(joint), Documents(195, starts), true);
+      const Attended expected = Kernels().Attend(parts(joint.cpu()), Documents(195, starts), true);
       const Attended found = fused_.Attend(parts(joint), Documents(195, starts), true);
-      EXPECT_TRUE(Close(found.out_TAD, expected.out_TAD, type_));
-      const Qkv expected_grads = parts(at::empty_like(joint)), grads = parts(at::full_like(joint, NAN));
-      expected.backward(dy, expected_grads);
+      EXPECT_TRUE(Close(found.out_TAD.cpu(), expected.out_TAD, type_));
+      const Qkv expected_grads = parts(at::empty_like(joint.cpu())), grads = parts(at::full_like(joint, NAN));
+      expected.backward(dy.cpu(), expected_grads);
       found.backward(dy, grads);
-      for (int i = 0; i < 3; ++i) EXPECT_TRUE(Close(grads[i], expected_grads[i], type_)) << i;
+      for (int i = 0; i < 3; ++i) EXPECT_TRUE(Close(grads[i].cpu(), expected_grads[i], type_)) << i;
     }
   }
 }
