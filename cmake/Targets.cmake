@@ -17,7 +17,9 @@ set(MUSTER_WARNINGS -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-comp
 
 # Generated code has no flavour and stays as it is, so it comes from the compiler cache.
 if(MUSTER_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+  # With the checks for null, GCC cannot compile Abseil's hash tables. ASan still reports a null that is followed.
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow
+      -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
   # The headers of Abseil and protobuf must not notice: they would change layouts and poison memory, which their
   # uninstrumented libraries know nothing of. Warnings are left to the other builds.
   set(MUSTER_SANITIZER_FLAGS ${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O0 -g1
