@@ -22,6 +22,14 @@ muster_flavour(tensor_test FLAGS -O0 LIBRARIES dep::torch GTest::gmock
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <gmock/gmock.h>)
 # Two programs, because the second forks its ranks and so must never start CUDA or ATen's threads itself.
 muster_program(kernel_tests FLAVOUR tensor_test FOLDERS worker/kernels LIBRARIES muster_tensor GTest::gmock_main)
+# The kernels choose their code by the processor, so they are also run as on older ones.
+function(muster_test_kernels_with aten_level onednn_level)
+  add_test(NAME kernel_tests_${aten_level} COMMAND kernel_tests --gtest_brief=1 --gtest_filter=-*GpuPrograms*)
+  set_tests_properties(kernel_tests_${aten_level} PROPERTIES
+                       ENVIRONMENT "ATEN_CPU_CAPABILITY=${aten_level};ONEDNN_MAX_CPU_ISA=${onednn_level}")
+endfunction()
+muster_test_kernels_with(avx2 AVX2)
+muster_test_kernels_with(default SSE41)
 muster_program(training_tests FLAVOUR tensor_test FOLDERS worker/parallel worker/model worker/optim worker/train
                LIBRARIES muster_tensor GTest::gmock_main)
 muster_program(trainer_steps FLAVOUR tensor SOURCES bench/trainer_steps.cc LIBRARIES muster_tensor)
@@ -44,5 +52,9 @@ muster_program(weights_tests FLAVOUR service_test FOLDERS worker/state worker/we
                LIBRARIES muster_weights muster_test_support)
 muster_program(client_tests FLAVOUR service_test FOLDERS client LIBRARIES muster_client muster_test_support)
 add_dependencies(client_tests muster)
+muster_program(fuzz_tests FLAVOUR service_test FOLDERS fuzz LIBRARIES muster_client muster_data muster_test_support)
+set_source_files_properties(fuzz/replay_test.cc PROPERTIES
+                            COMPILE_DEFINITIONS MUSTER_FUZZ_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
 muster_program(logits_probe FLAVOUR engine SOURCES interop/logits_probe.cc LIBRARIES muster_engine)
 muster_program(coordinator_load FLAVOUR service SOURCES bench/coordinator_load.cc LIBRARIES muster_proto)
+muster_program(data_timing FLAVOUR service SOURCES bench/data_timing.cc LIBRARIES muster_data)
