@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/outside_files.h"
 
 namespace muster {
 

@@ -26,10 +26,6 @@ absl::Status BadCharacterAfter(std::string_view good_text, std::string_view what
 
 }  // namespace
 
-bool IsWideText(std::string_view head) {
-  return head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF") || absl::StrContains(head.substr(0, 4), '\0');
-}
-
 size_t ValidUtf8Length(std::string_view text) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
   size_t at = 0;

@@ -14,9 +14,6 @@ namespace muster {
 // not the file.
 absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
-// Whether a file that starts with `head` (8 bytes are enough) is UTF-16 or UTF-32.
-bool IsWideText(std::string_view head);
-
 // The length of the longest prefix that is valid UTF-8.
 size_t ValidUtf8Length(std::string_view text);
 

@@ -140,11 +140,14 @@ std::optional<std::string> NearestKey(std::string_view section, std::string_view
   ListKnownKeys(*v1::JobSpec::descriptor(), "", &known);
   const std::string typed = FoldSpelling(name);
   const int allowed = std::max<int>(1, typed.size() / 3);
+  const auto distance_to = [&](std::string_view key) {
+    return std::abs(std::ssize(key) - std::ssize(typed)) > allowed ? allowed + 1 : SpellingDistance(typed, key);
+  };
   std::optional<std::string> nearest;
   double least = std::numeric_limits<double>::infinity();
   for (const KnownKey& key : known) {
     const bool here = key.section == section.substr(0, section.find('['));
-    double cost = std::min(SpellingDistance(typed, key.name), SpellingDistance(typed, SubKey(key.section, key.name)));
+    double cost = std::min(distance_to(key.name), distance_to(SubKey(key.section, key.name)));
     if (cost > allowed) {
       // Other trainers' longer names, such as num_layers or hidden_size. The longest match is best.
       if (!here || !absl::StrContains("_" + typed + "_", "_" + key.name + "_")) continue;
