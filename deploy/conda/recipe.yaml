@@ -38,6 +38,7 @@ requirements:
     - xxhash 0.8.*
     - libhwloc 2.15.*
     - libhwy 1.4.*
+    - onednn 3.13.* omp*
     - libsentencepiece 0.2.*
     - cpp-httplib 0.43.*
     - prometheus-cpp 1.3.*
@@ -53,6 +54,7 @@ requirements:
     - zstd
   run:
     - libtorch 2.10.0.* cpu_mkl*
+    - onednn 3.13.* omp*
 
 tests:
   - script:
