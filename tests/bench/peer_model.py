@@ -157,8 +157,9 @@ class OneDnnLinear(torch.autograd.Function):
 def multiply_in_onednn(model: nn.Module) -> None:
     """For the maps that have no bias. PyTorch has no switch for this in fp32."""
     maps: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear) and module.bias is None]
+    linear: Any = OneDnnLinear.apply
     for module in maps:
-        module.forward = lambda x, weight=module.weight: OneDnnLinear.apply(x, weight)
+        module.forward = lambda x, weight=module.weight: linear(x, weight)
 
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import GradBucket, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from .peer_layouts import DDP_OPTIONS, RANKS, ddp, replicated
@@ -68,7 +68,7 @@ def train_with_checkpoints(folder: Path) -> None:
             (folder / "draft.pt").replace(checkpoint)
 
 
-def reduce_through_manager(manager: Any, bucket: distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def reduce_through_manager(manager: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """The manager notes a failure, and then refuses to commit the step."""
     manager.allreduce(bucket.buffer()).wait()
     done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
