@@ -172,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--growth", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--megabytes", type=float, default=3, help="of each text; raise it on more than a few cores")
+    parser.add_argument("--megabytes", type=float, default=2, help="of each text; raise it on more than a few cores")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="muster-bench-") as folder:
         if flags.growth:
