@@ -89,18 +89,19 @@ def ddp(workload: Workload, compiled: bool = False) -> Training:
     return replicated(workload, parallel, distributed.get_rank())
 
 
-def fsdp(workload: Workload) -> Training:
+def fsdp(workload: Workload, keep_gathered: bool = False) -> Training:
     from torch.distributed.fsdp import fully_shard
 
     rank, mesh = distributed.get_rank(), init_device_mesh("cpu", (RANKS,))
     model: Any = Model(workload)
     for block in model.layers[1:-2]:
-        fully_shard(block, mesh=mesh)
+        fully_shard(block, mesh=mesh, reshard_after_forward=not keep_gathered)
     # The root keeps the embedding and the head gathered from forward to backward.
     fully_shard(model, mesh=mesh)
 
     def reducing(last: bool) -> contextlib.AbstractContextManager[object]:
         model.set_requires_gradient_sync(last)
+        model.set_reshard_after_backward(last or not keep_gathered)
         return contextlib.nullcontext()
 
     def add_gradients(tokens: Tensor, labels: Tensor) -> Tensor:

@@ -82,8 +82,14 @@ SETUPS = (
         parallel={"data": 2},
     ),
     Setup("ZeRO 3 on 2", [Row("fsdp", "FSDP2", 1.4, "fsdp")], parallel={"data": 2, "zero": 3}),
+    Setup(
+        "ZeRO 3 on 2, weights kept gathered",
+        [Row("fsdp-kept", "FSDP2, with no resharding in a step", None, "fsdp", {"keep_gathered": True})],
+        parallel={"data": 2, "zero": 3, "keep_gathered": 20_000_000},
+    ),
     Setup("pipeline 2", [Row("pipeline", "`Schedule1F1B`", 1.25, "pipeline")], parallel={"pipeline": 2}),
     Setup("tensor 2", [Row("tensor", "DTensor", 1.2, "tensor")], parallel={"tensor": 2}),
+    Setup("1 rank, AVX2 only", [Row("avx2", "eager", None)], env=AVX2),
     Setup("1 rank, bf16, AVX2 only", [Row("bf16-avx2", "autocast", 10)], BF16, env=AVX2, slow_peer=True),
     Setup("1 rank, bf16", [Row("bf16", "autocast", None)], BF16),
     Setup("1 rank, a small `hy_v3`", [Row("hy_v3", "transformers", 1.3)], SMALL_HY_V3),
@@ -211,7 +217,7 @@ def print_memory(outcomes: Sequence[Outcome]) -> None:
     table = [["peak private memory", "the engine", "the eager peer", "ratio", "target", "snapshots, besides"]]
     for outcome in outcomes:
         setup, ours, row = outcome.setup, outcome.muster.peak_bytes, outcome.setup.rows[0]
-        if len(setup.cores) > 1 or setup.workload.precision != "fp32":
+        if len(setup.cores) > 1 or setup.env or setup.workload.precision != "fp32":
             continue
         compared = ["", "", ""]
         if row.key in outcome.peers and not row.options:
