@@ -14,8 +14,6 @@ namespace {
 
 constexpr Seconds kFirstRetryDelay{0.05};
 constexpr Seconds kLongestRetryDelay{0.5};
-// About 1 MiB, well below the largest message that the coordinator takes.
-constexpr size_t kMostRowsInReport = 8000;
 constexpr Seconds kFarewellLimit{1};
 // A served call's end wakes no waiter, so it is looked for this often.
 constexpr Seconds kCallerCheckPeriod{0.05};
@@ -160,11 +158,8 @@ void CoordinatorLink::SendReports(Stream& stream, const std::stop_token& stop) {
     v1::NodeReport report = handlers_.make_report();
     report.set_sequence(++sequence_);
     // Gathered last, so that the report tells of nothing that came after a row which it lacks.
-    for (v1::StepRow& row : rows_.After(last_row, kMostRowsInReport)) {
-      last_row = row.sequence();
-      *report.add_rows() = std::move(row);
-    }
-    const bool rows_remain = report.rows_size() == kMostRowsInReport;
+    const bool rows_remain = FillWithRows(*report.mutable_rows(), rows_.After(last_row, kMostRowsInMessage));
+    if (!report.rows().empty()) last_row = report.rows().rbegin()->sequence();
     if (rows_remain) {
       report.clear_ranks();
       report.clear_shards();

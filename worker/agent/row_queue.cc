@@ -7,6 +7,18 @@
 
 namespace muster::agent {
 
+bool FillWithRows(google::protobuf::RepeatedPtrField<v1::StepRow>& into, std::vector<v1::StepRow> rows) {
+  // Well below the largest message. A row grows with the number of experts.
+  constexpr size_t kMostBytes = size_t{4} << 20;
+  size_t bytes = 0;
+  for (v1::StepRow& row : rows) {
+    bytes += row.ByteSizeLong();
+    into.Add(std::move(row));
+    if (into.size() >= kMostRowsInMessage || bytes >= kMostBytes) return true;
+  }
+  return false;
+}
+
 std::deque<v1::StepRow>::const_iterator RowQueue::Job::FirstAfter(int64_t sequence) const {
   return std::ranges::upper_bound(rows, sequence, {}, &v1::StepRow::sequence);
 }

@@ -13,6 +13,10 @@
 
 namespace muster::agent {
 
+// Moves rows from the start of `rows` into a message, until it has as many as it may carry. Returns whether it has.
+bool FillWithRows(google::protobuf::RepeatedPtrField<v1::StepRow>& into, std::vector<v1::StepRow> rows);
+inline constexpr size_t kMostRowsInMessage = 8000;
+
 // Thread-safe.
 class RowQueue {
  public:

@@ -55,10 +55,9 @@ struct BuddySender::State {
       lock.unlock();
 
       const std::stop_callback end_attempt(stop, [&] { this_attempt.request_stop(); });
-      for (v1::StepRow& row : rows.UnacknowledgedAfter(last_row, snapshot->description.job_id())) {
-        last_row = row.sequence();
-        *first.add_rows() = std::move(row);
-      }
+      // The rest of a long backlog goes with the snapshots that follow.
+      FillWithRows(*first.mutable_rows(), rows.UnacknowledgedAfter(last_row, snapshot->description.job_id()));
+      if (!first.rows().empty()) last_row = first.rows().rbegin()->sequence();
       const absl::StatusOr<double> cost = peers.Put(to, snapshot, std::move(first), timeout, this_attempt.get_token());
       if (cost.ok()) {
         backoff.Reset();

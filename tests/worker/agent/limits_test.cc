@@ -30,6 +30,17 @@ TEST(RowQueueTest, AJobWithTooManyRowsLosesItsOldestAndNoOtherJobs) {
   EXPECT_EQ(rows[1].metrics().step(), 8);
 }
 
+TEST(RowQueueTest, RowsOfManyExpertsFillAMessageByTheirBytes) {
+  v1::StepRow row;
+  row.mutable_metrics()->mutable_expert_tokens()->Resize(4096, 1 << 20);
+  v1::NodeReport report;
+  EXPECT_TRUE(FillWithRows(*report.mutable_rows(), std::vector(2000, row)));
+  EXPECT_LT(report.ByteSizeLong(), 5 << 20);
+  report.Clear();
+  EXPECT_FALSE(FillWithRows(*report.mutable_rows(), std::vector(3, row)));
+  EXPECT_EQ(report.rows_size(), 3);
+}
+
 TEST(RowQueueTest, TheNewestAcknowledgedRowsStayUntilTheirJobIsForgotten) {
   RowQueue queue;
   AddRows(queue, "job", 1, 1502);
