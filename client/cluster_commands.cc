@@ -1,4 +1,4 @@
-// jobs, nodes, drain, cordon and backup.
+// jobs, nodes, drain, cordon, uncordon and backup.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -114,10 +114,11 @@ absl::Status DrainNode(const ClusterArguments& arguments, Connection& coordinato
   return absl::OkStatus();
 }
 
-absl::Status CordonNode(const ClusterArguments& arguments, Connection& coordinator, bool json) {
+template <bool kCordoned>
+absl::Status SetCordon(const ClusterArguments& arguments, Connection& coordinator, bool json) {
   v1::CordonNodeRequest request;
   request.set_node(arguments.node);
-  request.set_undo(arguments.undo);
+  request.set_undo(!kCordoned);
   ASSIGN_OR_RETURN(const v1::Node node, coordinator.Call(&Stub::CordonNode, request));
   PrintNodeBriefly(node, json);
   return absl::OkStatus();
@@ -175,11 +176,11 @@ std::vector<Command> ClusterCommands() {
                  {node, Switch("--undo", "Returns a drained or quarantined node to service", &arguments->undo),
                   NoWaitFlag(&arguments->no_wait), TimeoutFlag(&arguments->timeout)}},
                 WithArguments(arguments, DrainNode)),
-      Connected({"cordon",
-                 "Places no more ranks on a node, and leaves those that it has",
-                 {"muster cordon gpu-07", "muster cordon gpu-07 --undo"},
-                 {node, Switch("--undo", "Lets it take ranks again", &arguments->undo)}},
-                WithArguments(arguments, CordonNode)),
+      Connected(
+          {"cordon", "Places no more ranks on a node, and leaves those that it has", {"muster cordon gpu-07"}, {node}},
+          WithArguments(arguments, SetCordon<true>)),
+      Connected({"uncordon", "Lets a cordoned node take ranks again", {"muster uncordon gpu-07"}, {node}},
+                WithArguments(arguments, SetCordon<false>)),
       Connected({"backup",
                  "Copies the coordinator's database while it runs",
                  {"muster backup --to muster-backup.db"},

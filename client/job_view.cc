@@ -32,7 +32,7 @@ std::string ProgressText(const v1::Job& job) {
   std::string text = StrCat("step ", StepsOf(job));
   if (job.step() > 0) absl::StrAppendFormat(&text, "  loss %.4f", job.loss());
   if (job.state() != v1::JOB_STATE_RUNNING) return StrCat(text, "  ", EnumName(job.state()));
-  if (job.seconds_left() > 0) absl::StrAppend(&text, "  ", FormatDuration(job.seconds_left()), " left");
+  if (job.remaining_seconds() > 0) absl::StrAppend(&text, "  ", FormatDuration(job.remaining_seconds()), " left");
   if (job.tokens_per_second() > 0) absl::StrAppend(&text, "  ", SpeedOf(job));
   return text;
 }
@@ -75,7 +75,8 @@ Table JobFacts(const v1::Job& job) {
   add(!split.empty(), "Time split", split);
   add(job.goodput() > 0, "Goodput",
       StrFormat("%.1f%% of the time went into steps that were kept", job.goodput() * 100));
-  add(job.state() == v1::JOB_STATE_RUNNING && job.seconds_left() > 0, "Time left", FormatDuration(job.seconds_left()));
+  add(job.state() == v1::JOB_STATE_RUNNING && job.remaining_seconds() > 0, "Time left",
+      FormatDuration(job.remaining_seconds()));
   add(job.skipped_steps() > 0, "Skipped steps", StrCat(job.skipped_steps(), ", for gradients that were not finite"));
   add(job.empty_steps() > 0, "Empty steps", StrCat(job.empty_steps(), ", with no supervised token"));
   // The layout of a `command` job has only `data`.

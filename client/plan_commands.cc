@@ -104,7 +104,7 @@ void PrintPlan(const v1::Plan& plan, const Hardware& hardware) {
 
 void PrintDrawing(const v1::DrawScheduleResult& drawing) {
   Print(absl::StrFormat("\nThe job's schedule. F is a forward, B a backward, W its weight gradients; %.1f%% is idle.",
-                        100 * drawing.idle_share()));
+                        100 * drawing.bubble()));
   for (int rank = 0; rank < drawing.lines_size(); ++rank)
     Print(absl::StrFormat("stage %-3d %s", rank, drawing.lines(rank)));
 }

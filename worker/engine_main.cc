@@ -1,5 +1,6 @@
 #include <csignal>
 #include <cstdio>
+#include <iostream>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,8 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
 
   if (arguments.size() == 5 && arguments[0] == "rank" && arguments[1] == "--socket" && arguments[3] == "--id") {
+    // Only Gloo writes there, a line for each group, which would bury the log's own lines.
+    std::cout.setstate(std::ios::failbit);
     muster::KeepFreedMemory();
     muster::ServeAsRank(arguments[2], arguments[4]);
   }

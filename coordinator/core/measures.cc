@@ -103,7 +103,7 @@ void AddMeasures(const State& state, const Job& job, v1::Job& view) {
   const double seconds = SecondsOnClock(state, job.record.account());
   if (seconds > 0) view.set_goodput(std::min(1.0, job.record.account().kept_seconds() / seconds));
   if (view.state() == v1::JOB_STATE_RUNNING && view.total_steps() > view.step()) {
-    view.set_seconds_left(static_cast<double>(view.total_steps() - view.step()) * view.step_seconds());
+    view.set_remaining_seconds(static_cast<double>(view.total_steps() - view.step()) * view.step_seconds());
   }
   if (!job.runs_command() && view.tokens_per_second() > 0) {
     view.set_model_flops_per_second(view.tokens_per_second() * FlopsPerToken(job.record.spec()));

@@ -18,7 +18,7 @@ void UncountStepsAfter(Job& job, int64_t step);
 // Takes in the times of a rank's report, before that replaces the one in `rank`.
 void CountRankTimes(Job& job, RankState& rank, const v1::RankReport& report);
 
-// Sets goodput, seconds_left and model_flops_per_second.
+// Sets goodput, remaining_seconds and model_flops_per_second.
 void AddMeasures(const State& state, const Job& job, v1::Job& view);
 
 }  // namespace muster::coordinator

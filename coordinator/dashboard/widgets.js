@@ -58,7 +58,7 @@ export const stepsOf = (job) => whole(job.step) + (job.total_steps ? ` / ${whole
 export const lossOf = (job) => (job.step ? number(job.loss) : NONE);
 export const speedOf = (job) =>
   job.tokens_per_second && ["RUNNING", "COMPLETED"].includes(job.state) ? number(job.tokens_per_second, 3) : NONE;
-export const timeLeftOf = (job) => (job.seconds_left && !job.end_time ? duration(job.seconds_left) : NONE);
+export const timeLeftOf = (job) => (job.remaining_seconds && !job.end_time ? duration(job.remaining_seconds) : NONE);
 /** Why it waits or has stopped, where the state alone does not say. */
 export const reasonOf = (job) => {
   if (job.state === "RUNNING" || job.state === "COMPLETED" || !job.reason) return "";

@@ -309,7 +309,7 @@ components:
         priority: {type: integer}
         exit_status: {type: integer}
         goodput: {$ref: "#/components/schemas/Real"}
-        seconds_left: {$ref: "#/components/schemas/Real"}
+        remaining_seconds: {$ref: "#/components/schemas/Real"}
         time_split: {$ref: "#/components/schemas/TimeSplit"}
         model_flops_per_second: {$ref: "#/components/schemas/Real"}
         profile: {$ref: "#/components/schemas/Profile"}

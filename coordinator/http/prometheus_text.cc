@@ -81,11 +81,11 @@ void ExposeJob(const v1::Job& job, Exposition& out) {
     steps_lost += incident.steps_lost();
   }
   add("job_recovery_seconds_total", "Time spent recovering from failures.", recovery_ms / 1000);
-  add("job_lost_steps_total", "Finished steps that had to be repeated.", steps_lost);
+  add("job_steps_lost_total", "Finished steps that had to be repeated.", steps_lost);
   add("job_step", "The last finished step. It falls in a rollback.", job.step());
-  add("job_planned_steps", "The length of the run, or 0 if that is not known.", job.total_steps());
+  add("job_total_steps", "The length of the run, or 0 if that is not known.", job.total_steps());
   add("job_generation", "The number of the current placement.", job.generation());
-  add("job_checkpoint_step", "The step of the newest committed checkpoint.", job.last_checkpoint_step());
+  add("job_last_checkpoint_step", "The step of the newest committed checkpoint.", job.last_checkpoint_step());
   add("job_skipped_steps", "Steps skipped for a gradient that was not finite.", job.skipped_steps());
   add("job_warnings", "Things that need attention though training goes on.", job.warnings_size());
   if (job.step() == 0) return;
@@ -96,7 +96,7 @@ void ExposeJob(const v1::Job& job, Exposition& out) {
   add("job_tokens_per_second", "Supervised tokens a second, over recent steps.", job.tokens_per_second());
   add("job_model_flops_per_second", "Model FLOP/s over all ranks.", job.model_flops_per_second());
   add("job_goodput_ratio", "The share of wall time that made kept steps.", job.goodput());
-  add("job_remaining_seconds", "The time left, or 0 if that is not known.", job.seconds_left());
+  add("job_remaining_seconds", "The time left, or 0 if that is not known.", job.remaining_seconds());
   for (const auto* part : FieldsOf(*v1::TimeSplit::descriptor())) {
     out.Add("job_time_ratio", "Where the ranks spend their time.",
             Exposition::With(labels, "part", std::string(part->name())),

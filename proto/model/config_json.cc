@@ -229,7 +229,7 @@ v1::ModelSpec InferenceKeys(v1::ModelSpec model) {
   if (!model.top_query()) model.clear_final_norm();
   if (model.has_moe()) {
     model.mutable_moe()->clear_capacity_factor();
-    model.mutable_moe()->clear_balance_loss();
+    model.mutable_moe()->clear_balance_loss_weight();
   }
   return model;
 }

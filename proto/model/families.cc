@@ -21,7 +21,7 @@ constexpr std::string_view kCommonDefaults = R"(
     top_query: false  final_norm: FINAL_NORM_LAST  init_std: 0.02  scale_residual_init: false)";
 constexpr std::string_view kCommonMoeDefaults = R"(
     top_k: 2  shared_experts: 0  dense_layers: 0  router: ROUTER_SOFTMAX  normalize: true  scale: 1
-    selection_bias: false  capacity_factor: 0  balance_loss: 0)";
+    selection_bias: false  capacity_factor: 0  balance_loss_weight: 0)";
 
 int LlamaFfn(int hidden) { return (8 * hidden / 3 + 255) / 256 * 256; }
 int PengChengFfn(int hidden) { return std::max(64, 8 * hidden / 3 / 64 * 64); }

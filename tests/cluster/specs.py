@@ -8,7 +8,7 @@ from typing import Any
 type Json = dict[str, Any]
 
 STEPS = 100
-EXPERTS: Json = {"family": "qwen3_moe", "moe": {"experts": 4, "top_k": 2, "ffn": 16, "balance_loss": 0.01}}
+EXPERTS: Json = {"family": "qwen3_moe", "moe": {"experts": 4, "top_k": 2, "ffn": 16, "balance_loss_weight": 0.01}}
 
 
 def seeded_text(seed: int, words: int = 700) -> str:

@@ -144,7 +144,7 @@ def test_a_cordoned_node_takes_no_job_and_an_ended_job_is_deleted(cluster: Clust
     assert re.search(rf"{job.status()['owner']} +-7 +PENDING", cluster.muster.run("jobs").stdout)
     cluster.muster.run("delete", job.id, status=1)
 
-    assert not cluster.muster("cordon", "a", "--undo")["cordoned"]
+    assert not cluster.muster("uncordon", "a")["cordoned"]
     assert job("wait")["state"] == "COMPLETED"
     assert job("delete") == {"id": job.id}
     assert cluster.muster("jobs") == []

@@ -55,7 +55,7 @@ def test_plan_lists_layouts_and_draws_the_schedule(muster: Muster, tmp_path: Pat
     plan = muster("plan", file, "--nodes", 2, "--slots", 2, "--memory", "1GiB", "--top", 3, "--draw")
     assert [layout["fits"] for layout in plan["layouts"]] == [True] * 3
     assert plan["schedule"]["lines"][1].split() == [".", "F0", "B0", "--", "F1", "B1", "--"]
-    assert plan["schedule"]["idle_share"] == pytest.approx(plan["given"]["bubble"])
+    assert plan["schedule"]["bubble"] == pytest.approx(plan["given"]["bubble"])
     assert "no layout fits" in muster.run("plan", file, "--slots", 1, "--memory", "0.01MiB", status=1).stderr
     assert "80GiB" in muster.run("plan", file, "--slots", 1, "--memory", "80", status=2).stderr
 

@@ -11,7 +11,7 @@ TEST_F(MeasuresTest, GoodputLeavesOutPausesAndCountsLostStepsAsLost) {
   StartWorkers({"a"});
   StartJob("checkpoint { every: 0 }", 100);
   EXPECT_DOUBLE_EQ(Job().goodput(), 1);
-  EXPECT_DOUBLE_EQ(Job().seconds_left(), 900 * kTickSeconds);
+  EXPECT_DOUBLE_EQ(Job().remaining_seconds(), 900 * kTickSeconds);
   Must(cluster->Pause(kAdmin, id));
   RunToState(v1::JOB_STATE_PAUSED);
   const double before = Job().goodput();

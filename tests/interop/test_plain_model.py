@@ -21,7 +21,7 @@ from tests.cluster.cli import Muster
 SIZES: Section = {"vocab": VOCAB, "hidden": 30, "layers": 3, "heads": 3, "max_positions": SEQ_LEN + 2}
 PANGU = SIZES | {"family": "pangu", "positions": "learned", "activation": "gelu"}
 PENGCHENG = SIZES | {"family": "pengcheng", "positions": "rope", "activation": "swiglu"}
-MOE: Section = {"experts": 4, "top_k": 2, "ffn": 11, "capacity_factor": 0.9, "balance_loss": 0.3}
+MOE: Section = {"experts": 4, "top_k": 2, "ffn": 11, "capacity_factor": 0.9, "balance_loss_weight": 0.3}
 
 
 def plain_copy(run: Run, spec: Section) -> PlainModel:
@@ -73,7 +73,7 @@ def test_capacity_and_balance_loss(trainer: Trainer, spec: Section, layout: Sect
     stirred = trainer.stir(spec)
     plain = plain_copy(stirred, spec)
     loss = trainer.loss(plain.logits(trainer.tokens))
-    (loss + MOE["balance_loss"] * plain.balance_loss).backward()
+    (loss + MOE["balance_loss_weight"] * plain.balance_loss).backward()
     assert plain.expert_tokens.sum() < spec["layers"] * ROWS * SEQ_LEN * MOE["top_k"], "no choice was dropped"
 
     run = trainer.measure({"from": stirred.folder}, parallel=layout)

@@ -40,7 +40,7 @@ MoeConfig ToMoeConfig(const v1::MoeSpec& spec) {
           .scale = spec.scale(),
           .selection_bias = spec.selection_bias(),
           .capacity_factor = spec.capacity_factor(),
-          .balance_loss = spec.balance_loss()};
+          .balance_loss_weight = spec.balance_loss_weight()};
 }
 
 Architecture ToArchitecture(const v1::ModelSpec& spec) {

@@ -26,7 +26,7 @@ void RankState::Apply(const Vote& vote) {
   metrics.set_tokens(result.targets);
   metrics.set_step_seconds(seconds);
   metrics.set_tokens_per_second(static_cast<double>(result.targets) / seconds);
-  if (trainer->config().model.moe.balance_loss > 0) metrics.set_balance_loss(result.balance_loss);
+  if (trainer->config().model.moe.balance_loss_weight > 0) metrics.set_balance_loss(result.balance_loss);
   metrics.mutable_expert_tokens()->Assign(result.expert_tokens.begin(), result.expert_tokens.end());
 }
 

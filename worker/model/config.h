@@ -30,7 +30,7 @@ struct MoeConfig {
   double scale = 1;
   bool selection_bias = false;
   double capacity_factor = 0;
-  double balance_loss = 0;
+  double balance_loss_weight = 0;
 
   bool operator==(const MoeConfig&) const = default;
 };

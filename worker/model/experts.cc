@@ -141,7 +141,7 @@ at::Tensor ExpertRouter::BalanceLossGradient(const Routing& routing, const Pass&
   slope_B1E.slice(0, pass.rows.real_rows).zero_();
   const at::Tensor shares_BSE = scores_BSE / (scores_BSE.sum(2, /*keepdim=*/true) + kSumFloor);
   pass.totals->balance_loss.add_((slope_B1E * shares_BSE).sum(at::kDouble));
-  return ShareBackward(slope_B1E * (config_.balance_loss * pass.balance_weight), scores_BSE).flatten(0, 1);
+  return ShareBackward(slope_B1E * (config_.balance_loss_weight * pass.balance_weight), scores_BSE).flatten(0, 1);
 }
 
 at::Tensor ExpertRouter::backward(const at::Tensor& d_weights_TK, const Routing& routing, const at::Tensor& x_TH,
@@ -150,7 +150,7 @@ at::Tensor ExpertRouter::backward(const at::Tensor& d_weights_TK, const Routing&
   at::Tensor d_chosen_TK = d_weights_TK * config_.scale;
   if (config_.normalize) d_chosen_TK = ShareBackward(d_chosen_TK, scores_TE.gather(1, routing.choices_TK));
   const at::Tensor d_scores_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, d_chosen_TK);
-  if (config_.balance_loss > 0 && axis_.leads()) d_scores_TE.add_(BalanceLossGradient(routing, pass));
+  if (config_.balance_loss_weight > 0 && axis_.leads()) d_scores_TE.add_(BalanceLossGradient(routing, pass));
   const at::Tensor d_logits_TE = config_.sigmoid ? at::sigmoid_backward(d_scores_TE, scores_TE)
                                                  : at::_softmax_backward_data(d_scores_TE, scores_TE, 1, at::kFloat);
   return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients);

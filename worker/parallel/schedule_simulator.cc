@@ -153,7 +153,7 @@ Simulation Simulate(const Schedule& schedule, Blocking blocking) {
     result.deadlock = "rank " + std::to_string(process / kLanes) + " waits for ever for " +
                       compiled.meetings[compiled.programs[process][next[process]].value].content;
   }
-  result.idle_share = 1 - busy / static_cast<double>(processes) / std::ranges::max(clock);
+  result.bubble = 1 - busy / static_cast<double>(processes) / std::ranges::max(clock);
   for (const auto& actions : schedule.ranks) result.peak_micro_batches.push_back(PeakMicroBatches(schedule, actions));
   return result;
 }

@@ -21,7 +21,7 @@ struct Simulation {
   // Empty if every rank finished. Otherwise, who is stuck at what.
   std::string deadlock;
   // The share of all ranks' time spent idle, when a forward, a backward and a weight gradient each cost the same.
-  double idle_share = 0;
+  double bubble = 0;
   // For each rank, the most micro-batches whose activations it holds at once, in units of all its stages.
   std::vector<double> peak_micro_batches;
   // For each rank and unit of time, what it computes.

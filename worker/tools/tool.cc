@@ -29,7 +29,7 @@ v1::DrawScheduleResult DrawSchedule(const v1::DrawScheduleRequest& request) {
       Simulate(TrainingSchedule(ToLayout(request.parallel()), request.micro_batches()), Blocking::kGloo);
   v1::DrawScheduleResult result;
   for (const std::string& line : Draw(simulation)) result.add_lines(line);
-  result.set_idle_share(simulation.idle_share);
+  result.set_bubble(simulation.bubble);
   return result;
 }
 

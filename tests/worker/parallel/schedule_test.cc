@@ -88,11 +88,11 @@ TEST(SimulatorTest, BubbleAndMemoryAt4RanksAnd16MicroBatches) {
   const auto simulate = [](ScheduleKind kind, int virtual_stages = 1) {
     return Simulate(TrainingSchedule(Pipeline(kind, 4, virtual_stages), 16), Blocking::kGloo);
   };
-  EXPECT_THAT(simulate(kGPipe).idle_share, DoubleNear(3.0 / 19, 1e-9));
-  EXPECT_THAT(simulate(kOneForwardOneBackward).idle_share, DoubleNear(3.0 / 19, 1e-9));
-  EXPECT_THAT(simulate(kInterleaved, 2).idle_share, DoubleNear(3.0 / 35, 1e-9));
-  EXPECT_THAT(simulate(kZeroBubble).idle_share, DoubleNear(3.0 / 51, 1e-9));
-  EXPECT_LE(simulate(kZeroBubble).idle_share, simulate(kOneForwardOneBackward).idle_share / 2);
+  EXPECT_THAT(simulate(kGPipe).bubble, DoubleNear(3.0 / 19, 1e-9));
+  EXPECT_THAT(simulate(kOneForwardOneBackward).bubble, DoubleNear(3.0 / 19, 1e-9));
+  EXPECT_THAT(simulate(kInterleaved, 2).bubble, DoubleNear(3.0 / 35, 1e-9));
+  EXPECT_THAT(simulate(kZeroBubble).bubble, DoubleNear(3.0 / 51, 1e-9));
+  EXPECT_LE(simulate(kZeroBubble).bubble, simulate(kOneForwardOneBackward).bubble / 2);
   EXPECT_THAT(simulate(kGPipe).peak_micro_batches, ElementsAre(16, 16, 16, 16));
   EXPECT_THAT(simulate(kOneForwardOneBackward).peak_micro_batches, ElementsAre(4, 3, 2, 1));
   EXPECT_THAT(simulate(kInterleaved, 2).peak_micro_batches, ElementsAre(5.5, 4.5, 3.5, 2.5));

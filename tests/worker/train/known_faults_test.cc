@@ -294,7 +294,7 @@ TEST(UpdateTest, LambMovesEachWholeTensorByTheRateTimesItsNorm) {
 TEST(ExpertTest, ExpertParallelismScalesNoGradient) {
   Experiment experiment{.config = SmallJob(), .rows = RandomRows(SmallJob())};
   experiment.config.model.moe = SmallExperts();
-  experiment.config.model.moe.balance_loss = 0.5;
+  experiment.config.model.moe.balance_loss_weight = 0.5;
   const Trace trace = RunExperiment(experiment, {.data = 2, .expert = 2});
   experiment.config.batch.micro_batch = 1;
   EXPECT_TRUE(Matches(trace, experiment));
@@ -305,7 +305,7 @@ TEST(ExpertTest, AnEvenRouterHasABalanceLossOfOneWithOrWithoutRecompute) {
     TrainConfig config = SmallJob();
     config.model.moe = SmallExperts();
     config.model.moe.dense_layers = 2;
-    config.model.moe.balance_loss = 0.01;
+    config.model.moe.balance_loss_weight = 0.01;
     config.compute.keep = keep;
     WithTrainers(config, {.data = 2, .tensor = 2}, [&](Trainer& trainer) {
       SetState(trainer, {{"layers.2.moe.router.weight", at::zeros({4, 20})}});

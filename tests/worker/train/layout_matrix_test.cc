@@ -93,7 +93,7 @@ Architecture ModelOf(const Choice& choice) {
   } else if (choice[kModel] == kSoftmaxExperts) {
     model.moe = SmallExperts();
     model.moe.capacity_factor = 1.1;
-    model.moe.balance_loss = 0.05;
+    model.moe.balance_loss_weight = 0.05;
   }
   // Rounding to 16 bits can tip a close choice of expert, which no tolerance covers. There every token takes them all.
   if (choice[kPrecision] != 0) model.moe.top_k = model.moe.experts;
