@@ -23,7 +23,7 @@
 #include "proto/files.h"
 #include "proto/job/draft.h"
 #include "proto/job/job_file.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/status.h"
 
 namespace muster::client {

@@ -15,7 +15,7 @@
 #include "client/job_view.h"
 #include "client/spikes.h"
 #include "client/terminal.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/status.h"
 
 namespace muster::client {

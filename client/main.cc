@@ -15,7 +15,7 @@
 #include "client/terminal.h"
 #include "proto/channel.h"
 #include "proto/files.h"
-#include "proto/job/scalars.h"
+#include "proto/keys/scalars.h"
 #include "proto/status.h"
 #include "proto/version.h"
 

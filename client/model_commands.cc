@@ -18,7 +18,7 @@
 #include "client/terminal.h"
 #include "proto/job/draft.h"
 #include "proto/job/job_file.h"
-#include "proto/job/scalars.h"
+#include "proto/keys/scalars.h"
 #include "proto/remote.h"
 #include "proto/status.h"
 #include "proto/text_file.h"

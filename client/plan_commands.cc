@@ -14,7 +14,7 @@
 #include "client/hardware.h"
 #include "client/terminal.h"
 #include "proto/job/job_file.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/plan/estimate.h"
 #include "proto/plan/plan.h"
 #include "proto/status.h"

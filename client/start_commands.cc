@@ -21,7 +21,7 @@
 #include "proto/data/step_samples.h"
 #include "proto/job/check_launch.h"
 #include "proto/job/job_file.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/layout.h"
 #include "proto/model/resolve_model.h"
 #include "proto/status.h"

@@ -10,8 +10,8 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/import/sources.h"
-#include "proto/job/document.h"
-#include "proto/job/keys.h"
+#include "proto/keys/document.h"
+#include "proto/keys/keys.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 

@@ -13,10 +13,10 @@
 #include "absl/strings/str_join.h"
 #include "proto/field_value.h"
 #include "proto/job/check_launch.h"
-#include "proto/job/keys.h"
 #include "proto/json.h"
+#include "proto/keys/check_values.h"
+#include "proto/keys/keys.h"
 #include "proto/model/resolve_model.h"
-#include "proto/remote.h"
 #include "proto/text_file.h"
 
 namespace muster {
@@ -30,36 +30,6 @@ using google::protobuf::Message;
 constexpr size_t kMaxJobNameBytes = 255;
 // As a message. There is room for a pin for each of the most ranks.
 constexpr size_t kMaxJobBytes = 8 << 20;
-constexpr size_t kMostListEntries = kMaxWorldSize;
-
-void CheckSectionValues(const Message& message, const std::string& section, Faults* faults) {
-  for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
-    const std::string name = SubKey(section, field->name());
-    if (const auto fault = LengthFault(CountValues(message, *field))) {
-      faults->Add(name, *fault);
-      faults->Mute(name);
-      continue;
-    }
-    for (int i = 0; i < CountValues(message, *field); ++i) {
-      const std::string key = field->is_repeated() ? ItemKey(name, i) : name;
-      if (field->message_type() != nullptr) {
-        CheckSectionValues(GetSection(message, *field, i), key, faults);
-        continue;
-      }
-      const FieldValue value = GetValue(message, *field, i);
-      const auto* text = std::get_if<std::string>(&value);
-      if (const auto fault = ValueFault(*field, value)) {
-        faults->Add(key, *fault);
-      } else if (text == nullptr || !HoldsPath(*field, *text)) {
-        continue;
-      } else if (IsRemote(*text)) {
-        if (const auto url = NormalRemote(*text); !url.ok()) faults->Add(key, url.status().message());
-      } else if (!text->starts_with('/')) {
-        faults->Add(key, StrCat(FormatValue(*field, value), " is not an absolute path"));
-      }
-    }
-  }
-}
 
 // The few values from 1 to `limit` that fit and lie nearest to `near`, as "2, 3 or 6".
 std::string ValuesThatFit(int64_t near, int64_t limit, const std::function<bool(int64_t)>& fits) {
@@ -304,7 +274,7 @@ class JobRules {
 // Compares the model's sizes if all are there. One that is missing is a fault unless another fault explains it.
 void CheckModelSizes(const v1::ModelSpec& model, Faults* faults) {
   Faults out_of_range;
-  CheckSectionValues(model, "model", &out_of_range);
+  CheckFieldValues(model, &out_of_range);
   const bool explained = faults->Doubts("model");
   bool comparable = out_of_range.empty();
   for (const std::string_view name : {"layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab"}) {
@@ -360,14 +330,6 @@ v1::JobSpec LastingKeys(const v1::JobSpec& spec) {
 }
 
 }  // namespace
-
-void CheckFieldValues(const v1::JobSpec& spec, Faults* faults) { CheckSectionValues(spec, "", faults); }
-
-std::optional<std::string> LengthFault(size_t entries) {
-  if (entries <= kMostListEntries) return std::nullopt;
-  return StrFormat("has %d entries, and the limit is %d; name many files by their folder or a glob", entries,
-                   kMostListEntries);
-}
 
 absl::Status RefuseJob(std::vector<std::string> lines) {
   constexpr size_t kMostLines = 50;

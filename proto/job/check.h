@@ -1,14 +1,12 @@
 // Checks of a resolved job that touch no file, so the coordinator's core can make them too.
 #pragma once
 
-#include <cstddef>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
-#include "proto/job/faults.h"
+#include "proto/keys/faults.h"
 #include "proto/limits.h"
 
 namespace muster {
@@ -17,12 +15,6 @@ namespace muster {
 absl::Status CheckJob(const v1::JobSpec& spec);
 // The same checks, less those that rest on a key which `faults` already doubts.
 void CheckJob(const v1::JobSpec& spec, Faults* faults);
-
-// The first of those checks: each value that is set against its own type and bounds, and that paths are absolute.
-void CheckFieldValues(const v1::JobSpec& spec, Faults* faults);
-
-// Why a list or a map of this length cannot be in a job, if it cannot.
-std::optional<std::string> LengthFault(size_t entries);
 
 // INVALID_ARGUMENT with the first few dozen of these lines, each cut to a readable length.
 absl::Status RefuseJob(std::vector<std::string> lines);

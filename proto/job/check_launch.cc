@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/field_value.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/remote.h"
 #include "proto/text_file.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "muster/v1/job.pb.h"
-#include "proto/job/faults.h"
+#include "proto/keys/faults.h"
 
 namespace muster {
 

@@ -8,8 +8,8 @@
 
 #include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
-#include "proto/job/document.h"
-#include "proto/job/faults.h"
+#include "proto/keys/document.h"
+#include "proto/keys/faults.h"
 
 namespace muster {
 

@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "proto/job/check.h"
 #include "proto/job/check_launch.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 #include "proto/launch/hosts.h"
 #include "proto/launch/ini.h"
 #include "proto/remote.h"

@@ -16,10 +16,10 @@
 #include "google/protobuf/util/message_differencer.h"
 #include "proto/data/tokenizer_files.h"
 #include "proto/field_value.h"
-#include "proto/job/check.h"
-#include "proto/job/keys.h"
 #include "proto/json.h"
 #include "proto/json_file.h"
+#include "proto/keys/check_values.h"
+#include "proto/keys/keys.h"
 #include "proto/model/model_tensors.h"
 #include "proto/model/resolve_model.h"
 #include "proto/status.h"
@@ -279,10 +279,8 @@ absl::StatusOr<ModelConfig> ParseModelConfig(const json& config) {
 }  // namespace
 
 absl::Status CheckStoredModel(const v1::ModelSpec& model) {
-  v1::JobSpec job;
-  *job.mutable_model() = model;
   Faults faults;
-  CheckFieldValues(job, &faults);
+  CheckFieldValues(model, &faults);
   if (faults.empty()) CheckModel(model, &faults);
   if (faults.empty()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(faults.list().front().key, ": ", faults.list().front().message));

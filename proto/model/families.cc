@@ -7,7 +7,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "google/protobuf/text_format.h"
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 
 namespace muster {
 namespace {

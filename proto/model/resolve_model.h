@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "muster/v1/job.pb.h"
-#include "proto/job/faults.h"
+#include "proto/keys/faults.h"
 
 namespace muster {
 

@@ -28,7 +28,7 @@ endforeach()
 add_library(uninstrumented STATIC ${generated} ${root}/proto/channel.cc ${root}/proto/tls.cc ${root}/proto/remote.cc)
 
 set(patterns targets.cc libfuzzer_entry.cc ${root}/client/import/*.cc)
-foreach(name job/* launch/* model/* data/* checkpoint_folder field_value files json* outside_files safetensors text_*)
+foreach(name job/* keys/* launch/* model/* data/* checkpoint_folder field_value files json* outside_files safetensors text_*)
   list(APPEND patterns ${root}/proto/${name}.cc)
 endforeach()
 foreach(name added_tokens bpe* chat chunk_* jsonl* *tokenizer split* text_cuts unicode)

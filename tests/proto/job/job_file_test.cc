@@ -9,8 +9,8 @@
 #include "absl/strings/str_split.h"
 #include "gmock/gmock.h"
 #include "proto/channel.h"
-#include "proto/job/keys.h"
 #include "proto/json.h"
+#include "proto/keys/keys.h"
 #include "tests/support/small_job.h"
 
 namespace muster {

@@ -9,8 +9,8 @@
 #include "gmock/gmock.h"
 #include "proto/job/check.h"
 #include "proto/job/job_file.h"
-#include "proto/job/keys.h"
 #include "proto/json.h"
+#include "proto/keys/keys.h"
 #include "tests/support/small_job.h"
 
 namespace muster {

@@ -1,4 +1,4 @@
-// A job file as a tree that remembers where each value came from. It knows nothing of the keys' meaning.
+// A YAML or JSON file as a tree that remembers where each value came from. It knows nothing of the keys' meaning.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-#include "proto/job/document.h"
+#include "proto/keys/document.h"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>

@@ -1,4 +1,4 @@
-#include "proto/job/scalars.h"
+#include "proto/keys/scalars.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "muster/v1/job.pb.h"
-#include "proto/job/keys.h"
 #include "proto/json.h"
+#include "proto/keys/keys.h"
 #include "proto/status.h"
 #include "proto/text_file.h"
 

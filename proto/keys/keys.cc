@@ -1,4 +1,4 @@
-#include "proto/job/keys.h"
+#include "proto/keys/keys.h"
 
 #include <algorithm>
 #include <array>
