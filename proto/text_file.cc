@@ -45,6 +45,21 @@ size_t ValidUtf8Length(std::string_view text) {
   return at;
 }
 
+std::string RepairUtf8(std::string_view bytes) {
+  std::string text;
+  while (true) {
+    const size_t valid = ValidUtf8Length(bytes);
+    text.append(bytes.substr(0, valid));
+    if (valid == bytes.size()) return text;
+    text += "\xEF\xBF\xBD";
+    // A character that was cut short is one fault, however many of its bytes are left.
+    const auto lead = static_cast<uint8_t>(bytes[valid]);
+    int others = lead >= 0xF0 ? 2 : lead >= 0xE0 ? 1 : 0;
+    bytes.remove_prefix(valid + 1);
+    for (; others > 0 && !bytes.empty() && ContinuesCharacter(bytes.front()); --others) bytes.remove_prefix(1);
+  }
+}
+
 absl::StatusOr<std::string> DecodeText(std::string_view bytes) {
   std::string text;
   const absl::Status status = TextDecoder().Append(bytes, /*last=*/true, text);
@@ -83,7 +98,7 @@ std::string_view LookalikeIn(std::string_view text) {
 std::string Quoted(std::string_view text) {
   constexpr size_t kShownBytes = 80;
   size_t end = std::min(text.size(), kShownBytes);
-  while (end > 0 && end < text.size() && (text[end] & 0xC0) == 0x80) --end;
+  while (end > 0 && end < text.size() && ContinuesCharacter(text[end])) --end;
   const std::string_view lookalike = LookalikeIn(text.substr(0, end));
   return absl::StrCat(JsonString(text.substr(0, end)), end < text.size() ? "..." : "",
                       lookalike.empty() ? "" : absl::StrCat(" (with ", lookalike, ")"));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -16,6 +17,11 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 
 // The length of the longest prefix that is valid UTF-8.
 size_t ValidUtf8Length(std::string_view text);
+
+// With U+FFFD for each broken character, as a message's strings must be.
+std::string RepairUtf8(std::string_view bytes);
+
+inline bool ContinuesCharacter(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
 
 // A small file that a person wrote, decoded. It may be a pipe.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& file, size_t max_bytes);

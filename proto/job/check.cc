@@ -342,7 +342,7 @@ absl::Status RefuseJob(std::vector<std::string> lines) {
     if (line.size() <= kLongestLine) continue;
     // The key comes first and the mend last.
     size_t resume = line.size() - kLongestLine / 2;
-    while (resume < line.size() && (line[resume] & 0xC0) == 0x80) ++resume;
+    while (resume < line.size() && ContinuesCharacter(line[resume])) ++resume;
     line = StrCat(line.substr(0, ValidUtf8Length(line.substr(0, kLongestLine / 2))), "...", line.substr(resume));
   }
   return absl::InvalidArgumentError(absl::StrJoin(lines, "\n"));

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 #include "spdlog/spdlog.h"
 
 namespace muster::agent {
@@ -85,7 +86,7 @@ void Seat::Evict(std::string_view why) {
 }
 
 void Seat::Refuse(const absl::Status& why) {
-  Bury(absl::IsInvalidArgument(why) ? v1::FAILURE_KIND_FATAL : v1::FAILURE_KIND_ERROR, AsValidUtf8(why.message()));
+  Bury(absl::IsInvalidArgument(why) ? v1::FAILURE_KIND_FATAL : v1::FAILURE_KIND_ERROR, RepairUtf8(why.message()));
 }
 
 void Seat::BuryExited(std::string_view subject, std::string_view circumstance) {

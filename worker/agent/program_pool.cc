@@ -13,6 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 #include "worker/agent/process_tree.h"
 #include "worker/agent/supervisor.h"
 
@@ -45,7 +46,7 @@ void Program::Tick() {
 
 void Program::HearSupervisor(std::string_view packet) {
   const std::string_view text = packet.substr(1);
-  if (packet.front() == supervisor::kCannotStart) start_error_ = AsValidUtf8(text);
+  if (packet.front() == supervisor::kCannotStart) start_error_ = RepairUtf8(text);
   if (int number = 0; absl::SimpleAtoi(text, &number)) {
     if (packet.front() == supervisor::kStarted) pid_ = number;
     if (packet.front() == supervisor::kEnded) outcome_ = number;

@@ -23,17 +23,6 @@ constexpr size_t kPipeBytes = 64 << 10;
 
 }  // namespace
 
-std::string AsValidUtf8(std::string_view bytes) {
-  std::string text;
-  while (true) {
-    const size_t valid = ValidUtf8Length(bytes);
-    text.append(bytes.substr(0, valid));
-    if (valid == bytes.size()) return text;
-    text.append("\uFFFD");
-    bytes.remove_prefix(valid + 1);
-  }
-}
-
 void RankOutput::BelongTo(const std::string& job_id, int rank) {
   rank_ = rank;
   if (!std::exchange(job_id_, job_id).empty()) return;
@@ -45,7 +34,7 @@ void RankOutput::BelongTo(const std::string& job_id, int rank) {
 
 void RankOutput::Add(std::string_view bytes) {
   for (const char byte : bytes) {
-    const bool starts_character = (byte & 0xC0) != 0x80;
+    const bool starts_character = !ContinuesCharacter(byte);
     if (byte == '\n' || open_line_.size() >= kLongestLogLine + (starts_character ? 0 : 3)) EndLine();
     if (byte != '\n') open_line_.push_back(byte);
   }
@@ -56,7 +45,7 @@ void RankOutput::EndLine() {
   v1::LogLine& line = tail_.emplace_back();
   line.set_rank(rank_);
   line.set_time(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
-  line.set_text(AsValidUtf8(absl::StripSuffix(open_line_, "\r")));
+  line.set_text(RepairUtf8(absl::StripSuffix(open_line_, "\r")));
   open_line_.clear();
   if (!job_id_.empty()) book_.Append(job_id_, line);
   if (tail_.size() > kTailLines) tail_.pop_front();

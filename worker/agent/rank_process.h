@@ -19,9 +19,6 @@
 
 namespace muster::agent {
 
-// With U+FFFD for each byte that is not UTF-8, as a message's strings must be.
-std::string AsValidUtf8(std::string_view bytes);
-
 // Cuts a process's output into lines, and passes them on once they belong to a rank.
 class RankOutput {
  public:

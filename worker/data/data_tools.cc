@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "proto/data/step_samples.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 #include "worker/data/job_data.h"
 #include "worker/data/tokenizer.h"
 #include "worker/data/unicode.h"

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "proto/text_file.h"
 #include "worker/data/unicode.h"
 
 namespace muster {

@@ -2,6 +2,7 @@
 
 #include "proto/data/tokenizer_files.h"
 #include "proto/status.h"
+#include "proto/text_file.h"
 #include "worker/data/bpe_tokenizer.h"
 #include "worker/data/sentencepiece_tokenizer.h"
 #include "worker/data/unicode.h"

@@ -96,21 +96,6 @@ std::string_view TextTail(std::string_view text, size_t bytes) {
   return text;
 }
 
-std::string RepairUtf8(std::string_view bytes) {
-  std::string text;
-  while (true) {
-    const size_t valid = ValidUtf8Length(bytes);
-    text.append(bytes.substr(0, valid));
-    if (valid == bytes.size()) return text;
-    text += "\xEF\xBF\xBD";
-    // A character that was cut short is one fault, however many of its bytes are left.
-    const auto lead = static_cast<uint8_t>(bytes[valid]);
-    int others = lead >= 0xF0 ? 2 : lead >= 0xE0 ? 1 : 0;
-    bytes.remove_prefix(valid + 1);
-    for (; others > 0 && !bytes.empty() && ContinuesCharacter(bytes.front()); --others) bytes.remove_prefix(1);
-  }
-}
-
 std::string DecodePieces(std::span<const std::string> pieces, std::span<const int32_t> ids, bool drop_first_space) {
   std::string bytes;
   for (const int32_t id : ids) {

@@ -26,13 +26,8 @@ struct Character {
 Character FirstCharacter(std::string_view text);
 Character LastCharacter(std::string_view text);
 
-inline bool ContinuesCharacter(char byte) { return (static_cast<uint8_t>(byte) & 0xC0) == 0x80; }
-
 // The last `bytes` bytes, or a few less so that they start with a whole character.
 std::string_view TextTail(std::string_view text, size_t bytes);
-
-// With U+FFFD for each broken character.
-std::string RepairUtf8(std::string_view bytes);
 
 // Joins the bytes of each id that `pieces` has, and repairs the result.
 std::string DecodePieces(std::span<const std::string> pieces, std::span<const int32_t> ids, bool drop_first_space);
