@@ -39,11 +39,6 @@ std::string CheckpointName(const v1::SavePoint& point) {
   return absl::StrFormat("step-%08d-gen-%d", point.step(), point.generation());
 }
 
-bool HasFile(const fs::path& folder, std::string_view name) {
-  std::error_code ignored;
-  return fs::exists(folder / name, ignored);
-}
-
 // Closes the JSON object that `body` leaves open.
 std::string ManifestEnding(std::string_view body) { return absl::StrCat(",\"checksum\":\"", Checksum(body), "\"}\n"); }
 
@@ -143,8 +138,9 @@ absl::StatusOr<fs::path> FindCheckpoint(const fs::path& path) {
   std::error_code ignored;
   if (!fs::is_directory(path, ignored))
     return not_found(fs::exists(path, ignored) ? "is not a folder" : "does not exist");
-  if (HasFile(path, kMarkerFile)) return path;
-  if (HasFile(path, kManifestFile)) return not_found("is a checkpoint that was never committed; use an earlier one");
+  if (PathExists(path / kMarkerFile)) return path;
+  if (PathExists(path / kManifestFile))
+    return not_found("is a checkpoint that was never committed; use an earlier one");
   ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(path));
   if (points.empty()) return not_found("is neither a checkpoint nor an output_dir that holds one");
   return CheckpointPath(path, points.back());
@@ -214,7 +210,7 @@ absl::StatusOr<Fd> HoldCheckpoint(const fs::path& checkpoint) {
     if (absl::Now() > deadline) return absl::UnavailableError(absl::StrCat(checkpoint.string(), " is being deleted"));
     absl::SleepFor(absl::Milliseconds(5));
   }
-  if (!HasFile(checkpoint, kManifestFile))
+  if (!PathExists(checkpoint / kManifestFile))
     return absl::NotFoundError(absl::StrCat(checkpoint.string(), " was deleted"));
   return fd;
 }

@@ -1,6 +1,5 @@
 """Headless Chromium, driven through the DevTools protocol on a pair of pipes."""
 
-import base64
 import json
 import os
 import select
@@ -111,9 +110,6 @@ class Browser:
 
     def resize(self, width: int, height: int) -> None:
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
-
-    def screenshot(self, file: Path) -> None:
-        file.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
 
     def reported(self, method: str) -> list[Json]:
         return [event["params"] for event in self.events if event.get("method") == method]
