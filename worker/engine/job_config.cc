@@ -25,8 +25,10 @@ Keep ToKeep(v1::Recompute recompute) {
 
 ScheduleKind ToSchedule(v1::Schedule schedule) {
   if (schedule == v1::SCHEDULE_GPIPE) return ScheduleKind::kGPipe;
+  if (schedule == v1::SCHEDULE_1F1B) return ScheduleKind::kOneForwardOneBackward;
   if (schedule == v1::SCHEDULE_INTERLEAVED) return ScheduleKind::kInterleaved;
-  return schedule == v1::SCHEDULE_ZERO_BUBBLE ? ScheduleKind::kZeroBubble : ScheduleKind::kOneForwardOneBackward;
+  if (schedule == v1::SCHEDULE_ZERO_BUBBLE) return ScheduleKind::kZeroBubble;
+  throw FatalError("parallel.schedule: this engine has no schedule number " + std::to_string(schedule));
 }
 
 MoeConfig ToMoeConfig(const v1::MoeSpec& spec) {
