@@ -55,8 +55,10 @@ INSTANTIATE_TEST_SUITE_P(Kernels, FusedTest, testing::Combine(testing::Bool(), k
 });
 
 TEST_P(FusedTest, Products) {
-  for (const auto& [m, k, n] :
-       {std::array{1, 37, 19}, {37, 1, 19}, {37, 19, 1}, {67, 131, 259}, {5, 0, 3}, {0, 5, 3}}) {
+  std::vector<std::array<int, 3>> sizes = {{1, 37, 19}, {37, 1, 19}, {37, 19, 1}, {67, 131, 259}, {5, 0, 3}, {0, 5, 3}};
+  // Several blocks along each side, and every height of a last tile.
+  sizes.insert(sizes.end(), {{2411, 35, 41}, {20, 1031, 25}, {9, 18, 1031}, {6, 4, 16}, {10, 7, 8}});
+  for (const auto& [m, k, n] : sizes) {
     for (int form = 0; form < 8; ++form) {
       const at::Tensor a = form & 1 ? Fenced(Sample({k, m})).t() : Fenced(Sample({m, k}));
       const at::Tensor b = form & 2 ? Fenced(Sample({n, k})).t() : Fenced(Sample({k, n}));

@@ -1,4 +1,6 @@
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
 
 #include <oneapi/dnnl/dnnl.hpp>
 
@@ -46,9 +48,30 @@ void MultiplyBf16(const at::Tensor& a_MK, const at::Tensor& b_KN, const at::Tens
   stream.wait();
 }
 
+// With AVX2, the loops' own product beats those of oneDNN, MKL, BLIS and OpenBLAS on a model's shapes, unless there are
+// too few rows to repay its packing.
+bool PrefersTiles(int64_t rows) {
+  constexpr int64_t kFewestRows = 6;
+  static const bool avx2 = at::get_cpu_capability() == "AVX2";
+  return avx2 && rows >= kFewestRows;
+}
+
+// Threads share the longer side of the result.
+void TiledGemmOnThreads(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, Write write, float factor) {
+  constexpr int64_t kWholeTiles = 48;
+  constexpr int64_t kLeastProductsAThread = 1 << 20;
+  const int64_t side = std::max(m, n), grain = at::divup(kLeastProductsAThread, kWholeTiles * std::min(m, n) * k);
+  at::parallel_for(0, at::divup(side, kWholeTiles), grain, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kWholeTiles, count = std::min(side, end * kWholeTiles) - first;
+    if (m > n) return loops::TiledGemm(count, n, k, a.From(first, 0), b, out.From(first, 0), write, factor);
+    loops::TiledGemm(m, count, k, a, b.From(0, first), out.From(0, first), write, factor);
+  });
+}
+
 }  // namespace
 
 void Gemm(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, Write write, float factor) {
+  if (PrefersTiles(m)) return TiledGemmOnThreads(m, n, k, a, b, out, write, factor);
   const dnnl::status status =
       dnnl::sgemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, factor, a.data, a.stride, b.data,
                   b.stride, write == Write::kAdd ? 1 : 0, out.data, out.stride);

@@ -49,6 +49,24 @@ void Exponentiate(float* x, int64_t size, float log_sum, float factor);
 // Turns scores into probabilities p, and `dp` into the scores' gradient.
 void SoftmaxBackward(float* scores, float* dp, int64_t size, float log_sum);
 
+// gemm.cc. Rows that lie `stride` apart, or with `transposed` columns that do.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stride = 0;
+  bool transposed = false;
+
+  Matrix t() const { return {data, stride, !transposed}; }
+  // The part that starts at this element.
+  Matrix From(int64_t row, int64_t column) const {
+    return {data + (transposed ? column * stride + row : row * stride + column), stride, transposed};
+  }
+  // A row, or with `transposed` a column.
+  float* operator[](int64_t line) const { return data + line * stride; }
+};
+// out = factor a b, or out += factor a b, for a[m, k] and b[k, n] with no size 0. `out` is not transposed.
+// An element's bits depend on its own row of `a` and column of `b` alone, so threads can share a product in any way.
+void TiledGemm(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, Write write, float factor);
+
 // flat.cc
 double SumOfSquares(const float* x, int64_t size);
 int64_t SumOfBits(const float* x, int64_t size);
