@@ -30,6 +30,11 @@ absl::StatusOr<Mapping> Mapping::Open(const fs::path& path, Access access) {
   Mapping mapping;
   if (info.st_size == 0) return mapping;
   void* start = mmap(nullptr, info.st_size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd.get(), 0);
+  if (start == MAP_FAILED && errno == ENOMEM) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot map ", path.string(),
+                     ": no room for another mapping; raise vm.max_map_count or `ulimit -v`, or use fewer data files"));
+  }
   if (start == MAP_FAILED) return FileError("cannot map", path);
   mapping.bytes_ = {static_cast<char*>(start), static_cast<size_t>(info.st_size)};
   return mapping;
