@@ -105,6 +105,8 @@ class Outcome:
     snapshot_bytes: int = 0
     # By the key of the row.
     peers: dict[str, Figures] = field(default_factory=dict)
+    # By library, just after the turns.
+    product_rates: dict[str, float] = field(default_factory=dict)
 
 
 @functools.cache
@@ -180,14 +182,15 @@ def measure(setup: Setup, folder: Path, repeats: int, steps: int, with_peers: bo
             sides = {"Muster": outcome.muster} | outcome.peers
             rates = ", ".join(f"{name} {figures.rates[-1]:,.0f}" for name, figures in sides.items())
             print(f"{setup.title}: {rates} tokens a second", file=sys.stderr)
+    command = [sys.executable, "-m", "tests.bench.product_rate"]
+    outcome.product_rates = json.loads(subprocess.check_output(command, env={**os.environ, **setup.env}, cwd=ROOT))
     return outcome
 
 
-@functools.cache
-def product_rates(*env: tuple[str, str]) -> dict[str, float]:
-    command = [sys.executable, "-m", "tests.bench.product_rate"]
-    rates: dict[str, float] = json.loads(subprocess.check_output(command, env=os.environ | dict(env), cwd=ROOT))
-    return rates
+def best_product_rates(outcomes: Sequence[Outcome], env: Mapping[str, str]) -> dict[str, float]:
+    """Over the whole run, since a shared core can be slow for many seconds on end."""
+    samples = [outcome.product_rates for outcome in outcomes if outcome.setup.env == env]
+    return {library: max(sample[library] for sample in samples) for library in samples[0]}
 
 
 def verdict(target: str, met: bool) -> str:
@@ -198,7 +201,7 @@ def print_speeds(outcomes: Sequence[Outcome]) -> None:
     table = [["layout", "peer", "Muster", "the peer", "ratio", "target", "share of the limit: Muster", "the peer"]]
     for outcome in outcomes:
         setup, ours = outcome.setup, outcome.muster
-        limit = len(setup.cores) * max(product_rates(*setup.env.items()).values()) / setup.workload.token_flops
+        limit = len(setup.cores) * max(best_product_rates(outcomes, setup.env).values()) / setup.workload.token_flops
         rates, share = spread(ours.rates, unit=""), f"{ours.rate / limit:.0%}"
         if not outcome.peers:
             table.append([setup.title, "", rates, "", "", "", share, ""])
@@ -243,7 +246,8 @@ def print_hardware(outcomes: Sequence[Outcome]) -> None:
     print(f"{cpu.get('model name')}, family {cpu.get('cpu family')}, with {', '.join(units)}.")
     print(f"PyTorch {metadata.version('torch')}. The limit is a core's best fp32 product rate, also in bf16 rows:")
     for env in sorted({tuple(outcome.setup.env.items()) for outcome in outcomes}):
-        rates = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {library}" for library, rate in product_rates(*env).items())
+        best = best_product_rates(outcomes, dict(env))
+        rates = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {library}" for library, rate in best.items())
         print(f"{'With AVX2 only, ' if env else ''}{rates}.")
 
 

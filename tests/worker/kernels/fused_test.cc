@@ -56,8 +56,11 @@ INSTANTIATE_TEST_SUITE_P(Kernels, FusedTest, testing::Combine(testing::Bool(), k
 
 TEST_P(FusedTest, Products) {
   std::vector<std::array<int, 3>> sizes = {{1, 37, 19}, {37, 1, 19}, {37, 19, 1}, {67, 131, 259}, {5, 0, 3}, {0, 5, 3}};
-  // Several blocks along each side, and every height of a last tile.
-  sizes.insert(sizes.end(), {{2411, 35, 41}, {20, 1031, 25}, {9, 18, 1031}, {6, 4, 16}, {10, 7, 8}});
+  // Several blocks along each side, and every height and width of a last tile.
+  sizes.insert(sizes.end(), {{2411, 35, 41}, {20, 1031, 25}, {9, 18, 1031}, {6, 4, 16}});
+  for (int m = 9; m <= 16; ++m) {
+    for (const int n : {8, 16, 29, 32, 45, 48}) sizes.push_back({m, 7, n});
+  }
   for (const auto& [m, k, n] : sizes) {
     for (int form = 0; form < 8; ++form) {
       const at::Tensor a = form & 1 ? Fenced(Sample({k, m})).t() : Fenced(Sample({m, k}));

@@ -1,4 +1,4 @@
-// The CPU's kernels: oneDNN multiplies, and all else is one pass of the loops over each row, on ATen's threads.
+// The CPU's kernels: products in tiles, and all else as one pass of the loops over each row, on ATen's threads.
 // The results depend on the kind of vector unit and the number of threads, and on nothing else.
 #pragma once
 

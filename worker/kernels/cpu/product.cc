@@ -7,7 +7,7 @@
 #include "worker/kernels/cpu/cpu_kernels.h"
 #include "worker/kernels/cpu/gemm.h"
 
-// oneDNN rather than ATen's MKL, which leaves AVX-512 unused on AMD's CPUs and has no fp32 sum of 16-bit products.
+// Never ATen's MKL, which leaves AVX-512 unused on AMD's CPUs and has no fp32 sum of 16-bit products.
 
 namespace muster {
 namespace {
@@ -48,12 +48,12 @@ void MultiplyBf16(const at::Tensor& a_MK, const at::Tensor& b_KN, const at::Tens
   stream.wait();
 }
 
-// With AVX2, the loops' own product beats those of oneDNN, MKL, BLIS and OpenBLAS on a model's shapes, unless there are
-// too few rows to repay its packing.
+// The loops' own product beats oneDNN's on a model's shapes, unless there are too few rows to repay its packing, or the
+// CPU cannot fuse a multiply with an add.
 bool PrefersTiles(int64_t rows) {
   constexpr int64_t kFewestRows = 6;
-  static const bool avx2 = at::get_cpu_capability() == "AVX2";
-  return avx2 && rows >= kFewestRows;
+  static const bool fuses = at::get_cpu_capability().starts_with("AVX");
+  return fuses && rows >= kFewestRows;
 }
 
 // Threads share the longer side of the result.
