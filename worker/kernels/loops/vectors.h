@@ -67,8 +67,10 @@ HWY_AFTER_NAMESPACE();
 
 // Defines the function of loops.h that calls the best version of `name`.
 #undef MUSTER_DISPATCH
+// NOLINTBEGIN(bugprone-macro-parentheses): `arguments` brings its own.
 #define MUSTER_DISPATCH(result, name, parameters, arguments) \
   HWY_EXPORT(name);                                          \
   result name parameters { return HWY_DYNAMIC_DISPATCH(name) arguments; }
+// NOLINTEND(bugprone-macro-parentheses)
 
 #endif
