@@ -65,7 +65,7 @@ absl::Status FuzzJob(std::string_view input) {
   ASSIGN_OR_RETURN(const std::string text, DecodeText(bytes));
   ASSIGN_OR_RETURN(DocumentNode document, ParseDocument(text, "job"));
   JobDraft draft = ReadDraft(std::move(document), absl::StrSplit(sets, '\n', absl::SkipEmpty()), "/");
-  const absl::Status read = draft.Report();
+  absl::Status read = draft.Report();
   KeepJobAtHome(&draft.spec);
   ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveJob(draft.spec));
   // `resize` and `fork` rely on a printed job reading back as itself.
