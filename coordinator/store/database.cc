@@ -16,11 +16,14 @@ constexpr int kBusyTimeoutMs = 2000;
 constexpr int kCheckpointPatienceMs = 200;
 constexpr uintmax_t kMostReservedBytes = 64 << 20;
 constexpr size_t kMostIdleReaders = 8;
+// Of each connection. Writes touch only the ends of their tables, and every write empties the readers' caches anyway.
+constexpr int kPageCacheKiB = 256;
 
 }  // namespace
 
-Connection::Connection(const std::filesystem::path& file, int flags)
-    : database_(file.string(), flags, kBusyTimeoutMs) {}
+Connection::Connection(const std::filesystem::path& file, int flags) : database_(file.string(), flags, kBusyTimeoutMs) {
+  Script(absl::StrCat("PRAGMA cache_size = -", kPageCacheKiB));
+}
 
 SQLite::Statement& Connection::Prepare(const char* sql) {
   SQLite::Statement& statement = statements_.try_emplace(sql, database_, sql).first->second;

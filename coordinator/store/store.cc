@@ -202,9 +202,13 @@ absl::StatusOr<v1::ListEventsResponse> Store::ListEvents(const std::string& job_
 
 absl::Status Store::ReadIncidents(v1::Job& job) {
   return database_->Read([&](Connection& db) {
-    auto& row = db.Query("SELECT record FROM incidents WHERE job = ? ORDER BY number", job.id());
-    while (row.executeStep()) ParseColumn(row, 0, *job.add_incidents());
-    for (int i = 0; i < job.incidents_size() - kIncidentsWithLogTail; ++i) job.mutable_incidents(i)->clear_log_tail();
+    auto& row = db.Query("SELECT record FROM incidents WHERE job = ? ORDER BY number DESC", job.id());
+    // A cleared field keeps its memory, and a copy does not.
+    for (v1::Incident incident; row.executeStep(); *job.add_incidents() = incident) {
+      ParseColumn(row, 0, incident);
+      if (job.incidents_size() >= kIncidentsWithLogTail) incident.clear_log_tail();
+    }
+    std::ranges::reverse(*job.mutable_incidents());
   });
 }
 

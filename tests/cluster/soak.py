@@ -40,8 +40,7 @@ STATUS_SECONDS = 0.05
 # From the second quarter to the last. A full soak is over this if it loses 200 bytes in each step, or a descriptor, a
 # thread or a mapping in every tenth recovery.
 FLAT: Footprint = {"private KiB": 1536, "shared KiB": 1536, "descriptors": 6, "threads": 4, "mappings": 8}
-# SQLite's page caches fill as the coordinator's two databases grow, up to 2 MiB each.
-ALLOWED_RISE = {"coordinator": FLAT | {"private KiB": FLAT["private KiB"] + 4096}, "worker": FLAT, "engine": FLAT}
+WATCHED = ("coordinator", "worker", "engine")
 
 
 class SparingScene(Scene):
@@ -89,7 +88,7 @@ def polling(web: Web, job: Job) -> Iterator[None]:
 
 class Soak:
     def __init__(self, folder: Path, seed: int) -> None:
-        self.samples: dict[str, list[Footprint]] = {name: [] for name in ALLOWED_RISE}
+        self.samples: dict[str, list[Footprint]] = {name: [] for name in WATCHED}
         self._folder = folder
         self._generator = random.Random(seed)
 
@@ -139,14 +138,14 @@ class Soak:
             f"the {name}'s {trend.measure} rose by {trend.rise}"
             for name, samples in self.samples.items()
             for trend in trends_of(samples)
-            if trend.rise > ALLOWED_RISE[name][trend.measure]
+            if trend.rise > FLAT[trend.measure]
         ]
 
     def summary(self) -> str:
         lines = [f"{'median by quarter':24}{''.join(f'{word:>9}' for word in ('warm-up', 2, 3, 4, 'rise', 'allowed'))}"]
         for name, samples in self.samples.items():
             for trend in trends_of(samples):
-                figures = (*trend.quarters, trend.rise, ALLOWED_RISE[name][trend.measure])
+                figures = (*trend.quarters, trend.rise, FLAT[trend.measure])
                 lines.append(f"{name:12}{trend.measure:12}{''.join(f'{figure:9}' for figure in figures)}")
         return "\n".join(lines)
 
