@@ -94,7 +94,8 @@ class Faults:
 
     def _allow_step(self, engines: Iterable[int]) -> bool:
         with self._lock:
-            present = set(engines)
+            # /proc can leave a child out of a list, and one that was forgotten would stay frozen.
+            present = set(engines) | set(filter(is_alive, self._paced))
             waiting = [pid for pid in present - self._frozen if is_stopped(pid)]
             for pid in (present - self._paced) | set(waiting):
                 self.plant(pid, PACE_POINT, "freeze")
