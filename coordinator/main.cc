@@ -88,7 +88,7 @@ int main(int argc, char** argv) {
   }
 
   // Each arena keeps the memory of the largest reply that it ever held, and the default is eight for each core.
-  mallopt(M_ARENA_MAX, 4);
+  mallopt(M_ARENA_MAX, 2);
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
