@@ -2,9 +2,11 @@
 
 find_package(Torch REQUIRED)
 find_package(Threads REQUIRED)
+# at::parallel_for is inline, and without OpenMP it quietly keeps to one thread.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(dep::torch INTERFACE IMPORTED GLOBAL)
-target_link_libraries(dep::torch INTERFACE torch Threads::Threads)
+target_link_libraries(dep::torch INTERFACE torch Threads::Threads OpenMP::OpenMP_CXX)
 target_compile_definitions(dep::torch INTERFACE USE_C10D_GLOO)
 if(MUSTER_CUDA)
   target_compile_definitions(dep::torch INTERFACE MUSTER_CUDA USE_C10D_NCCL)

@@ -6,6 +6,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 from .cli import Job, Muster, pids
 from .cluster import Cluster
 from .faults import Faults
@@ -102,10 +104,11 @@ def test_exit_status_tells_bad_usage_from_a_failed_call(cluster: Cluster) -> Non
     assert cluster.muster("jobs") == []
 
 
-def test_each_rank_is_pinned_to_its_own_cores(cluster: Cluster) -> None:
+@pytest.mark.parametrize("threads", [1, 2])
+def test_each_rank_is_pinned_to_its_own_cores(cluster: Cluster, threads: int) -> None:
     cores = os.sched_getaffinity(0)
     cluster.start_workers("a", slots=2)
-    job = cluster.submit(tiny_job(parallel={"data": 2}))
+    job = cluster.submit(tiny_job(parallel={"data": 2}, resources={"threads_per_rank": threads}))
     shares = []
     for engine in pids(job.until_step(2)):
         share = os.sched_getaffinity(engine)

@@ -8,7 +8,7 @@ import pytest
 from .cli import nodes, pids, restored_step
 from .cluster import Cluster
 from .processes import is_alive, wait_for
-from .specs import EXPERTS, Json, tiny_job
+from .specs import EXPERTS, Json, merged, tiny_job
 from .undisturbed import Undisturbed, finish
 
 DATA = tiny_job(parallel={"data": 2})
@@ -37,6 +37,17 @@ def test_a_killed_engine_is_refilled_from_its_replica(cluster: Cluster, undistur
     assert pids(after)[0] == pids(before)[0]
     assert pids(after)[1] != pids(before)[1]
     finish(cluster, job).assert_same(undisturbed(DATA))
+
+
+def test_ranks_with_two_threads_repeat_their_bits(cluster: Cluster, undisturbed: Undisturbed) -> None:
+    # Wide enough for the kernels to split their work.
+    model = {"layers": 1, "hidden": 128, "ffn": 256}
+    spec = merged(DATA, {"model": model, "train": {"steps": 30}, "resources": {"threads_per_rank": 2}})
+    cluster.start_workers("a", slots=2)
+    job = cluster.submit(spec)
+    os.kill(pids(job.until_step(5))[1], signal.SIGKILL)
+    job.until_recovered()
+    finish(cluster, job).assert_same(undisturbed(spec))
 
 
 def test_by_default_snapshots_keep_coming(cluster: Cluster) -> None:

@@ -4,6 +4,8 @@
 #include <ATen/Parallel.h>
 
 #include <cmath>
+#include <set>
+#include <thread>
 
 #include "tests/worker/kernels/samples.h"
 #include "tests/worker/kernels/thread_teams.h"
@@ -53,6 +55,14 @@ INSTANTIATE_TEST_SUITE_P(Kernels, FusedTest, testing::Combine(testing::Bool(), k
   return std::string(std::get<0>(info.param) ? "GpuProgramsOnThreads" : "Device") +
          c10::toString(std::get<1>(info.param));
 });
+
+// Otherwise no test here would ever split its work.
+TEST(KernelThreadsTest, ALoopIsSharedAmongThem) {
+  at::set_num_threads(3);
+  std::array<std::thread::id, 3> ids;
+  at::parallel_for(0, ids.size(), 1, [&](int64_t from, int64_t) { ids.at(from) = std::this_thread::get_id(); });
+  EXPECT_EQ(std::set(ids.begin(), ids.end()).size(), ids.size());
+}
 
 TEST_P(FusedTest, Products) {
   std::vector<std::array<int, 3>> sizes = {{1, 37, 19}, {37, 1, 19}, {37, 19, 1}, {67, 131, 259}, {5, 0, 3}, {0, 5, 3}};
