@@ -44,10 +44,12 @@ def take_musters_turn(command: list[str], workload: Workload, steps: int, figure
 
 def compare(name: str, workload: Workload, program: Path, device: str, repeats: int, steps: int) -> list[list[str]]:
     ours, peers = Figures(), {}
+    # Graphs that another compiler has cached may not build with this machine's.
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(program.parent / "inductor")}
     with tempfile.TemporaryDirectory(prefix="muster-bench-") as folder, contextlib.ExitStack() as stack:
         for index, (peer_name, compiled) in enumerate(PEERS.items()):
             options = {"device": device, "compiled": compiled}
-            peer = Peer(Path(folder, f"peer{index}.log"), workload, "one_rank", options, threads=1, env={})
+            peer = Peer(Path(folder, f"peer{index}.log"), workload, "one_rank", options, threads=1, env=env)
             stack.callback(peer.close)
             # A machine may lack what the compiler needs, and the other figures are still worth having.
             try:

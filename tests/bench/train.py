@@ -88,6 +88,11 @@ SETUPS = (
         parallel={"data": 2, "zero": 3, "keep_gathered": 20_000_000},
     ),
     Setup("pipeline 2", [Row("pipeline", "`Schedule1F1B`", 1.25, "pipeline")], parallel={"pipeline": 2}),
+    Setup(
+        "pipeline 2, `zero_bubble`",
+        [Row("zero-bubble", "`Schedule1F1B`", None, "pipeline")],
+        parallel={"pipeline": 2, "schedule": "zero_bubble"},
+    ),
     Setup("tensor 2", [Row("tensor", "DTensor", 1.2, "tensor")], parallel={"tensor": 2}),
     Setup("1 rank, AVX2 only", [Row("avx2", "eager", None)], env=AVX2),
     Setup("1 rank, bf16, AVX2 only", [Row("bf16-avx2", "autocast", 10)], BF16, env=AVX2, slow_peer=True),
