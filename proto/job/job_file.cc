@@ -279,7 +279,9 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options)
   if (!draft.spec.data().has_seq_len() && draft.spec.model().has_max_positions()) {
     draft.spec.mutable_data()->set_seq_len(std::min(draft.spec.model().max_positions(), kLongestDefaultInferenceRow));
   }
+  const bool limits_threads = draft.spec.resources().has_threads_per_rank();
   ResolveRest(&draft.spec, &draft.faults);
+  if (!limits_threads) draft.spec.mutable_resources()->clear_threads_per_rank();
   return ConcludeDraft(std::move(draft));
 }
 

@@ -26,6 +26,7 @@ struct InferenceOptions {
 };
 
 // The spec that `eval` and `generate` work from: fp32 on one rank, with no output_dir, data.train or length.
+// Unless it was set, resources.threads_per_rank is absent, which means every core.
 absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options);
 
 // The layout of a resolved job after each parallel.KEY=VALUE of `sets`, checked against the job. Touches no file.

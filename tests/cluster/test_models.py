@@ -76,6 +76,16 @@ def test_evaluation_leaves_training_alone_and_agrees_everywhere(muster: Muster, 
     assert text.stat().st_size - offline["rows"] <= offline["tokens"] <= text.stat().st_size
 
 
+def test_eval_uses_the_threads_that_it_is_given(muster: Muster, undisturbed: Undisturbed) -> None:
+    trained = undisturbed(tiny_job(parallel={"data": 2})).output_dir
+    # OpenMP then prints a line for each thread of a new team.
+    muster.env |= {"OMP_DISPLAY_AFFINITY": "true", "OMP_AFFINITY_FORMAT": "one of %N threads"}
+    done = muster.run(
+        "eval", trained, "--data", trained.parents[1] / "eval.txt", "--set", "resources.threads_per_rank=5"
+    )
+    assert "one of 5 threads" in done.stdout + done.stderr
+
+
 def test_generation_repeats_by_seed(muster: Muster, undisturbed: Undisturbed) -> None:
     trained = undisturbed(tiny_job(parallel={"data": 2})).output_dir
 

@@ -1,5 +1,6 @@
 #include "worker/tools/tool.h"
 
+#include <ATen/Parallel.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -143,6 +144,7 @@ std::unique_ptr<Trainer> LoadForInference(const v1::JobSpec& spec) {
       spec.resources().device() == v1::DEVICE_CUDA || (spec.resources().device() != v1::DEVICE_CPU && CountGpus() > 0);
   const at::Device device = gpu ? at::Device(at::kCUDA, 0) : at::kCPU;
   UseDevice(device, spec.train().deterministic());
+  if (spec.resources().has_threads_per_rank()) at::set_num_threads(spec.resources().threads_per_rank());
   // cuDNN would build and keep a graph for each length of the text so far.
   at::globalContext().setSDPUseCuDNN(false);
   auto trainer = std::make_unique<Trainer>(ToTrainConfig(spec, /*total_steps=*/1), Layout(), 0);

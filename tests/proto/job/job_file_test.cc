@@ -251,6 +251,7 @@ TEST_F(JobFileTest, InferenceReadsTextAsTheCheckpointsRunDid) {
   EXPECT_EQ(ToJson(spec.data()), ToJson(data));
   EXPECT_EQ(spec.train().precision(), v1::PRECISION_FP32);
   EXPECT_EQ(spec.parallel().pipeline(), 1);
+  EXPECT_FALSE(spec.resources().has_threads_per_rank());
 
   EXPECT_EQ(Must(ResolveForInference({.weights = checkpoint, .sets = {"data.seq_len=40"}})).data().seq_len(), 40);
   EXPECT_THAT(ResolveForInference({.weights = checkpoint, .sets = {"data.shuffle=false"}}),
