@@ -87,7 +87,8 @@ class ChunkPipeline {
   void WriteInTurn() {
     while (status_.ok() && waiting_.contains(turn_)) {
       Finished next = std::move(waiting_.extract(turn_++).mapped());
-      status_ = next.tokens.ok() ? writer_.Append(std::move(*next.tokens), next.ends_file) : next.tokens.status();
+      status_ = next.tokens.status();
+      if (status_.ok()) status_ = writer_.Append(std::move(next.tokens).value(), next.ends_file);
       if (status_.ok()) bytes_done_ = next.bytes_read;
       turn_changed_.notify_all();
     }
