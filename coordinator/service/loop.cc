@@ -90,7 +90,7 @@ void Loop::Report(StreamId stream, v1::NodeReport report) {
 
 void Loop::CloseStream(StreamId stream) {
   Post({.apply = [this, stream] {
-    if (links_.erase(stream) > 0) cluster_->StreamClosed(stream);
+    if (closed_links_.insert(links_.extract(stream)).inserted) cluster_->StreamClosed(stream);
   }});
 }
 
@@ -180,7 +180,9 @@ absl::Status Loop::Settle() {
   for (const auto& [job, generation] : decision.open_generations) rendezvous_.Open(job, generation);
   for (const auto& [stream, why] : decision.ended_streams) {
     if (const auto link = links_.extract(stream)) link.mapped()->End(why);
+    if (const auto link = closed_links_.extract(stream)) link.mapped()->End(why);
   }
+  for (const auto& [stream, link] : std::exchange(closed_links_, {})) link->End(absl::OkStatus());
   for (auto& [stream, update] : decision.updates) {
     if (const auto link = links_.find(stream); link != links_.end()) link->second->Send(std::move(update));
   }
@@ -189,6 +191,7 @@ absl::Status Loop::Settle() {
 }
 
 void Loop::EndStreams(const absl::Status& why) {
+  links_.merge(closed_links_);
   for (const auto& [stream, link] : std::exchange(links_, {})) link->End(why);
 }
 

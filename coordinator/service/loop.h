@@ -45,6 +45,7 @@ class Loop {
   // These do not block.
   StreamId OpenStream(std::shared_ptr<NodeLink> link);
   void Report(StreamId stream, v1::NodeReport report);
+  // Ends the link once its reports are judged and committed, so that OK tells the node that they were.
   void CloseStream(StreamId stream);
 
   // Runs `change`, commits it, and, if both succeed, runs `read`. Either may be empty. Both run on the loop's thread,
@@ -81,6 +82,8 @@ class Loop {
   absl::Status outage_;
   absl::Time outage_start_;
   std::map<StreamId, std::shared_ptr<NodeLink>> links_;
+  // Those that closed in this round.
+  std::map<StreamId, std::shared_ptr<NodeLink>> closed_links_;
 
   absl::Mutex mutex_;
   std::condition_variable_any wake_;

@@ -65,7 +65,6 @@ class NodeStream final : public ConnectReactor, public NodeLink {
       ReadNext();
     } else {
       loop_.CloseStream(id_);
-      End(absl::OkStatus());
     }
   }
 

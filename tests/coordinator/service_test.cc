@@ -347,6 +347,26 @@ TEST_F(ServiceTest, ANewerIncarnationEndsTheOldStreamAndAShutdownEndsItsOwn) {
   EXPECT_FALSE(newer.AwaitEnd().ok());
 }
 
+TEST_F(ServiceTest, ANodeThatHasSaidItsLastLearnsWhatBecameOfIt) {
+  const auto say_last = [&](const std::string& name) {
+    v1::NodeReport report;
+    report.mutable_info()->set_name(name);
+    CallContext context;
+    const auto stream = nodes_->Connect(&context);
+    stream->WriteLast(report, {});
+    for (v1::NodeUpdate update; stream->Read(&update);) {
+    }
+    return FromGrpc(stream->Finish());
+  };
+  for (int i = 0; i < 50; ++i) ASSERT_THAT(say_last(""), FailsWith(StatusCode::kInvalidArgument, "--name"));
+  EXPECT_EQ(say_last("a"), absl::OkStatus());
+
+  SQLite::Database database(dir_ / "coordinator.db", SQLite::OPEN_READWRITE, 60'000);
+  EXPECT_EQ(database.execAndGet("SELECT count(*) FROM nodes").getInt(), 1);
+  database.exec("CREATE TRIGGER full BEFORE INSERT ON nodes BEGIN SELECT RAISE(FAIL, 'the disk is full'); END");
+  EXPECT_THAT(say_last("b"), FailsWith(StatusCode::kUnavailable, "the disk is full"));
+}
+
 TEST_F(ServiceTest, AFailedCommitLeavesNothingInMemoryAndTellsNoNode) {
   ScriptedNode node(*nodes_, 1);
   node.Await([](const v1::NodeUpdate& update) { return update.has_directive(); });
