@@ -33,6 +33,13 @@ dnnl::memory MemoryOf(const at::Tensor& x, const dnnl::engine& engine) {
   return {{x.sizes().vec(), x.scalar_type() == at::kFloat ? Type::f32 : Type::bf16, strides}, engine, x.data_ptr()};
 }
 
+// On AMX, oneDNN 3.13 reads each row of `a` to the end of a tile and multiplies the excess by zero, so a NaN between
+// two rows would reach the result (oneDNN pull request 5603).
+at::Tensor WithNothingPastItsRows(const at::Tensor& a_MK) {
+  constexpr int64_t kTileDepth = 32;
+  return a_MK.size(1) % kTileDepth == 0 || MatrixOf(a_MK).transposed ? a_MK : a_MK.contiguous();
+}
+
 // oneDNN keeps the code that it generates for each shape, in a cache of bounded size.
 void MultiplyBf16(const at::Tensor& a_MK, const at::Tensor& b_KN, const at::Tensor& out_MN, Write write) {
   static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
@@ -81,7 +88,9 @@ void Gemm(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, Write
 
 void CpuKernels::Multiply(const at::Tensor& a_MK, const at::Tensor& b_KN, const at::Tensor& out_MN, Write write) const {
   if (a_MK.numel() == 0 || b_KN.numel() == 0) return Kernels::Multiply(a_MK, b_KN, out_MN, write);
-  if (a_MK.scalar_type() == at::kBFloat16 && HasBf16Units()) return MultiplyBf16(a_MK, b_KN, out_MN, write);
+  if (a_MK.scalar_type() == at::kBFloat16 && HasBf16Units()) {
+    return MultiplyBf16(WithNothingPastItsRows(a_MK), b_KN, out_MN, write);
+  }
   // Products of 16-bit values are exact in fp32, so widening gives what the units would.
   const at::Tensor a = a_MK.to(at::kFloat);
   const at::Tensor b = b_KN.to(at::kFloat);
