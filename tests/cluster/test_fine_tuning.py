@@ -3,25 +3,21 @@
 import os
 from pathlib import Path
 
-import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from .cli import ROOT, nodes
 from .cluster import Cluster
+from .hub import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = Path(os.environ.get("MUSTER_TEST_CHATS", ROOT / "examples/translations.jsonl"))
 
 
 def test_a_fine_tune_survives_a_killed_worker_and_loads_in_transformers(tmp_path: Path) -> None:
-    try:
-        folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
-    except Exception as error:  # The hub's client and its HTTP library share no narrower class.
-        pytest.skip(f"cannot download {MODEL}: {error}")
+    folder = download(MODEL)
     spec = {
-        "model": {"from": folder},
+        "model": {"from": str(folder)},
         "data": {"train": [str(CHATS)], "eval": [str(CHATS)], "seq_len": 128},
         "train": {"steps": 6, "global_batch": 2, "micro_batch": 1},
         "optimizer": {"lr": 5e-5},

@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 import torch
 from harness import Trainer
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tests.cluster.cli import Muster
+from tests.cluster.hub import download
 
 TEXT = """The lighthouse keeper counted 1,204 ships that winter, and didn't miss one.
 春天来了，河水慢慢变暖，孩子们在岸边放风筝。
@@ -19,7 +19,6 @@ TEXT = """The lighthouse keeper counted 1,204 ships that winter, and didn't miss
 def mean(values):
     return sum(values) / len(values)  # 🙂🚀 naïve, but it works
 """
-FILES = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
 
 
 @dataclass
@@ -31,10 +30,7 @@ class Published:
 
 @pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def published(request: pytest.FixtureRequest) -> Published:
-    try:
-        folder = Path(snapshot_download(request.param, allow_patterns=FILES, ignore_patterns="*/*"))
-    except Exception as error:  # The hub's client and its HTTP library share no narrower class.
-        pytest.skip(f"cannot download {request.param}: {error}")
+    folder = download(request.param)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     return Published(folder, model, AutoTokenizer.from_pretrained(folder))
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import pytest
 import sentencepiece
 from data_probe import corpus_tokens, probe
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from tests.cluster.hub import TOKENIZER_FILES, download
 
 TEXTS = [
     "It's a truth they'd've DOUBTED, and we'LL not repeat: 1,234,567.89 is 12345678 too many!",
@@ -65,22 +66,14 @@ def check_against(reference: Any, folder: Path, scratch: Path) -> None:
     assert tokens == [*reference.encode(whole, add_special_tokens=False), reference.eos_token_id]
 
 
-def download(name: str, *files: str) -> Path:
-    try:
-        paths = [huggingface_hub.hf_hub_download(name, file) for file in files]
-    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
-        pytest.skip(f"cannot download the tokenizer of {name}: {error}")
-    return Path(paths[0]).parent
-
-
 def test_gpt2(tmp_path: Path) -> None:
-    folder = download("openai-community/gpt2", "tokenizer.json", "tokenizer_config.json", "config.json")
+    folder = download("openai-community/gpt2", TOKENIZER_FILES)
     check_against(AutoTokenizer.from_pretrained(folder), folder, tmp_path)
 
 
 @pytest.fixture(scope="module")
 def smollm2() -> Path:
-    return download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json", "tokenizer_config.json", "config.json")
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct", TOKENIZER_FILES)
 
 
 def test_smollm2(smollm2: Path, tmp_path: Path) -> None:
