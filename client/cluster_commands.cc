@@ -1,7 +1,4 @@
 // jobs, nodes, drain, cordon, uncordon and backup.
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <map>
@@ -10,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -126,17 +122,14 @@ absl::Status SetCordon(const ClusterArguments& arguments, Connection& coordinato
 
 // Gives its size. After any failure, `to` is as it was.
 absl::StatusOr<int64_t> DownloadBackup(Connection& coordinator, const std::filesystem::path& to) {
-  const std::filesystem::path draft = StrCat(to.string(), ".", getpid(), ".tmp");
-  const absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
-  ASSIGN_OR_RETURN(const Fd file, OpenFile(draft, O_WRONLY | O_CREAT | O_TRUNC, 0600));
   int64_t bytes = 0;
-  RETURN_IF_ERROR(coordinator.FetchBackup([&](std::string_view piece) {
-    bytes += std::ssize(piece);
-    return WriteAll(file, piece, draft);
-  }));
-  if (fsync(file.get()) != 0) return FileError("cannot sync", draft);
-  if (rename(draft.c_str(), to.c_str()) != 0) return FileError("cannot replace", to);
-  RETURN_IF_ERROR(SyncFolderNames(to.parent_path()));
+  const auto download = [&](AppendBytes append) {
+    return coordinator.FetchBackup([&](std::string_view piece) {
+      bytes += std::ssize(piece);
+      return append(piece);
+    });
+  };
+  RETURN_IF_ERROR(ReplaceFileInPieces(to, download, 0600));
   return bytes;
 }
 

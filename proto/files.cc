@@ -87,12 +87,21 @@ absl::Status WriteAll(const Fd& fd, std::string_view bytes, const fs::path& path
   return absl::OkStatus();
 }
 
+absl::Status SyncFile(const Fd& fd, const fs::path& path) {
+  return fsync(fd.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", path);
+}
+
 absl::Status ReplaceFile(const fs::path& path, std::string_view bytes, mode_t mode) {
+  return ReplaceFileInPieces(path, [&](AppendBytes append) { return append(bytes); }, mode);
+}
+
+absl::Status ReplaceFileInPieces(const fs::path& path, absl::FunctionRef<absl::Status(AppendBytes)> write,
+                                 mode_t mode) {
   const fs::path draft = absl::StrCat(path.string(), ".", gettid(), ".tmp");
   absl::Cleanup remove_draft = [&] { unlink(draft.c_str()); };
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(draft, O_WRONLY | O_CREAT | O_TRUNC, mode));
-  RETURN_IF_ERROR(WriteAll(fd, bytes, draft));
-  if (fsync(fd.get()) != 0) return FileError("cannot sync", draft);
+  RETURN_IF_ERROR(write([&](std::string_view piece) { return WriteAll(fd, piece, draft); }));
+  RETURN_IF_ERROR(SyncFile(fd, draft));
   if (rename(draft.c_str(), path.c_str()) != 0) return FileError("cannot replace", path);
   std::move(remove_draft).Cancel();
   return SyncFolderNames(fs::absolute(path).parent_path());

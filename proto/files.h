@@ -11,6 +11,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 namespace muster {
@@ -66,8 +67,13 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 // `path` is only for the message. A file that ends early is DATA_LOSS.
 absl::Status ReadAt(const Fd& fd, int64_t offset, std::span<char> out, const std::filesystem::path& path);
 absl::Status WriteAll(const Fd& fd, std::string_view bytes, const std::filesystem::path& path);
+absl::Status SyncFile(const Fd& fd, const std::filesystem::path& path);
 // After a crash the file holds the old bytes or the new ones.
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view bytes, mode_t mode = 0666);
+// The same, with the bytes that `write` appends. If it fails, the old ones stay.
+using AppendBytes = absl::FunctionRef<absl::Status(std::string_view)>;
+absl::Status ReplaceFileInPieces(const std::filesystem::path& path, absl::FunctionRef<absl::Status(AppendBytes)> write,
+                                 mode_t mode = 0666);
 // Makes the names in a folder outlast a crash.
 absl::Status SyncFolderNames(const std::filesystem::path& folder);
 bool PathExists(const std::filesystem::path& path);

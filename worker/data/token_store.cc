@@ -91,7 +91,7 @@ absl::Status TokenStoreWriter::Append(ChunkTokens tokens, bool ends_file) {
 
 absl::Status TokenStoreWriter::Finish() {
   for (size_t i = 0; i < arrays_.size(); ++i) {
-    if (fsync(arrays_[i].get()) != 0) return FileError("cannot sync", folder_ / kStoreArrayNames[i]);
+    RETURN_IF_ERROR(SyncFile(arrays_[i], folder_ / kStoreArrayNames[i]));
   }
   summary_.text_digest = text_digest_.value();
   summary_.conversation_digest = conversation_digest_.value();

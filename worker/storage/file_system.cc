@@ -28,7 +28,7 @@ class LocalFileWriter : public FileWriter {
   LocalFileWriter(Fd fd, fs::path path) : fd_(std::move(fd)), path_(std::move(path)) {}
 
   absl::Status Write(std::string_view bytes) override { return WriteAll(fd_, bytes, path_); }
-  absl::Status Sync() override { return fsync(fd_.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", path_); }
+  absl::Status Sync() override { return SyncFile(fd_, path_); }
 
  private:
   Fd fd_;

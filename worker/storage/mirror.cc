@@ -161,7 +161,7 @@ absl::Status Mirror::Download(const Object& object, bool whole, const fs::path& 
     const absl::StatusOr<std::string> bytes = whole ? ReadRange(object, index * range, range) : ReadStart(object);
     return bytes.ok() ? WriteAtOffset(file, index * range, *bytes) : bytes.status();
   }));
-  return fsync(fd.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", file);
+  return SyncFile(fd, file);
 }
 
 absl::Status Mirror::FetchOne(const Object& object, bool whole) {

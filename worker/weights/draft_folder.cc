@@ -77,7 +77,7 @@ DraftFolder::~DraftFolder() {
   if (!draft_.empty()) fs::remove_all(draft_, ignored);
 }
 
-absl::Status DraftFolder::Stream(std::string_view name, absl::FunctionRef<absl::Status(Append append)> write) {
+absl::Status DraftFolder::Stream(std::string_view name, absl::FunctionRef<absl::Status(AppendBytes append)> write) {
   const fs::path shown = target_ / name;
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(draft_ / name, O_WRONLY | O_CREAT | O_EXCL));
   RETURN_IF_ERROR(write([&](std::string_view bytes) {
@@ -85,11 +85,11 @@ absl::Status DraftFolder::Stream(std::string_view name, absl::FunctionRef<absl::
     return WriteAll(fd, bytes, shown);
   }));
   files_.emplace_back(name);
-  return fsync(fd.get()) == 0 ? absl::OkStatus() : FileError("cannot sync", shown);
+  return SyncFile(fd, shown);
 }
 
 absl::Status DraftFolder::Write(std::string_view name, std::string_view bytes) {
-  return Stream(name, [&](Append append) { return append(bytes); });
+  return Stream(name, [&](AppendBytes append) { return append(bytes); });
 }
 
 absl::Status DraftFolder::Publish() {

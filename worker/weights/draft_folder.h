@@ -26,8 +26,7 @@ class DraftFolder {
   // Removes what was not published.
   ~DraftFolder();
 
-  using Append = absl::FunctionRef<absl::Status(std::string_view bytes)>;
-  absl::Status Stream(std::string_view name, absl::FunctionRef<absl::Status(Append append)> write);
+  absl::Status Stream(std::string_view name, absl::FunctionRef<absl::Status(AppendBytes append)> write);
   absl::Status Write(std::string_view name, std::string_view bytes);
 
   // Into a target that was there already the files move in the order of writing, so write the one last that tells

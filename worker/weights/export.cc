@@ -86,7 +86,7 @@ class TensorStreamer {
     }
   }
 
-  absl::Status Stream(const ExportedTensor& tensor, DraftFolder::Append append) {
+  absl::Status Stream(const ExportedTensor& tensor, AppendBytes append) {
     if (tensor.transposed) return StreamTransposed(tensor, append);
     for (const Slice& part : tensor.parts) {
       for (int64_t start = 0; start < part.flat_size; start += kExportBlockElements) {
@@ -105,7 +105,7 @@ class TensorStreamer {
   };
 
   // A block of the file's rows is a range of columns of every part.
-  absl::Status StreamTransposed(const ExportedTensor& tensor, DraftFolder::Append append) {
+  absl::Status StreamTransposed(const ExportedTensor& tensor, AppendBytes append) {
     const int64_t inputs = tensor.stored.shape.front();
     const int64_t all_outputs = tensor.stored.shape.back();
     const int64_t block_rows = std::max<int64_t>(1, kExportBlockElements / all_outputs);
@@ -144,7 +144,7 @@ class TensorStreamer {
                            : absl::DataLossError(absl::StrCat("a part of ", need.name, " is missing"));
   }
 
-  absl::Status Emit(const StoredTensor& tensor, std::span<const float> values, DraftFolder::Append append) {
+  absl::Status Emit(const StoredTensor& tensor, std::span<const float> values, AppendBytes append) {
     if (tensor.type == "F32") return append({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
     narrow_.resize(values.size());
     if (!NarrowFromFloat(tensor.type, values, narrow_)) {
@@ -178,7 +178,7 @@ absl::Status WriteWeightFiles(const std::vector<std::span<const ExportedTensor>>
     }
     all_bytes += bytes;
     spdlog::info("writing {} ({:.1f} MB)", name, static_cast<double>(bytes) / 1e6);
-    RETURN_IF_ERROR(folder.Stream(name, [&](DraftFolder::Append append) {
+    RETURN_IF_ERROR(folder.Stream(name, [&](AppendBytes append) {
       absl::Status status = append(FormatSafetensorsHeader(header));
       for (const ExportedTensor& tensor : files[index]) {
         if (status.ok()) status = streamer.Stream(tensor, append);
