@@ -1,5 +1,6 @@
 #include "worker/engine/first_state.h"
 
+#include "worker/engine/errors.h"
 #include "worker/engine/job_config.h"
 #include "worker/train/live_state.h"
 #include "worker/weights/open_weights.h"

@@ -1,9 +1,9 @@
 #include "worker/engine/job_config.h"
 
-#include <algorithm>
-#include <cmath>
+#include <string>
 
 #include "proto/job/check.h"
+#include "worker/engine/errors.h"
 
 namespace muster {
 namespace {
@@ -95,13 +95,6 @@ RateSchedule ToRateSchedule(const v1::OptimizerSpec& spec, int64_t total_steps) 
 
 }  // namespace
 
-void ThrowIfError(const absl::Status& status) {
-  if (status.ok()) return;
-  const std::string message(status.message());
-  if (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status)) throw FatalError(message);
-  throw std::runtime_error(message);
-}
-
 TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
   const v1::TrainSpec& train = spec.train();
   const v1::OptimizerSpec& optimizer = spec.optimizer();
@@ -178,8 +171,5 @@ void StoreCounters(const Counters& counters, v1::TrainerState* state) {
   state->set_empty_steps(counters.empty_steps);
   state->set_history(counters.history);
 }
-
-// Capped as MindSpore's is, so that an untrained or diverged model still gives a number.
-double Perplexity(double loss) { return std::exp(std::min(loss, 20.0)); }
 
 }  // namespace muster

@@ -9,6 +9,7 @@
 #include "proto/json.h"
 #include "spdlog/spdlog.h"
 #include "worker/data/dataset.h"
+#include "worker/engine/errors.h"
 #include "worker/engine/job_config.h"
 #include "worker/engine/restore.h"
 #include "worker/engine/step_loop.h"

@@ -11,7 +11,7 @@
 #include "proto/fault_point.h"
 #include "proto/save_point.h"
 #include "spdlog/spdlog.h"
-#include "worker/engine/job_config.h"
+#include "worker/engine/errors.h"
 #include "worker/weights/open_weights.h"
 
 namespace muster {

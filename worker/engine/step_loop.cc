@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "proto/fault_point.h"
 #include "spdlog/spdlog.h"
-#include "worker/engine/job_config.h"
+#include "worker/engine/errors.h"
 #include "worker/engine/profiler.h"
 #include "worker/engine/snapshotter.h"
 #include "worker/train/read_ahead.h"
@@ -132,8 +132,9 @@ class StepLoop {
     });
     if (step() == 0) return;
     if (rows_.eval && !metrics.has_eval_loss() && (finished() || IsMultipleOf(spec_.eval().every()))) {
-      metrics.set_eval_loss(trainer_.Evaluate(*rows_.eval).loss);
-      metrics.set_eval_perplexity(Perplexity(metrics.eval_loss()));
+      const Evaluation evaluation = trainer_.Evaluate(*rows_.eval);
+      metrics.set_eval_loss(evaluation.loss);
+      metrics.set_eval_perplexity(evaluation.perplexity());
       spdlog::info("step {}: evaluation loss {:.4f}", step(), metrics.eval_loss());
     }
     link_.SendRow(metrics);

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "worker/data/tokenizer.h"
-#include "worker/engine/job_config.h"
+#include "worker/engine/errors.h"
 #include "worker/model/sampler.h"
 #include "worker/tools/tool.h"
 

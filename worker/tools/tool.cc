@@ -9,6 +9,7 @@
 
 #include "proto/channel.h"
 #include "worker/data/data_tools.h"
+#include "worker/engine/errors.h"
 #include "worker/engine/first_state.h"
 #include "worker/engine/job_config.h"
 #include "worker/parallel/schedule_simulator.h"
@@ -168,7 +169,7 @@ v1::EvalResult Evaluate(const v1::EvalRequest& request) {
   if (show_progress) std::fputs("\n", stderr);
   v1::EvalResult result;
   result.set_loss(evaluation.loss);
-  result.set_perplexity(Perplexity(evaluation.loss));
+  result.set_perplexity(evaluation.perplexity());
   result.set_tokens(evaluation.targets);
   result.set_rows(rows);
   return result;

@@ -4,6 +4,8 @@
 // local, and is a pure function of the state, the reduced gradients and the vote, whoever brings that.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -61,6 +63,9 @@ struct StepResult {
 struct Evaluation {
   double loss = 0;
   int64_t targets = 0;
+
+  // Capped as MindSpore's is, so that an untrained or diverged model still gives a number.
+  double perplexity() const { return std::exp(std::min(loss, 20.0)); }
 };
 
 // A slice, and the memory that holds it.

@@ -1,0 +1,32 @@
+// From a status to an exception, which is how the engine and LibTorch fail.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace muster {
+
+// The job cannot go on, however often it is tried.
+class FatalError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Throws FatalError where the status blames the job or its files, and std::runtime_error otherwise.
+inline void ThrowIfError(const absl::Status& status) {
+  if (status.ok()) return;
+  const std::string message(status.message());
+  if (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status)) throw FatalError(message);
+  throw std::runtime_error(message);
+}
+
+template <typename T>
+T ValueOrThrow(absl::StatusOr<T> result) {
+  ThrowIfError(result.status());
+  return *std::move(result);
+}
+
+}  // namespace muster
