@@ -1,4 +1,4 @@
-// The only file that knows cpp-httplib, which takes long to compile.
+// The only file that uses the server of cpp-httplib, which takes long to compile.
 #include "coordinator/http/http_server.h"
 
 #include <sys/socket.h>

@@ -6,16 +6,14 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "coordinator/http/routes.h"
 #include "coordinator/service/access.h"
 #include "coordinator/service/throttle.h"
+#include "httplib.h"
 #include "proto/json.h"
 #include "proto/status.h"
 
@@ -27,25 +25,6 @@ constexpr const char* kContentPolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-std::string PercentDecode(std::string_view text) {
-  std::string plain;
-  for (size_t i = 0; i < text.size(); ++i) {
-    std::string byte;
-    const bool escaped = text[i] == '%' && i + 2 < text.size() && absl::HexStringToBytes(text.substr(i + 1, 2), &byte);
-    plain += escaped ? byte[0] : text[i];
-    if (escaped) i += 2;
-  }
-  return plain;
-}
-
-std::string PercentEncode(std::string_view text) {
-  std::string encoded;
-  for (const unsigned char byte : text) {
-    encoded += absl::ascii_isalnum(byte) || byte == '-' ? std::string(1, byte) : absl::StrFormat("%%%02X", byte);
-  }
-  return encoded;
-}
-
 // The decoded segment that stands for the braces, if the path is the route's. A job's name may hold an encoded slash.
 std::optional<std::string> MatchPath(const Route& route, std::string_view path) {
   const std::vector<std::string_view> wanted = absl::StrSplit(route.path, '/');
@@ -54,7 +33,7 @@ std::optional<std::string> MatchPath(const Route& route, std::string_view path) 
   std::string subject;
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (wanted[i].starts_with('{') && !given[i].empty()) {
-      subject = PercentDecode(given[i]);
+      subject = httplib::decode_uri_component(std::string(given[i]));
     } else if (wanted[i] != given[i]) {
       return std::nullopt;
     }
@@ -65,14 +44,14 @@ std::optional<std::string> MatchPath(const Route& route, std::string_view path) 
 absl::StatusOr<HttpQuery::Parameters> ParseParameters(const Route& route, std::string_view query) {
   HttpQuery::Parameters parameters;
   for (const std::string_view pair : absl::StrSplit(query, '&', absl::SkipEmpty())) {
-    const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(pair, absl::MaxSplits('=', 1));
-    const std::string name = PercentDecode(parts.first);
+    const std::pair<std::string, std::string> parts = absl::StrSplit(pair, absl::MaxSplits('=', 1));
+    const std::string name = httplib::decode_query_component(parts.first);
     if (std::ranges::count(route.parameters, name) == 0) {
       return absl::InvalidArgumentError(absl::StrCat(route.path, " has no parameter \"", name, "\"; it takes ",
                                                      route.parameters.empty() ? "none" : "",
                                                      absl::StrJoin(route.parameters, ", ")));
     }
-    if (!parameters.emplace(name, PercentDecode(absl::StrReplaceAll(parts.second, {{"+", " "}}))).second) {
+    if (!parameters.emplace(name, httplib::decode_query_component(parts.second)).second) {
       return absl::InvalidArgumentError(absl::StrCat("the parameter ", name, " is given twice"));
     }
   }
@@ -94,7 +73,7 @@ absl::Status AdmitReader(const HttpSources& sources, std::string_view authorizat
 std::string NextPageLink(HttpQuery::Parameters parameters, const std::string& next) {
   parameters["after"] = next;
   const auto add = [](std::string* out, const auto& pair) {
-    absl::StrAppend(out, pair.first, "=", PercentEncode(pair.second));
+    absl::StrAppend(out, pair.first, "=", httplib::encode_uri_component(pair.second));
   };
   return absl::StrCat("<?", absl::StrJoin(parameters, "&", add), ">; rel=\"next\"");
 }
