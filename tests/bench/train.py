@@ -24,7 +24,8 @@ from tests.cluster.specs import Json, write_job
 from .turns import MIB, Figures, Peer, pinned, positive_number, until_steps
 from .workload import GPT2_SMALL, REFERENCE, SMALL_HY_V3, Workload, print_table, spread
 
-# The first step faults memory in, and the second runs beside the first snapshot, which faults its own in.
+# The first step faults memory in, and the second runs beside the first snapshot, which faults its own in. The second
+# snapshot does so too, and counts against Muster.
 WARM_UP_STEPS = 2
 # Hides AVX-512, and with it the bf16 units, from both sides.
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}

@@ -8,7 +8,7 @@ import pytest
 from .cli import nodes, pids, restored_step
 from .cluster import Cluster
 from .processes import is_alive, wait_for
-from .specs import EXPERTS, Json, merged, tiny_job
+from .specs import EXPERTS, Json, merged, tiny_job, write_job
 from .undisturbed import Undisturbed, finish
 
 DATA = tiny_job(parallel={"data": 2})
@@ -95,6 +95,14 @@ def test_a_rank_with_no_replica_comes_from_its_own_node(cluster: Cluster, undist
     assert restored_step(incident) >= before["last_snapshot_step"]
     assert pids(after)[1] == pids(before)[1]
     finish(cluster, job).assert_same(undisturbed(spec))
+
+
+def test_snapshots_at_every_step_take_two_shares_of_memory(cluster: Cluster) -> None:
+    cluster.start_workers("a")
+    spec = tiny_job(recovery={"snapshot_every": 1})
+    share = 12 * cluster.muster("check", write_job(cluster.folder, "job", spec))["parameters"]
+    cluster.submit(spec).until_snapshot(after=40)
+    assert share <= cluster.node("a")["snapshot_bytes"] <= 2 * share
 
 
 def test_a_lost_node_with_no_replica_comes_from_its_buddy(cluster: Cluster, undisturbed: Undisturbed) -> None:

@@ -71,6 +71,7 @@ class EngineServer : public v1::EngineService::Service {
 
   grpc::Status BorrowBuffer(grpc::ServerContext*, const v1::BorrowBufferRequest* request,
                             v1::Buffer* response) override {
+    snapshots_.KeepFrom(request->job_id(), request->secured());
     const absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer = buffers_.Take(request->bytes());
     if (!buffer.ok()) return ToGrpc(buffer.status());
     *response = (*buffer)->Describe();

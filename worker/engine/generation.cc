@@ -107,10 +107,12 @@ v1::Sources Generation::FindSources() {
   return sources;
 }
 
-absl::StatusOr<v1::Buffer> Generation::BorrowBuffer(int64_t bytes) {
+absl::StatusOr<v1::Buffer> Generation::BorrowBuffer(int64_t bytes, const v1::SavePoint& secured) {
   v1::BorrowBufferRequest request;
   request.set_engine_id(engine_id_);
   request.set_bytes(bytes);
+  request.set_job_id(assignment_.generation().job_id());
+  *request.mutable_secured() = secured;
   v1::Buffer buffer;
   RETURN_IF_ERROR(Call([&](grpc::ClientContext* context) { return stub_->BorrowBuffer(context, request, &buffer); }));
   return buffer;

@@ -46,7 +46,7 @@ class Generation : public KeyStore, public std::enable_shared_from_this<Generati
   void Set(const std::string& key, const std::string& value) override;
   std::vector<std::string> Get(const std::vector<std::string>& keys) override;
   v1::Sources FindSources();
-  absl::StatusOr<v1::Buffer> BorrowBuffer(int64_t bytes);
+  absl::StatusOr<v1::Buffer> BorrowBuffer(int64_t bytes, const v1::SavePoint& secured);
   absl::StatusOr<v1::Snapshot> DescribeSnapshot(const v1::SnapshotSource& source);
   // The buffer stays readable while `use` runs.
   absl::Status WithSnapshot(const v1::SnapshotSource& source, const std::function<void(const v1::Buffer&)>& use);

@@ -56,8 +56,8 @@ std::array<double, Snapshotter::kBallots> Snapshotter::Ballots(const v1::EngineD
 Snapshotter::Decision Snapshotter::Decide(int64_t step, std::span<const double> sums) {
   const bool settled = sums[kLastNotHeld] == 0;
   if (step_ && settled && sums[kLastFailed] == 0) {
-    link_.Update(
-        [&](v1::RankReport& report) { *report.mutable_secured() = v1::MakeSavePoint(generation_.number(), *step_); });
+    secured_ = v1::MakeSavePoint(generation_.number(), *step_);
+    link_.Update([&](v1::RankReport& report) { *report.mutable_secured() = secured_; });
   }
   const v1::JobSpec& spec = generation_.spec();
   const int64_t period = spec.recovery().snapshot_every();
@@ -87,7 +87,7 @@ void Snapshotter::Begin(const RankState& state, bool checkpoint, double stepping
   if (!downloads_ && !slices.empty() && !slices[0].data.is_cpu()) downloads_.emplace(slices[0].data.device());
   // The update may still be in the device's queue.
   if (downloads_) downloads_->FollowCompute();
-  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled), std::move(slices));
+  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled), std::move(slices), secured_);
 }
 
 void Snapshotter::Finish() {
@@ -121,7 +121,8 @@ char* Snapshotter::Map(const v1::Buffer& buffer) {
   return mappings_.front().second.data();
 }
 
-double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices) {
+double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices,
+                         const v1::SavePoint& secured) {
   const double start = ThreadCpuSeconds();
   v1::Snapshot& snapshot = *filled.mutable_snapshot();
   std::vector<at::Tensor> tensors;
@@ -131,7 +132,7 @@ double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>
     snapshot.mutable_slices()->rbegin()->set_byte_offset(snapshot.bytes());
     snapshot.set_bytes(snapshot.bytes() + static_cast<int64_t>(live.data.nbytes()));
   }
-  const absl::StatusOr<v1::Buffer> buffer = generation_.BorrowBuffer(snapshot.bytes());
+  const absl::StatusOr<v1::Buffer> buffer = generation_.BorrowBuffer(snapshot.bytes(), secured);
   if (!buffer.ok()) throw std::runtime_error(std::string(buffer.status().message()));
   filled.set_buffer_id(buffer->id());
   char* next = Map(*buffer);

@@ -48,13 +48,15 @@ class Snapshotter {
 
  private:
   // Returns its CPU time.
-  double Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices);
+  double Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices, const v1::SavePoint& secured);
   char* Map(const v1::Buffer& buffer);
 
   WorkerLink& link_;
   Generation& generation_;
   int64_t checkpoint_step_;
   std::deque<int64_t> unwritten_steps_;
+  // The newest snapshot that every rank and buddy holds.
+  v1::SavePoint secured_;
 
   // Of the newest snapshot.
   std::optional<int64_t> step_;
