@@ -166,7 +166,7 @@ void Cluster::Enqueue(Job& job) {
   job.surveyed = false;
   job.vouched = false;
   job.metrics_final = false;
-  job.collective_failed = false;
+  job.suspicion = {};
   job.backoff_until = 0;
   // A job that this database lacks may be at work in the same folder.
   if (state_.now < state_.grace_until &&

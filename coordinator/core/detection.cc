@@ -284,10 +284,10 @@ void WatchNodes(State& state) {
 }
 
 void BlameClosedStreams(State& state, Job& job) {
-  if (!job.collective_failed) return;
+  if (job.suspicion.generation == 0) return;
   std::vector<Node*> closed;
   for (const auto& [node, ranks] : job.ranks_on) {
-    if (node->closed()) closed.push_back(node);
+    if (node->closed() && job.suspicion.Covers(node)) closed.push_back(node);
   }
   for (Node* node : closed) {
     LoseNode(state, *node, v1::CAUSE_NODE_LOST, "died: its connection closed and its peers lost it");

@@ -47,6 +47,10 @@ void StartGeneration(State& state, Job& job, const Placement& placement, bool re
   next.set_rescue(rescue);
   next.set_restart_count(job.record.generations_run());
   job.record.set_generations_run(next.restart_count() + 1);
+  for (const Seat& seat : placement.seats) {
+    Node* node = state.FindNode(seat.node());
+    if (node != nullptr && !job.ranks_on.contains(node)) job.suspicion.joined[node] = next.number();
+  }
   ReplaceGeneration(state, job, std::move(next), placement.seats);
   job.record.set_device(placement.device);
   job.record.clear_unmeasured_incidents();

@@ -190,7 +190,10 @@ void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankRep
   if (job.record.closing() || (current && job.generation().has_stopped_step())) return;
   if (failure.kind() == v1::FAILURE_KIND_COLLECTIVE) {
     if (!current && job.record.open_incidents().empty()) return;
-    if (!std::exchange(job.collective_failed, true)) state.to_advance.insert(&job);
+    if (report.generation().generation() > job.suspicion.generation) {
+      job.suspicion.generation = report.generation().generation();
+      state.to_advance.insert(&job);
+    }
     if (current && !job.attempt.victim) {
       job.attempt.victim = report;
       job.attempt.victim_time = state.now;

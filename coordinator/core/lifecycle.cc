@@ -83,7 +83,7 @@ void BecomeRunning(State& state, Job& job) {
     generation.mutable_seats(rank)->set_pid(job.attempt.ranks[rank].report.pid());
   }
   job.record.set_oldest_usable_generation(generation.number());
-  job.collective_failed = false;
+  job.suspicion = {};
   job.attempt.window_step = generation.restored_step();
   job.attempt.window_start = state.now;
   StartClock(state, job);

@@ -151,6 +151,16 @@ struct CommonDirective {
   bool operator==(const CommonDirective&) const = default;
 };
 
+// A failed collective casts doubt on the nodes of its generation, and on none that took its seats later.
+struct Suspicion {
+  // The newest in which a collective failed, or 0.
+  int64_t generation = 0;
+  // The first generation of each node that has joined the job.
+  NodeMap<int64_t> joined;
+
+  bool Covers(Node* node) const { return generation >= (joined.contains(node) ? joined.at(node) : 1); }
+};
+
 struct Job {
   JobRecord record;
   std::map<v1::SavePoint, CheckpointRecord> checkpoints;
@@ -192,8 +202,8 @@ struct Job {
   // Until then a worker may yet report a higher generation.
   Uptime doubt_until = 0;
   Uptime backoff_until = 0;
-  // A collective has failed since the job was last RUNNING.
-  bool collective_failed = false;
+  // Since the job was last RUNNING.
+  Suspicion suspicion;
   // The longest of the recent steps.
   double slowest_step_seconds = 0;
 

@@ -55,6 +55,30 @@ TEST_F(RecoveryTest, AClosedStreamAndAFailedCollectiveAreADeathAtOnce) {
   EXPECT_THAT(Incidents(), ElementsAre(IsIncident(v1::CAUSE_NODE_LOST, 0, v1::RESTORED_FROM_REPLICA, 0)));
 }
 
+TEST_F(RecoveryTest, AFailedCollectiveSaysNothingOfANodeThatJoinedTheJobLater) {
+  StartWorkers({"a", "b", "c"});
+  StartJob("parallel { data: 2 } recovery { timeout_seconds: 60 }");
+  workers["a"].alive = false;
+  Tick();
+  ASSERT_THAT(NodesByRank(), ElementsAre("c", "b"));
+  BreakStream("c");
+  FinishRound();
+  Recover();
+  EXPECT_EQ(Job().generation(), 2);
+  EXPECT_EQ(Incidents().size(), 1);
+}
+
+TEST_F(RecoveryTest, AFailedCollectiveStillCountsAgainstItsNodesInTheNextGeneration) {
+  StartWorkers({"a", "b", "c", "d"});
+  StartJob("parallel { data: 2 } recovery { timeout_seconds: 60 }");
+  workers["a"].alive = false;
+  Tick();
+  ASSERT_THAT(NodesByRank(), ElementsAre("c", "b"));
+  workers["b"].alive = false;
+  Tick();
+  EXPECT_EQ(Incidents().size(), 2);
+}
+
 TEST_F(RecoveryTest, ANewIncarnationIsADeathAtOnceAndTheOldOneIsRefused) {
   StartWorkers({"a"});
   StartJob("recovery { timeout_seconds: 60 }");
