@@ -39,7 +39,9 @@ constexpr int kLongestDefaultInferenceRow = 1024;
 // Adds every section but those whose absence has a meaning.
 void AddSections(Message* message) {
   const std::array optional = {v1::RopeScaling::descriptor(), v1::MoeSpec::descriptor(),
-                               v1::LossScaleSpec::descriptor(), v1::ProfileSpec::descriptor()};
+                               v1::LatentSpec::descriptor(),  v1::LossScaleSpec::descriptor(),
+                               v1::LoraSpec::descriptor(),    v1::DpoSpec::descriptor(),
+                               v1::ProfileSpec::descriptor(), google::protobuf::Struct::descriptor()};
   for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
     const auto* type = field->message_type();
     if (type != nullptr && !field->is_repeated() && std::ranges::count(optional, type) == 0) {
