@@ -58,13 +58,10 @@ absl::Status Tokenize(const v1::DataSpec& data, const char* folder, PhaseClock& 
 absl::Status OpenAndRead(const v1::JobSpec& spec, const char* cache, PhaseClock& clock) {
   ASSIGN_OR_RETURN(const auto dataset, OpenTrainData(spec, {.cache_dir = cache}));
   clock.End("open");
-  std::vector<int32_t> tokens(spec.data().seq_len());
-  std::vector<int32_t> labels(tokens.size());
-  std::vector<int32_t> positions(tokens.size());
   int64_t targets = 0;
   for (int64_t cursor = 0; cursor < kRowsRead; ++cursor) {
-    targets += dataset->CountTargets(cursor);
-    dataset->ReadRow(cursor, {tokens.data(), labels.data(), positions.data()});
+    targets += dataset->MeasureRow(cursor).targets;
+    dataset->ReadRow(cursor);
   }
   clock.End("read");
   clock.phases["read"].update({{"rows", kRowsRead}, {"targets", targets}});

@@ -30,12 +30,9 @@ json ReadEvalRows(const v1::JobSpec& spec, int64_t chunk_bytes) {
   const ScratchDir cache;
   const auto dataset = Must(OpenEvalData(spec, {.cache_dir = cache.path(), .chunk_bytes = chunk_bytes}));
   json rows;
-  std::vector<int32_t> tokens(spec.data().seq_len());
-  std::vector<int32_t> labels(tokens.size());
-  std::vector<int32_t> positions(tokens.size());
   for (int64_t cursor = 0; cursor < *dataset->size(); ++cursor) {
-    dataset->ReadRow(cursor, {tokens.data(), labels.data(), positions.data()});
-    rows.push_back({{"tokens", tokens}, {"labels", labels}});
+    const Row row = dataset->ReadRow(cursor);
+    rows.push_back({{"tokens", row.tokens}, {"labels", row.labels}});
   }
   return rows;
 }

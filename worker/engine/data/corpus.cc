@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
@@ -28,6 +27,8 @@ absl::StatusOr<Corpus> Corpus::Open(std::vector<DataFile> files, const v1::JobSp
   Corpus corpus;
   corpus.files_ = std::move(files);
   corpus.seq_len_ = spec.data().seq_len();
+  corpus.record_conversations_ = spec.has_dpo() ? 2 : 1;
+  corpus.conversation_limit_ = static_cast<int32_t>(LongestRow(spec) / corpus.record_conversations_);
   corpus.vocab_ = spec.model().has_vocab() ? spec.model().vocab() : std::numeric_limits<int32_t>::max();
   corpus.end_token_ = spec.data().eod_id();
   corpus.reset_documents_ = spec.data().reset_documents();
@@ -99,7 +100,7 @@ void Corpus::AddSegment(const TokenSpan& span, size_t file) {
 }
 
 absl::Status Corpus::CheckHasTargets() const {
-  if (packed_records_ > 0 || (conversations_ > 0 && store_->summary().earliest_answer <= seq_len_)) {
+  if (packed_records_ > 0 || (conversations_ > 0 && store_->summary().earliest_answer <= conversation_limit_)) {
     return absl::OkStatus();
   }
   std::string name = files_.front().path.string();
@@ -141,61 +142,66 @@ void Corpus::CopyTokens(int64_t first, int64_t count, int32_t* out) const {
   }
 }
 
-void Corpus::ReadPadding(RowView row) const {
-  // Labels are masked by position, so any id of the vocabulary will do.
-  std::fill_n(row.tokens, seq_len_, end_token_ < vocab_ ? end_token_ : 0);
-  std::fill_n(row.labels, seq_len_, -1);
-  std::iota(row.positions, row.positions + seq_len_, 0);
+Row Corpus::Read(int64_t record) const {
+  if (record < packed_records_) return ReadPacked(record);
+  Row row;
+  for (int i = 0; i < record_conversations_; ++i) AppendConversation(ConversationOf(record, i), FileOf(record), row);
+  return row;
 }
 
-void Corpus::Read(int64_t record, RowView row) const {
-  ReadPadding(row);
-  if (record < packed_records_) {
-    ReadPacked(record, row);
-  } else {
-    ReadConversation(record, row);
+Row Corpus::ReadPacked(int64_t record) const {
+  const int64_t size = Measure(record).tokens;
+  Row row{.tokens = std::vector<int32_t>(size + 1), .positions = std::vector<int32_t>(size)};
+  CopyTokens(record * stride_, size + 1, row.tokens.data());
+  row.labels.assign(row.tokens.begin() + 1, row.tokens.end());
+  row.tokens.pop_back();
+  for (int64_t t = 1; t < size; ++t) {
+    row.positions[t] = reset_documents_ && row.tokens[t - 1] == end_token_ ? 0 : row.positions[t - 1] + 1;
   }
+  return row;
 }
 
-void Corpus::ReadPacked(int64_t record, RowView row) const {
-  const int64_t targets = CountTargets(record);
-  CopyTokens(record * stride_, 1, row.tokens);
-  CopyTokens(record * stride_ + 1, targets, row.labels);
-  std::copy_n(row.labels, std::min<int64_t>(targets, seq_len_ - 1), row.tokens + 1);
-  if (!reset_documents_) return;
-  // The padding stays one document, rather than one for each of its end tokens.
-  for (int32_t t = 1; t < seq_len_; ++t) {
-    row.positions[t] = t <= targets + 1 && row.tokens[t - 1] == end_token_ ? 0 : row.positions[t - 1] + 1;
-  }
+Conversation Corpus::ConversationOf(int64_t record, int index) const {
+  return store_->GetConversation((record - packed_records_) * record_conversations_ + index);
 }
 
-void Corpus::ReadConversation(int64_t record, RowView row) const {
-  const Conversation conversation = store_->GetConversation(record - packed_records_);
+void Corpus::AppendConversation(const Conversation& conversation, const std::filesystem::path& file, Row& row) const {
   const TokenSpan ids{reinterpret_cast<const char*>(conversation.tokens()), conversation.size(), TokenType::kI32};
-  const std::filesystem::path& file = FileOf(record);
-  ThrowOnBadRow(ids.Read(0, std::min(conversation.size(), seq_len_), vocab_, file, row.tokens));
-  for (int32_t i = 0; i < conversation.stretches() && conversation.stretch_start(i) <= seq_len_; ++i) {
+  const size_t first = row.tokens.size();
+  const int32_t size = std::min(conversation.size(), conversation_limit_);
+  row.tokens.resize(first + size);
+  row.labels.resize(first + size, -1);
+  for (int32_t position = 0; position < size; ++position) row.positions.push_back(position);
+  ThrowOnBadRow(ids.Read(0, size, vocab_, file, row.tokens.data() + first));
+  for (int32_t i = 0; i < conversation.stretches() && conversation.stretch_start(i) <= size; ++i) {
     const int32_t start = conversation.stretch_start(i);
-    const int32_t end = std::min(conversation.stretch_end(i), seq_len_ + 1);
-    ThrowOnBadRow(ids.Read(start, end - start, vocab_, file, row.labels + start - 1));
+    const int32_t end = std::min(conversation.stretch_end(i), size + 1);
+    ThrowOnBadRow(ids.Read(start, end - start, vocab_, file, row.labels.data() + first + start - 1));
   }
 }
 
-int64_t Corpus::CountTargets(int64_t record) const {
-  if (record < packed_records_) return std::min<int64_t>(seq_len_, tokens_ - 1 - record * stride_);
-  const Conversation conversation = store_->GetConversation(record - packed_records_);
-  int64_t targets = 0;
-  for (int32_t i = 0; i < conversation.stretches(); ++i) {
-    targets += std::max(0, std::min(conversation.stretch_end(i), seq_len_ + 1) - conversation.stretch_start(i));
+RowSize Corpus::Measure(int64_t record) const {
+  if (record < packed_records_) {
+    const int64_t size = std::min<int64_t>(seq_len_, tokens_ - 1 - record * stride_);
+    return {.tokens = size, .targets = size};
   }
-  return targets;
+  RowSize row;
+  for (int index = 0; index < record_conversations_; ++index) {
+    const Conversation conversation = ConversationOf(record, index);
+    const int32_t size = std::min(conversation.size(), conversation_limit_);
+    row.tokens += size;
+    for (int32_t i = 0; i < conversation.stretches(); ++i) {
+      row.targets += std::max(0, std::min(conversation.stretch_end(i), size + 1) - conversation.stretch_start(i));
+    }
+  }
+  return row;
 }
 
 const std::filesystem::path& Corpus::FileOf(int64_t record) const {
   if (record < packed_records_) return files_[SegmentAt(record * stride_)->file].path;
   const auto starts = store_->file_starts();
-  const auto next =
-      std::ranges::upper_bound(starts, record - packed_records_, {}, &TokenStore::FileStart::conversations);
+  const auto next = std::ranges::upper_bound(starts, (record - packed_records_) * record_conversations_, {},
+                                             &TokenStore::FileStart::conversations);
   return files_[stored_files_[next - starts.begin() - 1]].path;
 }
 
@@ -203,15 +209,18 @@ Corpus::Counts Corpus::Count(int64_t records) const {
   Counts counts{.documents = conversations_ + (store_ ? store_->summary().documents : 0), .tokens = tokens_};
   for (const MegatronFile& file : token_files_) counts.documents += file.documents;
   if (const int64_t packed = std::min(records, packed_records_); packed > 0) {
-    counts.targets = (packed - 1) * seq_len_ + CountTargets(packed - 1);
+    counts.targets = (packed - 1) * seq_len_ + Measure(packed - 1).targets;
   }
   for (int64_t record = packed_records_; record < this->records(); ++record) {
-    const int32_t size = store_->GetConversation(record - packed_records_).size();
-    counts.tokens += size;
+    int32_t size = 0;
+    for (int i = 0; i < record_conversations_; ++i) {
+      counts.tokens += ConversationOf(record, i).size();
+      size = std::max(size, ConversationOf(record, i).size());
+    }
     if (record >= records) continue;
-    const int64_t targets = CountTargets(record);
+    const int64_t targets = Measure(record).targets;
     counts.targets += targets;
-    counts.truncated_records += size > seq_len_ + 1 ? 1 : 0;
+    counts.truncated_records += size > conversation_limit_ + 1 ? 1 : 0;
     counts.records_without_targets += targets == 0 ? 1 : 0;
   }
   return counts;

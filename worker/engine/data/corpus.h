@@ -23,7 +23,7 @@ namespace muster {
 enum class DataUse {
   // Records of seq_len + 1 tokens that do not overlap. The short tail is dropped.
   kTrain,
-  // Records overlap by one token, so that each token but the first is a target. The last is padded.
+  // Records overlap by one token, so that each token but the first is a target. The last is short.
   kEval,
 };
 
@@ -33,11 +33,9 @@ class Corpus {
   static absl::StatusOr<Corpus> Open(std::vector<DataFile> files, const v1::JobSpec& spec, DataUse use,
                                      TokenCache& cache, const std::string& mirror_dir);
 
-  int64_t records() const { return packed_records_ + conversations_; }
-  void Read(int64_t record, RowView row) const;
-  // A row with no label.
-  void ReadPadding(RowView row) const;
-  int64_t CountTargets(int64_t record) const;
+  int64_t records() const { return packed_records_ + conversations_ / record_conversations_; }
+  Row Read(int64_t record) const;
+  RowSize Measure(int64_t record) const;
   // The file that a record starts in.
   const std::filesystem::path& FileOf(int64_t record) const;
 
@@ -76,8 +74,10 @@ class Corpus {
   absl::Status CheckHasTargets() const;
   std::vector<Segment>::const_iterator SegmentAt(int64_t token) const;
   void CopyTokens(int64_t first, int64_t count, int32_t* out) const;
-  void ReadPacked(int64_t record, RowView row) const;
-  void ReadConversation(int64_t record, RowView row) const;
+  Row ReadPacked(int64_t record) const;
+  // The `index`th of the record's.
+  Conversation ConversationOf(int64_t record, int index) const;
+  void AppendConversation(const Conversation& conversation, const std::filesystem::path& file, Row& row) const;
 
   std::vector<DataFile> files_;
   std::vector<Content> contents_;
@@ -91,6 +91,10 @@ class Corpus {
   uint64_t digest_ = 0;
 
   int32_t seq_len_ = 0;
+  // The tokens of a conversation that are read.
+  int32_t conversation_limit_ = 0;
+  // Two under DPO.
+  int record_conversations_ = 1;
   int32_t vocab_ = 0;
   int32_t end_token_ = 0;
   bool reset_documents_ = false;

@@ -73,15 +73,27 @@ void DescribeCorpus(const Corpus& corpus, const char* use, int64_t rows, v1::Pre
   result->set_unsupervised_rows(counts.records_without_targets);
 }
 
-// Padding is left out, and the end token of `bytes`, which has no text, is spelled out.
-std::string RowText(std::span<const int32_t> tokens, std::span<const int32_t> labels, const Tokenizer& tokenizer,
-                    int32_t end_token) {
-  size_t size = tokens.size();
-  while (size > 1 && labels[size - 1] < 0 && labels[size - 2] < 0 && tokens[size - 1] == tokens.back() &&
-         tokens.back() == end_token) {
-    --size;
+// Gives the held-out rows a line of their own. Documents and tokens stay counted with their files.
+void MoveHeldOutRows(const JobData& held_out, v1::PrepareDataResult& result) {
+  v1::PrepareDataResult::Corpus& eval = *result.add_corpora();
+  eval.set_use("eval");
+  int64_t cursor = 0;
+  for (int i = 0; i < std::ssize(held_out.corpora()); ++i) {
+    v1::PrepareDataResult::Corpus& train = *result.mutable_corpora(i);
+    eval.mutable_files()->MergeFrom(train.files());
+    train.set_rows(train.rows() - held_out.CountRecords(i));
+    for (const int64_t end = std::min(cursor + held_out.CountRecords(i), held_out.size().value()); cursor < end;
+         ++cursor) {
+      const int64_t targets = held_out.MeasureRow(cursor).targets;
+      train.set_supervised_tokens(train.supervised_tokens() - targets);
+      eval.set_supervised_tokens(eval.supervised_tokens() + targets);
+    }
   }
-  tokens = tokens.first(size);
+  eval.set_rows(cursor);
+}
+
+// The end token of `bytes`, which has no text, is spelled out.
+std::string RowText(std::span<const int32_t> tokens, const Tokenizer& tokenizer, int32_t end_token) {
   if (!tokenizer.Decode({&end_token, 1}).empty()) return tokenizer.Decode(tokens);
   std::string text;
   while (true) {
@@ -102,6 +114,7 @@ absl::StatusOr<v1::PrepareDataResult> PrepareData(const v1::PrepareDataRequest& 
   ASSIGN_OR_RETURN(const auto train, OpenWithProgress(spec, DataUse::kTrain, request.cache_dir()));
   for (const Corpus& corpus : train->corpora()) DescribeCorpus(corpus, "train", corpus.records(), result.add_corpora());
   result.set_total_steps(TotalSteps(spec, *train));
+  if (spec.data().has_eval_fraction()) MoveHeldOutRows(*train->HeldOut(spec), result);
   if (spec.data().eval().empty()) return result;
   ASSIGN_OR_RETURN(const auto eval, OpenWithProgress(spec, DataUse::kEval, request.cache_dir()));
   DescribeCorpus(eval->corpora().front(), "eval", *eval->size(), result.add_corpora());
@@ -120,15 +133,13 @@ absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) 
   ASSIGN_OR_RETURN(const auto tokenizer, LoadTokenizer(spec.data().tokenizer()));
   v1::ShowDataResult result;
   result.set_step(request.step());
-  std::vector<int32_t> tokens(spec.data().seq_len());
-  std::vector<int32_t> labels(tokens.size());
-  std::vector<int32_t> positions(tokens.size());
   const int64_t first = CursorBeforeStep(spec, request.step());
   for (int64_t cursor = first; cursor < first + batch; ++cursor) {
     const std::optional<JobData::Place> place = data->Locate(cursor);
     if (!place) break;
+    Row row;
     try {
-      data->ReadRow(cursor, {tokens.data(), labels.data(), positions.data()});
+      row = data->ReadRow(cursor);
     } catch (const std::runtime_error& bad_id) {
       return absl::InvalidArgumentError(bad_id.what());
     }
@@ -137,9 +148,9 @@ absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) 
     sample.set_epoch(place->epoch);
     sample.set_file(RepairUtf8(place->corpus->FileOf(place->record).native()));
     sample.set_record(place->record);
-    sample.set_text(RowText(tokens, labels, *tokenizer, spec.data().eod_id()));
-    sample.mutable_tokens()->Assign(tokens.begin(), tokens.end());
-    sample.mutable_labels()->Assign(labels.begin(), labels.end());
+    sample.set_text(RowText(row.tokens, *tokenizer, spec.data().eod_id()));
+    sample.mutable_tokens()->Assign(row.tokens.begin(), row.tokens.end());
+    sample.mutable_labels()->Assign(row.labels.begin(), row.labels.end());
   }
   return result;
 }

@@ -12,17 +12,9 @@
 
 #include "absl/status/statusor.h"
 #include "muster/v1/job.pb.h"
+#include "worker/engine/train/samples.h"
 
 namespace muster {
-
-// Each points at seq_len elements.
-struct RowView {
-  int32_t* tokens = nullptr;
-  // The token to predict, or -1 where the position is not supervised.
-  int32_t* labels = nullptr;
-  // 0 to seq_len - 1, or from 0 again at each document under data.reset_documents.
-  int32_t* positions = nullptr;
-};
 
 // A row cannot be trusted now, but may be once the data has been opened again.
 class UnverifiedRow : public std::runtime_error {
@@ -39,11 +31,9 @@ class Dataset {
   virtual std::optional<int64_t> size() const = 0;
 
   // `cursor` counts the rows used so far: data.start_sample and data.skip are applied here. Throws on a token id
-  // outside the vocabulary or a file that has changed, naming the file. Rows from size() on are padding, with no label.
-  virtual void ReadRow(int64_t cursor, RowView row) const = 0;
-
-  // How many of that row's labels are supervised. Cheap, since every rank asks it of the whole global batch.
-  virtual int64_t CountTargets(int64_t cursor) const = 0;
+  // outside the vocabulary or a file that has changed, naming the file. REQUIRES: it is below size().
+  virtual Row ReadRow(int64_t cursor) const = 0;
+  virtual RowSize MeasureRow(int64_t cursor) const = 0;
 
   // Changes when the tokens do, and not when the files merely move.
   virtual std::string fingerprint() const = 0;
@@ -68,8 +58,11 @@ inline bool IsMirrored(const std::string& path, const std::string& mirror_dir) {
 
 // Of a resolved job. INVALID_ARGUMENT: the data is at fault, so trying again cannot help.
 absl::StatusOr<std::unique_ptr<Dataset>> OpenTrainData(const v1::JobSpec& spec, const PrepareOptions& options);
-// data.eval in file order, with each token a target at most once and the last row padded.
+// data.eval, or what data.eval_fraction holds out, in file order and with each token a target at most once.
 absl::StatusOr<std::unique_ptr<Dataset>> OpenEvalData(const v1::JobSpec& spec, const PrepareOptions& options);
+
+// No row has more tokens.
+int64_t LongestRow(const v1::JobSpec& spec);
 
 // train.steps, or what train.epochs comes to.
 int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train);

@@ -72,21 +72,35 @@ int64_t SamplesInEpochs(double epochs, int64_t records) {
 
 absl::StatusOr<std::unique_ptr<JobData>> JobData::Open(const v1::JobSpec& spec, DataUse use,
                                                        const PrepareOptions& options, ListFiles list_files) {
+  if (use == DataUse::kEval && spec.data().has_eval_fraction()) {
+    ASSIGN_OR_RETURN(const auto train, Open(spec, DataUse::kTrain, options, list_files));
+    return train->HeldOut(spec);
+  }
   absl::StatusOr<std::vector<Corpus>> corpora = OpenCorpora(spec, use, options, list_files);
   RETURN_IF_ERROR(WithContext(corpora.status(), use == DataUse::kTrain ? "data.train" : "data.eval"));
-  auto data = std::make_unique<JobData>(*std::move(corpora), spec, use);
+  for (const Corpus& corpus : *corpora) {
+    if (!spec.data().has_eval_fraction() || corpus.records() > 1) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("data.eval_fraction: ", corpus.files().front().path.string(),
+                     " gives one record, which cannot be split; add data, or remove the key"));
+  }
+  auto data = std::make_unique<JobData>(std::make_shared<std::vector<Corpus>>(*std::move(corpora)), spec, use);
   if (data->size() != 0) return data;
   return absl::InvalidArgumentError(absl::StrCat(
-      "train.epochs: ", spec.train().epochs(), " passes over ", data->corpora().front().records(),
+      "train.epochs: ", spec.train().epochs(), " passes over ", data->CountRecords(0),
       " records leave no sample after data.start_sample and data.skip; train for longer, or leave out less"));
 }
 
-JobData::JobData(std::vector<Corpus> corpora, const v1::JobSpec& spec, DataUse use)
+JobData::JobData(std::shared_ptr<const std::vector<Corpus>> corpora, const v1::JobSpec& spec, DataUse use)
     : corpora_(std::move(corpora)),
+      is_held_out_(use == DataUse::kEval && spec.data().has_eval_fraction()),
       blend_(CorpusWeights(spec.data(), use)),
       kept_(use == DataUse::kTrain ? spec.data() : v1::DataSpec::default_instance()) {
   int64_t records = 0;
-  for (const Corpus& corpus : corpora_) records += corpus.records();
+  for (const Corpus& corpus : *corpora_) {
+    splits_.emplace_back(corpus.records(), spec.data().eval_fraction(), spec.seed());
+    records += CountRecords(splits_.size() - 1);
+  }
   if (use == DataUse::kEval) {
     size_ = spec.eval().max_rows() > 0 ? std::min(records, spec.eval().max_rows()) : records;
     return;
@@ -95,34 +109,44 @@ JobData::JobData(std::vector<Corpus> corpora, const v1::JobSpec& spec, DataUse u
   if (spec.train().has_epochs()) size_ = kept_.CountBelow(SamplesInEpochs(spec.train().epochs(), records));
 }
 
+std::unique_ptr<JobData> JobData::HeldOut(const v1::JobSpec& spec) const {
+  return std::make_unique<JobData>(corpora_, spec, DataUse::kEval);
+}
+
+int64_t JobData::CountRecords(size_t corpus) const {
+  return is_held_out_ ? splits_[corpus].held_out() : splits_[corpus].kept();
+}
+
 std::optional<JobData::Place> JobData::Locate(int64_t cursor) const {
   if (size_ && cursor >= *size_) return std::nullopt;
+  if (is_held_out_) {
+    size_t corpus = 0;
+    int64_t index = cursor;
+    while (index >= CountRecords(corpus)) index -= CountRecords(corpus++);
+    return Place{cursor, &corpora()[corpus], 0, splits_[corpus].HeldOutAt(index)};
+  }
   const int64_t sample = kept_.SampleAt(cursor);
   const Blend::Draw draw = blend_.At(sample);
-  const Corpus& corpus = corpora_[draw.corpus];
-  Place place{sample, &corpus, draw.index / corpus.records(), draw.index % corpus.records()};
-  if (shuffle_seed_) {
-    place.record = Permute(place.record, corpus.records(), ShuffleKey(*shuffle_seed_, draw.corpus, place.epoch));
-  }
-  return place;
+  const int64_t records = CountRecords(draw.corpus);
+  const int64_t epoch = draw.index / records;
+  int64_t index = draw.index % records;
+  if (shuffle_seed_) index = Permute(index, records, ShuffleKey(*shuffle_seed_, draw.corpus, epoch));
+  return Place{sample, &corpora()[draw.corpus], epoch, splits_[draw.corpus].KeptAt(index)};
 }
 
-void JobData::ReadRow(int64_t cursor, RowView row) const {
-  if (const std::optional<Place> place = Locate(cursor)) {
-    place->corpus->Read(place->record, row);
-  } else {
-    corpora_.front().ReadPadding(row);
-  }
+Row JobData::ReadRow(int64_t cursor) const {
+  const Place place = Locate(cursor).value();
+  return place.corpus->Read(place.record);
 }
 
-int64_t JobData::CountTargets(int64_t cursor) const {
-  const std::optional<Place> place = Locate(cursor);
-  return place ? place->corpus->CountTargets(place->record) : 0;
+RowSize JobData::MeasureRow(int64_t cursor) const {
+  const Place place = Locate(cursor).value();
+  return place.corpus->Measure(place.record);
 }
 
 std::string JobData::fingerprint() const {
   DataDigest digest;
-  for (const Corpus& corpus : corpora_) digest.AddNumber(corpus.digest());
+  for (const Corpus& corpus : *corpora_) digest.AddNumber(corpus.digest());
   return digest.hex();
 }
 
@@ -132,6 +156,13 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenTrainData(const v1::JobSpec& spec, 
 
 absl::StatusOr<std::unique_ptr<Dataset>> OpenEvalData(const v1::JobSpec& spec, const PrepareOptions& options) {
   return JobData::Open(spec, DataUse::kEval, options);
+}
+
+int64_t LongestRow(const v1::JobSpec& spec) {
+  const int64_t seq_len = spec.data().seq_len();
+  const int64_t longest =
+      spec.data().chat().truncate() ? seq_len : std::max<int64_t>(seq_len, spec.model().max_positions());
+  return spec.has_dpo() ? 2 * longest : longest;
 }
 
 int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train) {

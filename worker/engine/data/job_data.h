@@ -35,19 +35,27 @@ class JobData final : public Dataset {
                                                        const PrepareOptions& options,
                                                        ListFiles list_files = MatchDataFiles);
 
-  JobData(std::vector<Corpus> corpora, const v1::JobSpec& spec, DataUse use);
+  JobData(std::shared_ptr<const std::vector<Corpus>> corpora, const v1::JobSpec& spec, DataUse use);
 
   std::optional<int64_t> size() const override { return size_; }
-  void ReadRow(int64_t cursor, RowView row) const override;
-  int64_t CountTargets(int64_t cursor) const override;
+  Row ReadRow(int64_t cursor) const override;
+  RowSize MeasureRow(int64_t cursor) const override;
   std::string fingerprint() const override;
+
+  // Of the training data: what data.eval_fraction holds out of it.
+  std::unique_ptr<JobData> HeldOut(const v1::JobSpec& spec) const;
+  // Those that one pass over that corpus visits.
+  int64_t CountRecords(size_t corpus) const;
 
   // Absent from size() on.
   std::optional<Place> Locate(int64_t cursor) const;
-  const std::vector<Corpus>& corpora() const { return corpora_; }
+  const std::vector<Corpus>& corpora() const { return *corpora_; }
 
  private:
-  std::vector<Corpus> corpora_;
+  std::shared_ptr<const std::vector<Corpus>> corpora_;
+  // One for each corpus.
+  std::vector<HeldOutSplit> splits_;
+  bool is_held_out_ = false;
   Blend blend_;
   KeptSamples kept_;
   // Absent: records come in order.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "absl/numeric/int128.h"
@@ -45,6 +46,29 @@ int64_t Permute(int64_t index, int64_t size, uint64_t key) {
     value = left << half_bits | right;
   } while (value >= static_cast<uint64_t>(size));
   return static_cast<int64_t>(value);
+}
+
+HeldOutSplit::HeldOutSplit(int64_t records, double fraction, uint64_t seed) : records_(records), seed_(seed) {
+  const int64_t nearest = std::llround(fraction * static_cast<double>(records));
+  if (fraction > 0) held_out_ = std::min(std::max<int64_t>(nearest, 1), records - 1);
+}
+
+int64_t HeldOutSplit::StretchStart(int64_t stretch) const {
+  return static_cast<int64_t>(absl::int128(stretch) * records_ / held_out_);
+}
+
+int64_t HeldOutSplit::HeldOutAt(int64_t index) const {
+  // No corpus has this number, so the choice is apart from every order.
+  constexpr uint64_t kSplitStream = ~uint64_t{0};
+  const int64_t start = StretchStart(index);
+  return start + static_cast<int64_t>(ShuffleKey(seed_, kSplitStream, index) % (StretchStart(index + 1) - start));
+}
+
+int64_t HeldOutSplit::KeptAt(int64_t index) const {
+  // The record follows as many held-out ones as have at most `index` kept ones before them.
+  const auto held = std::views::iota(int64_t{0}, held_out_);
+  const auto after = std::ranges::partition_point(held, [&](int64_t i) { return HeldOutAt(i) - i <= index; });
+  return index + (after == held.end() ? held_out_ : *after);
 }
 
 Blend::Blend(std::span<const double> weights) : left_share_(weights.size()) {

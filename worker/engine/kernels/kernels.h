@@ -61,8 +61,9 @@ enum class Turn { kForward, kBack };
 using Qkv = std::array<at::Tensor, 3>;
 
 struct AttentionOptions {
-  int64_t seq_len = 0;
-  // The token at which each document starts, then the number of tokens. Every row starts a document.
+  // The token at which each row starts, then the number of tokens.
+  std::vector<int64_t> row_starts;
+  // The same for documents. Every row starts a document.
   std::vector<int64_t> document_starts;
   // The same in int32 on the device, so that no kernel waits for a copy.
   at::Tensor document_starts_D;

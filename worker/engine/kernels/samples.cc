@@ -27,7 +27,9 @@ std::string DescribeDifference(const at::Tensor& value, const at::Tensor& expect
 }
 
 AttentionOptions PackedDocuments(int64_t seq_len, const std::vector<int64_t>& starts, at::Device device) {
-  return {.seq_len = seq_len, .document_starts = starts, .document_starts_D = at::tensor(starts).to(device, at::kInt)};
+  AttentionOptions options{.document_starts = starts, .document_starts_D = at::tensor(starts).to(device, at::kInt)};
+  for (int64_t start = 0; start <= starts.back(); start += seq_len) options.row_starts.push_back(start);
+  return options;
 }
 
 }  // namespace muster

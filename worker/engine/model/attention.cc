@@ -100,7 +100,7 @@ class Attention : public Branch {
       values = values.defined() ? at::cat({values, qkv[2]}) : qkv[2];
       return {.out_TAD = kernels.AttendToPast({qkv[0], keys, values})};
     }
-    AttentionOptions options{.seq_len = pass.rows.seq_len,
+    AttentionOptions options{.row_starts = pass.rows.row_starts,
                              .document_starts = pass.rows.document_starts,
                              .document_starts_D = pass.rows.document_starts_D,
                              .softmax_in_input_type = softmax_in_compute_type_};

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <cmath>
-
 namespace muster {
 namespace {
 
@@ -14,38 +12,57 @@ std::vector<int64_t> ToVector(const at::Tensor& host) {
 // A scatter would be a sort too, in a GPU's deterministic mode.
 at::Tensor InversePermutation(const at::Tensor& order) { return order.to(at::kInt).argsort(); }
 
-// Each choice's expert in int32, or `config.experts` if it is not admitted.
-at::Tensor AdmittedExperts(const at::Tensor& choices_TK, const TokenBatch& rows, const MoeConfig& config) {
-  at::Tensor expert_BKS = choices_TK.unflatten(0, {-1, rows.seq_len}).mT().to(at::kInt).contiguous();
-  if (config.capacity_factor > 0) {
-    const double even_share = static_cast<double>(config.top_k * rows.seq_len) / static_cast<double>(config.experts);
-    const auto [sorted_BC, order_BC] = expert_BKS.flatten(1).sort(/*stable=*/true, /*dim=*/1, /*descending=*/false);
-    const at::Tensor place_BC =
-        at::arange(order_BC.size(1), order_BC.options()) - at::searchsorted(sorted_BC, sorted_BC);
-    const at::Tensor full_BC = place_BC >= std::ceil(config.capacity_factor * even_share);
-    expert_BKS.flatten(1).masked_fill_(full_BC.gather(1, InversePermutation(order_BC)), config.experts);
+// Choices are sorted by their expert, then by row, then first choices before second ones, and last by position.
+class ChoiceOrder {
+ public:
+  ChoiceOrder(const TokenBatch& rows, const MoeConfig& config) : rows_(rows), config_(config) {
+    const auto numbers = [&](int64_t end) { return at::arange(end, rows.tokens_T.options()); };
+    place_TK_ = (rows.row_start_T * (config.top_k - 1) + numbers(rows.tokens())).unsqueeze(1) +
+                rows.row_length_T.unsqueeze(1) * numbers(config.top_k);
   }
-  if (rows.real_rows < expert_BKS.size(0)) expert_BKS.slice(0, rows.real_rows).fill_(config.experts);
-  return expert_BKS;
-}
+
+  // Above every place.
+  int64_t places() const { return place_TK_.numel(); }
+  at::Tensor KeysOf(const at::Tensor& expert_TK) const { return place_TK_.add(expert_TK, places()); }
+
+  // Each choice's expert, or `config.experts` if it is not admitted.
+  at::Tensor Admitted(const at::Tensor& choices_TK) const {
+    at::Tensor expert_TK = choices_TK.clone();
+    if (config_.capacity_factor > 0) {
+      const at::Tensor keys_TK = KeysOf(choices_TK);
+      const at::Tensor sorted = std::get<0>(keys_TK.flatten().sort());
+      const at::Tensor row_key_TK = (rows_.row_start_T * config_.top_k).unsqueeze(1).add(choices_TK, places());
+      const at::Tensor before_TK = at::searchsorted(sorted, keys_TK) - at::searchsorted(sorted, row_key_TK);
+      const at::Tensor choices_T = (rows_.row_length_T.clamp_min(rows_.seq_len) * config_.top_k).to(at::kDouble);
+      const at::Tensor room_T = (choices_T / config_.experts * config_.capacity_factor).ceil();
+      expert_TK.masked_fill_(before_TK >= room_T.unsqueeze(1), config_.experts);
+    }
+    if (rows_.real_tokens < rows_.tokens()) expert_TK.slice(0, rows_.real_tokens).fill_(config_.experts);
+    return expert_TK;
+  }
+
+ private:
+  const TokenBatch& rows_;
+  const MoeConfig& config_;
+  at::Tensor place_TK_;
+};
 
 }  // namespace
 
 Dispatch::Dispatch(Group& group, const at::Tensor& choices_TK, const TokenBatch& rows, const MoeConfig& config)
     : group_(&group) {
-  const at::Tensor expert_BKS = AdmittedExperts(choices_TK, rows, config);
-  const auto [sorted_N, order_N] = expert_BKS.flatten().sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
-  const at::Tensor starts =
-      at::searchsorted(sorted_N, at::arange(config.experts + 1, sorted_N.options()), /*out_int32=*/true);
+  const ChoiceOrder order(rows, config);
+  const at::Tensor expert_TK = order.Admitted(choices_TK);
+  const auto [sorted_N, order_N] = order.KeysOf(expert_TK).flatten().sort();
+  const at::Tensor first_keys = at::arange(config.experts + 1, sorted_N.options()) * order.places();
+  const at::Tensor starts = at::searchsorted(sorted_N, first_keys, /*out_int32=*/true);
   counts_E = starts.diff();
-  const at::Tensor token_B1S = at::arange(choices_TK.size(0), order_N.options()).view({-1, 1, rows.seq_len});
-  token_N = token_B1S.expand_as(expert_BKS).flatten().index_select(0, order_N);
-  const at::Tensor row_BKS = InversePermutation(order_N).view_as(expert_BKS);
-  row_TK = row_BKS.masked_fill_(expert_BKS == config.experts, -1).mT().contiguous().view_as(choices_TK);
+  token_N = order_N.div(config.top_k, "trunc");
+  row_TK = InversePermutation(order_N).view_as(expert_TK).masked_fill_(expert_TK == config.experts, -1);
   if (group.size() == 1) {
     expert_rows = RowGroups(starts.slice(0, 1));
   } else {
-    ExchangeCounts(choices_TK.size(0));
+    ExchangeCounts(rows.batch_tokens);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace muster {
 
-// A choice is admitted unless its row is padding or its expert is full. Within a row, places go to first choices
+// A choice is admitted unless its token is filler or its expert is full. Within a row, places go to first choices
 // before second ones, and then by position.
 //
 // With all experts on this rank, the counts never leave the device: every choice has a row, and those that were not

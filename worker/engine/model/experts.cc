@@ -57,17 +57,18 @@ class ExpertRouter {
  private:
   // For each row: experts * sum over e of (e's share of the choices) * (e's mean share of the scores).
   at::Tensor BalanceLossGradient(const Routing& routing, const Pass& pass) const {
-    const int64_t length = pass.rows.seq_len;
-    const at::Tensor scores_BSE = routing.scores_TE.unflatten(0, {-1, length});
-    const at::Tensor picks_BSE =
-        at::zeros_like(routing.scores_TE).scatter_(1, routing.choices_TK, 1).view_as(scores_BSE);
-    const at::Tensor slope_B1E =
-        picks_BSE.sum(1, /*keepdim=*/true) *
-        (static_cast<double>(config_.experts) / static_cast<double>(config_.top_k * length * length));
-    slope_B1E.slice(0, pass.rows.real_rows).zero_();
-    const at::Tensor shares_BSE = scores_BSE / (scores_BSE.sum(2, /*keepdim=*/true) + kSumFloor);
-    pass.totals->balance_loss.add_((slope_B1E * shares_BSE).sum(at::kDouble));
-    return ShareBackward(slope_B1E * (config_.balance_loss_weight * pass.balance_weight), scores_BSE).flatten(0, 1);
+    const TokenBatch& rows = pass.rows;
+    const at::Tensor& scores_TE = routing.scores_TE;
+    const at::Tensor picks_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, 1);
+    // Each row's sums gather at its first token.
+    const at::Tensor row_picks_TE =
+        at::zeros_like(scores_TE).index_add_(0, rows.row_start_T, picks_TE).index_select(0, rows.row_start_T);
+    const at::Tensor pairs_T = (rows.row_length_T.square() * config_.top_k).to(at::kDouble);
+    const at::Tensor slope_TE = row_picks_TE * (config_.experts / pairs_T).to(at::kFloat).unsqueeze(1);
+    slope_TE.slice(0, rows.real_tokens).zero_();
+    const at::Tensor shares_TE = scores_TE / (scores_TE.sum(1, /*keepdim=*/true) + kSumFloor);
+    pass.totals->balance_loss.add_((slope_TE * shares_TE).sum(at::kDouble));
+    return ShareBackward(slope_TE * (config_.balance_loss_weight * pass.balance_weight), scores_TE);
   }
 
   MoeConfig config_;

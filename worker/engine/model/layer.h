@@ -2,10 +2,10 @@
 // between passes, and one piece of a micro-batch compute while another communicates.
 //
 // A tensor's suffix gives its dims:
-//   T  tokens of a piece of a micro-batch (B samples of S positions)    C  a chunk of those tokens
+//   T  tokens of a piece of a micro-batch (B rows, end to end)          C  a chunk of those tokens
 //   H  hidden width          F  feed-forward width         V  this rank's vocabulary
 //   A  query heads           X  heads of any kind          D  a head's width; J is half of it
-//   E  experts               K  a token's chosen experts   N  tokens as routed to experts
+//   E  experts               K  a token's chosen experts   N  tokens as routed, or as targets
 //   I, O  a linear map's inputs and outputs                P  positions     R  tensor ranks     W  any width
 #pragma once
 
@@ -20,33 +20,14 @@
 #include "common/model/architecture.h"
 #include "worker/engine/comm/group.h"
 #include "worker/engine/model/loss.h"
+#include "worker/engine/model/token_batch.h"
 #include "worker/engine/parallel/bucket.h"
 
 namespace muster {
 
-// Some samples of a batch, flattened to T tokens. Tensors are int64, on the model's device.
-struct TokenBatch {
-  int64_t seq_len = 0;
-  // The rows after these are padding.
-  int64_t real_rows = 0;
-  at::Tensor tokens_T;
-  // -1 where a position is not supervised.
-  at::Tensor labels_T;
-  at::Tensor positions_T;
-  // Above every position.
-  int64_t position_limit = 0;
-  // Numbers each token within the whole run, for dropout.
-  at::Tensor token_ids_T;
-  // The token at which each document starts, then T.
-  std::vector<int64_t> document_starts;
-  // The same in int32, on the device.
-  at::Tensor document_starts_D;
-
-  int64_t tokens() const { return document_starts.back(); }
-};
-
 // Sums over a step, in fp64, to which exactly one rank adds each term.
 struct Totals {
+  // Of LossValue::sums.
   at::Tensor loss;
   at::Tensor balance_loss;
   at::Tensor expert_tokens_E;
@@ -59,9 +40,9 @@ using KeyValueCache = std::map<int, std::pair<at::Tensor, at::Tensor>>;
 struct Pass {
   TokenBatch rows;
   bool training = false;
-  Loss loss = kCrossEntropy;
-  // The derivatives of the scaled loss by one target's loss, and by one row's balance loss.
-  double target_weight = 0;
+  const Loss* loss = nullptr;
+  // The derivatives of the scaled loss by one target's or row's loss, and by one row's balance loss.
+  double loss_weight = 0;
   double balance_weight = 0;
   Totals* totals = nullptr;
   // Set for decoding, in which the head gives logits and no loss.

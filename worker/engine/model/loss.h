@@ -2,30 +2,38 @@
 // is the function between the two.
 #pragma once
 
-#include <ATen/ATen.h>
+#include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
+
+#include "worker/engine/model/token_batch.h"
 
 namespace muster {
 
 struct LossValue {
-  // A scalar in fp64. The trainer divides it, and the weights, by the step's supervised tokens.
-  at::Tensor sum;
-  // In fp32: minus the derivative of `sum` by each log-probability.
-  at::Tensor weights_T;
+  // In fp64: the loss, and then whatever else it reports.
+  at::Tensor sums;
+  // In fp32: minus the derivative of the loss by each log-probability.
+  at::Tensor weights_N;
 };
 
 struct Loss {
-  // Where `supervised_T` is false, the log-probability is 0 and the weight must be.
-  LossValue (*compute)(const at::Tensor& log_probs_T, const at::Tensor& supervised_T, int64_t seq_len);
-  // A token's weight depends on other tokens. The loss then gets whole samples rather than any chunk of tokens, for
-  // which the head computes the logits twice.
-  bool couples_tokens = false;
+  std::function<LossValue(const at::Tensor& log_probs_N, const TokenBatch& rows)> compute;
+  // The length of LossValue::sums.
+  int64_t sums = 1;
+  // Otherwise it may be given any chunk of the targets, and is a mean over those. A loss of whole rows is a mean over
+  // rows, and a head that trains computes the logits twice for it.
+  bool of_rows = false;
 };
 
-inline constexpr Loss kCrossEntropy = {
-    .compute = [](const at::Tensor& log_probs_T, const at::Tensor& supervised_T, int64_t /*seq_len*/) {
-      return LossValue{-log_probs_T.sum(at::kDouble), supervised_T.to(at::kFloat)};
-    }};
+Loss CrossEntropy();
+
+// Direct preference optimisation (Rafailov et al., 2023). Its other sums are the reward margins, and how many of them
+// are above zero.
+Loss PreferenceLoss(double beta);
+
+// For evaluation alone. The sums are the log-probabilities of the two answers of each of `global_batch` rows.
+Loss AnswerScores(int64_t global_batch);
 
 }  // namespace muster

@@ -22,6 +22,8 @@ class Linear {
   // To the residual stream, as a partial sum. A bias is added after the sum, by the residual layer.
   static Linear RowParallel(const Scope& scope, const std::string& name);
 
+  bool trains() const { return weight_.trainable(); }
+
   // The result of each goes to `into`, if that is defined. That is not for experts.
   at::Tensor forward(const at::Tensor& x_TI, const RowGroups& experts = {}, const at::Tensor& into = {}) const;
   at::Tensor backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients,

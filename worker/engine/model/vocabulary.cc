@@ -10,8 +10,13 @@ namespace {
 
 // Enough tokens for an efficient product. On a CPU, as few logits as suit its caches. On a GPU many more, since each
 // chunk reads and writes the table's whole gradient.
-int64_t TokensInChunk(int64_t vocab, at::Device device) {
-  return std::max<int64_t>(256, device.is_cpu() ? (1 << 21) / vocab : (1 << 29) / vocab / 256 * 256);
+std::vector<Range> ChunksOf(const at::Tensor& x_NH, int64_t vocab) {
+  const int64_t size = std::max<int64_t>(256, x_NH.is_cpu() ? (1 << 21) / vocab : (1 << 29) / vocab / 256 * 256);
+  std::vector<Range> chunks;
+  for (int64_t first = 0; first < x_NH.size(0); first += size) {
+    chunks.push_back({first, std::min(size, x_NH.size(0) - first)});
+  }
+  return chunks;
 }
 
 // Products are fastest on rows that are aligned, and not a large power of two apart.
@@ -87,7 +92,7 @@ class Embedding : public Layer {
   DropoutSite dropout_;
 };
 
-// Logits and their loss, a chunk of tokens at a time. The logits are never gathered or all held at once.
+// Logits and their loss, a chunk of targets at a time. The logits are never gathered or all held at once.
 // In training all the work is in the backward, which takes no gradient. In decoding the output is the logits.
 class Head : public Layer {
  public:
@@ -104,58 +109,81 @@ class Head : public Layer {
   }
 
  private:
+  // Some of the targets.
   struct Chunk {
+    Range range;
     at::Tensor x_CH;
     at::Tensor own_labels_C;
-    at::Tensor supervised_C;
     at::Tensor logits_CV;
     at::Tensor log_sum_C;
     at::Tensor log_probs_C;
+
+    at::Tensor Of(const at::Tensor& all_N) const { return all_N.narrow(0, range.start, range.size); }
   };
 
-  Chunk ScoreChunk(const at::Tensor& x_TH, const Pass& pass, int64_t first, int64_t size) const {
-    const at::Tensor labels_C = pass.rows.labels_T.slice(0, first, first + size);
-    Chunk chunk{.x_CH = x_TH.slice(0, first, first + size),
-                .own_labels_C = labels_C - table_.own.start,
-                .supervised_C = labels_C >= 0};
+  Chunk ScoreChunk(const at::Tensor& x_NH, const Pass& pass, Range range) const {
+    Chunk chunk{.range = range};
+    chunk.x_CH = chunk.Of(x_NH);
+    chunk.own_labels_C = chunk.Of(pass.rows.labels_N) - table_.own.start;
     chunk.logits_CV = logits_.forward(chunk.x_CH, {}, EmptyLogits(chunk.x_CH, table_.own.size));
-    const at::Tensor summary_C2 = KernelsFor(x_TH).SummarizeLogits(chunk.logits_CV, chunk.own_labels_C);
+    const at::Tensor summary_C2 = KernelsFor(x_NH).SummarizeLogits(chunk.logits_CV, chunk.own_labels_C);
     const auto shares_RC = axis_.group().AllGather(summary_C2.unsqueeze(0)).Wait().unbind(2);
     chunk.log_sum_C = shares_RC[0].logsumexp(0);
-    chunk.log_probs_C = at::where(chunk.supervised_C, shares_RC[1].sum(0) - chunk.log_sum_C, 0);
+    chunk.log_probs_C = shares_RC[1].sum(0) - chunk.log_sum_C;
     return chunk;
   }
 
-  // Adds to the pass's loss, and returns the weights.
-  at::Tensor ApplyLoss(const at::Tensor& log_probs_T, const at::Tensor& supervised_T, const Pass& pass) const {
-    const LossValue loss = pass.loss.compute(log_probs_T, supervised_T, pass.rows.seq_len);
-    if (axis_.leads()) pass.totals->loss.add_(loss.sum);
-    return loss.weights_T * pass.target_weight;
+  void BackwardChunk(const Chunk& chunk, const at::Tensor& weights_C, const at::Tensor& dx_NH,
+                     WeightGradients& gradients) const {
+    KernelsFor(dx_NH).LogitsToGradient(chunk.logits_CV, chunk.own_labels_C, chunk.log_sum_C, weights_C);
+    logits_.backward(chunk.logits_CV, chunk.x_CH, gradients, {}, chunk.Of(dx_NH));
   }
 
-  // Adds to the pass's loss. With `gradients`, returns this rank's partial gradient of the input.
+  // Adds to the pass's loss, and returns the weights.
+  at::Tensor ApplyLoss(const at::Tensor& log_probs_N, const Pass& pass) const {
+    const LossValue loss = pass.loss->compute(log_probs_N, pass.rows);
+    if (axis_.leads()) pass.totals->loss.add_(loss.sums);
+    return loss.weights_N;
+  }
+
+  // These two add to the pass's loss. With `gradients`, they write this rank's partial gradient to `dx_NH`.
+  void ScoreTokens(const at::Tensor& x_NH, const Pass& pass, const at::Tensor& dx_NH,
+                   WeightGradients* gradients) const {
+    for (const Range range : ChunksOf(x_NH, vocab_)) {
+      const Chunk chunk = ScoreChunk(x_NH, pass, range);
+      const at::Tensor weights_C = ApplyLoss(chunk.log_probs_C, pass);
+      if (gradients != nullptr) BackwardChunk(chunk, weights_C * pass.loss_weight, dx_NH, *gradients);
+    }
+  }
+
+  void ScoreRows(const at::Tensor& x_NH, const Pass& pass, const at::Tensor& dx_NH, WeightGradients* gradients) const {
+    // With no gradient of its own to add to, the head can weigh each token's afterwards.
+    const bool weighs_later = gradients != nullptr && !logits_.trains();
+    const at::Tensor log_probs_N = x_NH.new_empty({x_NH.size(0)}, at::kFloat);
+    for (const Range range : ChunksOf(x_NH, vocab_)) {
+      const Chunk chunk = ScoreChunk(x_NH, pass, range);
+      chunk.Of(log_probs_N).copy_(chunk.log_probs_C);
+      if (weighs_later) BackwardChunk(chunk, at::full_like(chunk.log_probs_C, pass.loss_weight), dx_NH, *gradients);
+    }
+    const at::Tensor weights_N = ApplyLoss(log_probs_N, pass);
+    if (weighs_later) dx_NH.mul_(weights_N.unsqueeze(1));
+    if (weighs_later || gradients == nullptr) return;
+    for (const Range range : ChunksOf(x_NH, vocab_)) {
+      const Chunk chunk = ScoreChunk(x_NH, pass, range);
+      BackwardChunk(chunk, chunk.Of(weights_N) * pass.loss_weight, dx_NH, *gradients);
+    }
+  }
+
+  // With `gradients`, returns this rank's partial gradient of the input.
   at::Tensor Score(const at::Tensor& x, const Pass& pass, WeightGradients* gradients) const {
     const at::Tensor x_TH = axis_.Gather(x);
-    const int64_t size = TokensInChunk(vocab_, x.device());
-    at::Tensor weights_T;
-    if (pass.loss.couples_tokens) {
-      std::vector<at::Tensor> log_probs;
-      for (int64_t first = 0; first < x_TH.size(0); first += size) {
-        log_probs.push_back(ScoreChunk(x_TH, pass, first, size).log_probs_C);
-      }
-      weights_T = ApplyLoss(at::cat(log_probs), pass.rows.labels_T >= 0, pass);
-      if (gradients == nullptr) return {};
-    }
-    at::Tensor dx_TH = gradients == nullptr ? at::Tensor() : at::empty_like(x_TH);
-    for (int64_t first = 0; first < x_TH.size(0); first += size) {
-      const Chunk chunk = ScoreChunk(x_TH, pass, first, size);
-      const at::Tensor weights_C = weights_T.defined() ? weights_T.slice(0, first, first + size)
-                                                       : ApplyLoss(chunk.log_probs_C, chunk.supervised_C, pass);
-      if (gradients == nullptr) continue;
-      KernelsFor(x).LogitsToGradient(chunk.logits_CV, chunk.own_labels_C, chunk.log_sum_C, weights_C);
-      logits_.backward(chunk.logits_CV, chunk.x_CH, *gradients, {}, dx_TH.slice(0, first, first + size));
-    }
-    return dx_TH;
+    const bool all = pass.rows.targets_N.numel() == x_TH.size(0);
+    const at::Tensor x_NH = all ? x_TH : x_TH.index_select(0, pass.rows.targets_N);
+    const at::Tensor dx_NH = gradients == nullptr ? at::Tensor() : at::empty_like(x_NH);
+    pass.loss->of_rows ? ScoreRows(x_NH, pass, dx_NH, gradients) : ScoreTokens(x_NH, pass, dx_NH, gradients);
+    if (all || gradients == nullptr) return dx_NH;
+    if (x_NH.size(0) == 0) return at::zeros_like(x_TH);
+    return KernelsFor(x).CombineRows(dx_NH, pass.rows.target_T.unsqueeze(1), {}, {});
   }
 
   TensorAxis axis_;

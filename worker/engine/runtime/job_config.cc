@@ -45,7 +45,7 @@ TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
                                    .weight_decay = optimizer.weight_decay(),
                                    .clip_norm = optimizer.clip_norm(),
                                    .lr = ToLrSchedule(optimizer, total_steps)},
-                     .batch = {spec.data().seq_len(), train.global_batch(), train.micro_batch()}};
+                     .batch = {spec.data().seq_len(), train.global_batch(), train.micro_batch(), LongestRow(spec)}};
   if (train.has_loss_scale()) {
     const v1::LossScaleSpec& scale = train.loss_scale();
     config.optimizer.scaling = {static_cast<float>(scale.initial()), scale.factor(), scale.window()};
@@ -55,17 +55,17 @@ TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
 
 SampleSource ToSampleSource(const Dataset& dataset) {
   return {.size = dataset.size(),
+          .measure = [&dataset](int64_t row) { return dataset.MeasureRow(row); },
           .read =
-              [&dataset](int64_t row, int32_t* tokens, int32_t* labels, int32_t* positions) {
+              [&dataset](int64_t row) {
                 try {
-                  dataset.ReadRow(row, {tokens, labels, positions});
+                  return dataset.ReadRow(row);
                 } catch (const UnverifiedRow&) {
                   throw;
                 } catch (const std::exception& error) {
                   throw FatalError(error.what());
                 }
-              },
-          .count_targets = [&dataset](int64_t row) { return dataset.CountTargets(row); }};
+              }};
 }
 
 Counters ToCounters(const v1::TrainerState& state) {

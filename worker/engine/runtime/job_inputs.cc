@@ -74,6 +74,10 @@ JobRows JobInputs::Open(Generation& generation, Group& world) {
   total_steps_ = TotalSteps(spec, *train_.data);
   JobRows rows{.train = ToSampleSource(*train_.data), .total_steps = total_steps_};
   if (!spec.data().eval().empty() && OpenEval(generation, world)) rows.eval = ToSampleSource(*eval_.data);
+  if (spec.data().has_eval_fraction()) {
+    held_out_ = train_.data->HeldOut(spec);
+    rows.eval = ToSampleSource(*held_out_);
+  }
   return rows;
 }
 

@@ -45,6 +45,7 @@ class JobInputs {
   bool run_is_new_ = false;
   OpenedData train_;
   OpenedData eval_;
+  std::unique_ptr<Dataset> held_out_;
   int64_t total_steps_ = 0;
   std::stop_source hashing_;
 };

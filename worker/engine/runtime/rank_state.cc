@@ -21,14 +21,15 @@ void RankState::Apply(const StepReduction& reduction) {
   v1::StepMetrics& metrics = *scalars.mutable_last_metrics();
   metrics.Clear();
   metrics.set_step(scalars.step());
-  metrics.set_loss(result.loss);
+  if (result.targets > 0) metrics.set_loss(result.loss);
   metrics.set_loss_scale(result.loss_scale);
   metrics.set_overflow(result.overflow);
   metrics.set_grad_norm(result.grad_norm);
   metrics.set_lr(result.lr);
   metrics.set_tokens(result.targets);
+  metrics.set_input_tokens(result.tokens);
   metrics.set_step_seconds(seconds);
-  metrics.set_tokens_per_second(static_cast<double>(result.targets) / seconds);
+  metrics.set_tokens_per_second(static_cast<double>(result.tokens) / seconds);
   if (trainer->config().model.moe.balance_loss_weight > 0) metrics.set_balance_loss(result.balance_loss);
   metrics.mutable_expert_tokens()->Assign(result.expert_tokens.begin(), result.expert_tokens.end());
 }

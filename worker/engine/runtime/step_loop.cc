@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <limits>
-#include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "common/base/fault_point.h"
@@ -14,7 +13,6 @@
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/runtime/profiler.h"
 #include "worker/engine/runtime/snapshotter.h"
-#include "worker/engine/train/read_ahead.h"
 
 namespace muster {
 namespace {
@@ -51,7 +49,6 @@ class StepLoop {
         trainer_(*state.trainer),
         rows_(rows),
         eval_(rows.eval),
-        read_ahead_(rows.train, trainer_.config().batch),
         snapshotter_(link, generation, state, memory, checkpoint_step),
         profiler_(link, generation, trainer_.mesh()) {}
 
@@ -89,11 +86,8 @@ class StepLoop {
   // Returns the sums of the control flags.
   std::vector<double> TakeStep() {
     if (FaultPoint("step")) throw std::runtime_error("a planted error");
-    trainer_.ComputeGradients(read_ahead_.rows());
-    if (step() + 1 < rows_.total_steps) {
-      const auto doing = trainer_.mesh().Doing(Activity::kData, "read the next batch");
-      read_ahead_.ReadNext();
-    }
+    trainer_.ComputeGradients(rows_.train);
+    if (step() + 1 < rows_.total_steps) trainer_.ReadAhead(rows_.train);
     if (FaultPoint("gradient"))
       trainer_.Gradients(Trainer::Part::kOwned).at(0).data[0] = std::numeric_limits<float>::infinity();
     const Clock::time_point stall = Clock::now();
@@ -160,14 +154,13 @@ class StepLoop {
   void Evaluate(const SampleSource& source, v1::StepMetrics& metrics) {
     std::string fault;
     SampleSource padded = source;
-    padded.read = [&](int64_t row, int32_t* tokens, int32_t* labels, int32_t* positions) {
+    padded.read = [&](int64_t row) {
       try {
-        source.read(row, tokens, labels, positions);
+        return source.read(row);
       } catch (const std::runtime_error& error) {
         if (fault.empty()) fault = error.what();
-        std::fill_n(tokens, spec_.data().seq_len(), 0);
-        std::fill_n(labels, spec_.data().seq_len(), -1);
-        std::iota(positions, positions + spec_.data().seq_len(), 0);
+        const int64_t size = source.measure(row).tokens;
+        return Row{std::vector(size, 0), std::vector(size, -1), std::vector(size, 0)};
       }
     };
     const Evaluation evaluation = trainer_.Evaluate(padded);
@@ -231,7 +224,6 @@ class StepLoop {
   const JobRows& rows_;
   // Absent once it has failed.
   std::optional<SampleSource> eval_;
-  ReadAhead read_ahead_;
   Snapshotter snapshotter_;
   Profiler profiler_;
   Clock::time_point started_ = Clock::now();

@@ -170,9 +170,9 @@ v1::EvalResult Evaluate(const v1::EvalRequest& request) {
   SampleSource source = ToSampleSource(*data);
   const bool show_progress = isatty(STDERR_FILENO) != 0;
   if (show_progress) {
-    source.count_targets = [&](int64_t row) {
+    source.measure = [&](int64_t row) {
       std::fprintf(stderr, "\rScoring row %ld of %ld", row + 1, rows);
-      return data->CountTargets(row);
+      return data->MeasureRow(row);
     };
   }
   const Evaluation evaluation = LoadForInference(request.spec())->Evaluate(source);

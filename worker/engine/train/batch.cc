@@ -1,71 +1,166 @@
 #include "worker/engine/train/batch.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+#include <queue>
+#include <ranges>
+#include <utility>
 
 #include "worker/engine/device/host_copy.h"
 
 namespace muster {
 namespace {
 
-at::Tensor IdsOn(const std::vector<int32_t>& values, c10::Device device) {
-  return ToDevice(at::tensor(values), device, at::kLong);
+using RowNumbers = std::vector<int64_t>;
+
+// Graham's rule: the longest row that is left goes to the lightest bin. The heaviest bins come first, so that ranks
+// which wait for each other do so with like loads.
+std::vector<RowNumbers> BalanceRows(RowNumbers rows, std::span<const int64_t> lengths, int64_t count) {
+  std::ranges::stable_sort(rows, std::greater(), [&](int64_t row) { return lengths[row]; });
+  using Load = std::pair<int64_t, int64_t>;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+  for (int64_t bin = 0; bin < count; ++bin) lightest.emplace(0, bin);
+  std::vector<RowNumbers> bins(count);
+  for (const int64_t row : rows) {
+    const auto [tokens, bin] = lightest.top();
+    lightest.pop();
+    lightest.emplace(tokens + lengths[row], bin);
+    bins[bin].push_back(row);
+  }
+  std::vector<RowNumbers> by_load(count);
+  for (; !lightest.empty(); lightest.pop()) by_load[lightest.size() - 1] = std::move(bins[lightest.top().second]);
+  return by_load;
 }
 
-// `count` rows from `first`, of which those from `end` onwards are padding.
-TokenBatch ReadSamples(const SampleSource& source, int64_t first, int64_t count, int64_t end, int64_t seq_len,
-                       c10::Device device) {
-  TokenBatch rows{
-      .seq_len = seq_len, .real_rows = std::clamp<int64_t>(end - first, 0, count), .position_limit = seq_len};
-  std::vector<int32_t> tokens(count * seq_len, 0);
-  std::vector<int32_t> labels(tokens.size(), -1);
-  std::vector<int32_t> positions(tokens.size());
-  for (int64_t row = 0; row < count; ++row) {
-    const int64_t start = row * seq_len;
-    std::iota(positions.begin() + start, positions.begin() + start + seq_len, 0);
-    if (row < rows.real_rows) source.read(first + row, &tokens[start], &labels[start], &positions[start]);
+// Lays rows end to end.
+class Packer {
+ public:
+  // `first_id` numbers the row's first token within the run.
+  void Add(const Row& row, int64_t first_id) {
+    const int64_t start = std::ssize(tokens_);
+    const int64_t length = std::ssize(row.tokens);
+    packed_.row_starts.push_back(start);
+    for (int64_t i = 0; i < length; ++i) {
+      if (i == 0 || row.positions[i] == 0) packed_.document_starts.push_back(start + i);
+      packed_.position_limit = std::max<int64_t>(packed_.position_limit, row.positions[i] + 1);
+      ids_.push_back(first_id + i);
+      target_.push_back(row.labels[i] < 0 ? -1 : std::ssize(labels_));
+      if (row.labels[i] < 0) continue;
+      targets_.push_back(start + i);
+      labels_.push_back(row.labels[i]);
+    }
+    tokens_.insert(tokens_.end(), row.tokens.begin(), row.tokens.end());
+    positions_.insert(positions_.end(), row.positions.begin(), row.positions.end());
+    row_start_.insert(row_start_.end(), length, start);
+    row_length_.insert(row_length_.end(), length, length);
   }
-  for (int64_t token = 0; token < std::ssize(tokens); ++token) {
-    if (token % seq_len == 0 || positions[token] == 0) rows.document_starts.push_back(token);
+
+  // Filler brings the tokens to a multiple of `multiple`, and above none.
+  TokenBatch Finish(int64_t multiple) && {
+    packed_.real_tokens = std::ssize(tokens_);
+    const int64_t filler = at::round_up(std::max<int64_t>(packed_.real_tokens, 1), multiple) - packed_.real_tokens;
+    if (filler > 0) Add({std::vector(filler, 0), std::vector(filler, -1), std::vector(filler, 0)}, 0);
+    packed_.row_starts.push_back(std::ssize(tokens_));
+    packed_.document_starts.push_back(std::ssize(tokens_));
+    packed_.document_starts_D = at::tensor(packed_.document_starts, at::kInt);
+    packed_.tokens_T = at::tensor(tokens_);
+    packed_.positions_T = at::tensor(positions_);
+    packed_.token_ids_T = at::tensor(ids_);
+    packed_.row_start_T = at::tensor(row_start_);
+    packed_.row_length_T = at::tensor(row_length_);
+    packed_.target_T = at::tensor(target_);
+    packed_.targets_N = at::tensor(targets_);
+    packed_.labels_N = at::tensor(labels_);
+    return std::move(packed_);
   }
-  rows.document_starts.push_back(std::ssize(tokens));
-  rows.document_starts_D = ToDevice(at::tensor(rows.document_starts), device, at::kInt);
-  rows.tokens_T = IdsOn(tokens, device);
-  rows.labels_T = IdsOn(labels, device);
-  rows.positions_T = IdsOn(positions, device);
-  rows.token_ids_T = at::arange(first * seq_len, (first + count) * seq_len, rows.tokens_T.options());
-  return rows;
+
+ private:
+  TokenBatch packed_;
+  std::vector<int64_t> tokens_, positions_, ids_, row_start_, row_length_, target_, targets_, labels_;
+};
+
+// The numbers cross in one copy.
+void MovePiece(TokenBatch& rows, c10::Device device) {
+  if (device.is_cpu()) return;
+  const std::array fields = {&rows.tokens_T,     &rows.positions_T, &rows.token_ids_T, &rows.row_start_T,
+                             &rows.row_length_T, &rows.target_T,    &rows.targets_N,   &rows.labels_N};
+  std::vector<at::Tensor> parts;
+  std::vector<int64_t> sizes;
+  for (const at::Tensor* field : fields) sizes.push_back(parts.emplace_back(*field).numel());
+  parts = ToDevice(at::cat(parts), device).split_with_sizes(sizes);
+  for (size_t i = 0; i < fields.size(); ++i) *fields[i] = parts[i];
+  rows.document_starts_D = ToDevice(rows.document_starts_D, device);
+  if (rows.reference_B2.defined()) rows.reference_B2 = ToDevice(rows.reference_B2, device);
 }
 
 }  // namespace
 
-Batch LoadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh,
-                c10::Device device) {
-  Batch batch{.rows = std::min(shape.global_batch, source.size.value_or(cursor + shape.global_batch) - cursor)};
-  const int64_t end = cursor + batch.rows;
-  for (int64_t row = cursor; row < end; ++row) batch.targets += source.count_targets(row);
+std::vector<RowNumbers> ShareRows(std::span<const int64_t> lengths, int64_t micro_batch, const Layout& layout,
+                                  int data_rank) {
+  const int64_t count = std::ssize(lengths);
+  const int64_t pieces = at::ceil_div(count, layout.data * micro_batch) * layout.micro_batch_pieces;
+  RowNumbers all(count);
+  std::iota(all.begin(), all.end(), 0);
+  if (std::ranges::adjacent_find(lengths, std::not_equal_to()) != lengths.end()) {
+    return BalanceRows(BalanceRows(all, lengths, layout.data)[data_rank], lengths, pieces);
+  }
+  // Rows of one length are balanced as they come.
+  std::vector<RowNumbers> shares(pieces);
+  for (const int64_t row : all) {
+    if (row / micro_batch % layout.data != data_rank) continue;
+    const int64_t own_row = row / (micro_batch * layout.data) * micro_batch + row % micro_batch;
+    shares[own_row * layout.micro_batch_pieces / micro_batch].push_back(row);
+  }
+  return shares;
+}
+
+Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh) {
+  Batch batch{.cursor = cursor,
+              .rows = std::min(shape.global_batch, source.size.value_or(cursor + shape.global_batch) - cursor)};
+  TORCH_CHECK(batch.rows > 0, "the data ends before row ", cursor);
+  std::vector<int64_t> lengths;
+  for (int64_t row = cursor; row < cursor + batch.rows; ++row) {
+    const RowSize size = source.measure(row);
+    batch.tokens += lengths.emplace_back(size.tokens);
+    batch.targets += size.targets;
+  }
 
   const Layout& layout = mesh.layout();
-  const int64_t piece_rows = shape.micro_batch / layout.micro_batch_pieces;
-  for (int64_t round = cursor; round < end; round += layout.data * shape.micro_batch) {
-    std::vector<TokenBatch>& pieces = batch.micro_batches.emplace_back();
-    for (int piece = 0; piece < layout.micro_batch_pieces; ++piece) {
-      const int64_t first = round + mesh.dp() * shape.micro_batch + piece * piece_rows;
-      pieces.push_back(ReadSamples(source, first, piece_rows, end, shape.seq_len, device));
+  for (const RowNumbers& share : ShareRows(lengths, shape.micro_batch, layout, mesh.dp())) {
+    Packer packer;
+    std::vector<float> reference;
+    for (const int64_t row : share) {
+      packer.Add(source.read(cursor + row), (cursor + row) * std::max(shape.seq_len, shape.longest_row));
+      if (source.reference) std::ranges::copy(source.reference(cursor + row), std::back_inserter(reference));
     }
+    if (batch.micro_batches.empty() || std::ssize(batch.micro_batches.back()) == layout.micro_batch_pieces) {
+      batch.micro_batches.emplace_back();
+    }
+    TokenBatch& piece =
+        batch.micro_batches.back().emplace_back(std::move(packer).Finish(layout.sequence ? layout.tensor : 1));
+    piece.rows = share;
+    piece.seq_len = shape.seq_len;
+    piece.batch_tokens = batch.tokens;
+    if (source.reference) piece.reference_B2 = at::tensor(reference).view({std::ssize(share), 2});
   }
   return batch;
 }
 
+void Batch::MoveTo(c10::Device device) {
+  for (TokenBatch& piece : micro_batches | std::views::join) MovePiece(piece, device);
+}
+
 TokenBatch RowsOfTokens(std::span<const int32_t> tokens, int64_t first_position, c10::Device device) {
-  const int64_t count = std::ssize(tokens);
-  TokenBatch rows{
-      .seq_len = count, .real_rows = 1, .position_limit = first_position + count, .document_starts = {0, count}};
-  rows.tokens_T = IdsOn({tokens.begin(), tokens.end()}, device);
-  rows.labels_T = at::full_like(rows.tokens_T, -1);
-  rows.positions_T = rows.token_ids_T = at::arange(first_position, rows.position_limit, rows.tokens_T.options());
+  Row row{{tokens.begin(), tokens.end()}, std::vector(tokens.size(), -1), std::vector(tokens.size(), 0)};
+  std::iota(row.positions.begin(), row.positions.end(), static_cast<int32_t>(first_position));
+  Packer packer;
+  packer.Add(row, first_position);
+  TokenBatch rows = std::move(packer).Finish(1);
+  MovePiece(rows, device);
   return rows;
 }
 

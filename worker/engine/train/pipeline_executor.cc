@@ -90,14 +90,17 @@ void PipelineExecutor::Run(const Schedule& schedule) {
   Group& pipeline = mesh_.pipeline();
   const Layout& layout = mesh_.layout();
   const int64_t pieces = layout.micro_batch_pieces;
-  const int64_t tokens = TensorAxis(mesh_.tensor(), layout.sequence).StreamTokens(passes_[0][0].rows.tokens()) * pieces;
+  const TensorAxis axis(mesh_.tensor(), layout.sequence);
   Pending last_send;
   for (const Action& action : schedule.ranks[mesh_.stage()]) {
     Visit& visit = VisitOf(action);
+    std::vector<int64_t> tokens;
+    for (const Pass& pass : passes_[action.micro_batch]) tokens.push_back(axis.StreamTokens(pass.rows.tokens()));
     switch (action.op) {
       case Op::kReceiveActivation:
       case Op::kReceiveGradient:
-        visit.arriving = pipeline.Receive(at::empty({tokens, hidden_}, stream_), PeerStage(action) % layout.pipeline);
+        visit.arriving = pipeline.Receive(at::empty({c10::sum_integers(tokens), hidden_}, stream_),
+                                          PeerStage(action) % layout.pipeline);
         break;
       case Op::kSendActivation:
       case Op::kSendGradient:
@@ -107,7 +110,7 @@ void PipelineExecutor::Run(const Schedule& schedule) {
       case Op::kForward:
       case Op::kBackward: {
         const at::Tensor arrived = std::exchange(visit.arriving, {}).Wait();
-        Pieces in = arrived.defined() ? arrived.chunk(pieces) : Pieces(pieces);
+        Pieces in = arrived.defined() ? arrived.split_with_sizes(tokens) : Pieces(pieces);
         const Pieces out = action.op == Op::kForward ? Forward(action, in) : Backward(action, std::move(in));
         if (out.front().defined()) visit.leaving = pieces == 1 ? out.front() : at::cat(out);
         break;

@@ -12,8 +12,9 @@
 namespace muster {
 namespace {
 
-// The start of StepReduction::sums. The tokens of each expert follow, and then the optimiser's terms.
-enum ReductionEntry { kLoss, kBalanceLoss, kGradientSquares, kRows, kTargets, kReductionEntries };
+// The start of StepReduction::sums. The loss's other sums follow, then the tokens of each expert, and then the
+// optimiser's terms.
+enum ReductionEntry { kBalanceLoss, kGradientSquares, kRows, kTokens, kTargets, kLoss, kReductionEntries };
 
 std::vector<Segment> SegmentsOf(const Bucket& bucket, Trainer::Part part) {
   return part == Trainer::Part::kHeld ? bucket.Held() : bucket.Owned();
@@ -29,6 +30,12 @@ void AddSlices(const Bucket& bucket, Trainer::Part part, std::string_view prefix
 }
 
 double Ratio(double sum, double count) { return count > 0 ? sum / count : 0; }
+
+std::vector<double> Means(std::span<const double> sums, double count) {
+  std::vector<double> means;
+  for (const double sum : sums) means.push_back(Ratio(sum, count));
+  return means;
+}
 
 }  // namespace
 
@@ -90,22 +97,23 @@ void Trainer::StateChanged() {
 }
 
 void Trainer::DropPending() {
+  next_batch_.reset();
   for (Bucket* bucket : model_.AllBuckets()) bucket->DropPending();
 }
 
-void Trainer::ResetTotals() {
+void Trainer::ResetTotals(const Loss& loss) {
   const auto fp64 = at::TensorOptions(device_).dtype(at::kDouble);
-  totals_ = {at::zeros({}, fp64), at::zeros({}, fp64), at::zeros({config_.model.moe.experts}, fp64)};
+  totals_ = {at::zeros({loss.sums}, fp64), at::zeros({}, fp64), at::zeros({config_.model.moe.experts}, fp64)};
 }
 
-std::vector<std::vector<Pass>> Trainer::PassesOf(Batch batch, const Pass& like) {
+std::vector<std::vector<Pass>> Trainer::PassesOf(Batch& batch, const Pass& like) {
+  batch.MoveTo(device_);
   std::vector<std::vector<Pass>> passes;
-  for (std::vector<TokenBatch>& pieces : batch.micro_batches) {
+  for (std::vector<TokenBatch>& pieces : std::exchange(batch.micro_batches, {})) {
     passes.emplace_back();
     for (TokenBatch& rows : pieces) {
       Pass& pass = passes.back().emplace_back(like);
       pass.rows = std::move(rows);
-      pass.loss = config_.loss;
       pass.totals = &totals_;
     }
   }
@@ -121,23 +129,33 @@ PipelineExecutor Trainer::MakeExecutor(std::vector<std::vector<Pass>> passes) {
           at::TensorOptions(device_).dtype(config_.compute.type)};
 }
 
-Batch Trainer::Load(const SampleSource& source, int64_t cursor) {
-  const auto doing = mesh_.Doing(Activity::kData, "load the batch");
-  return LoadBatch(source, cursor, config_.batch, mesh_, device_);
+Batch Trainer::Read(const SampleSource& source, int64_t cursor) {
+  const auto doing = mesh_.Doing(Activity::kData, "read the batch");
+  return ReadBatch(source, cursor, config_.batch, mesh_);
 }
 
 void Trainer::ComputeGradients(const SampleSource& source) {
   awaits_reduction_ = false;
-  ResetTotals();
-  Batch batch = Load(source, counters_.sample_cursor);
-  batch_rows_ = batch.rows;
-  batch_targets_ = batch.targets;
+  ResetTotals(config_.loss);
+  std::optional<Batch> ready = std::exchange(next_batch_, std::nullopt);
+  const int64_t cursor = counters_.sample_cursor;
+  batch_ = ready && ready->cursor == cursor ? *std::move(ready) : Read(source, cursor);
   const double scale = counters_.loss_scale.value;
+  const auto rows = static_cast<double>(batch_.rows);
   const Pass like{.training = true,
-                  .target_weight = Ratio(scale, static_cast<double>(batch.targets)),
-                  .balance_weight = Ratio(scale, static_cast<double>(batch.rows))};
-  const Schedule schedule = TrainingSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
-  MakeExecutor(PassesOf(std::move(batch), like)).Train(schedule);
+                  .loss = &config_.loss,
+                  .loss_weight = Ratio(scale, config_.loss.of_rows ? rows : static_cast<double>(batch_.targets)),
+                  .balance_weight = Ratio(scale, rows)};
+  const Schedule schedule = TrainingSchedule(mesh_.layout(), static_cast<int>(batch_.micro_batches.size()));
+  MakeExecutor(PassesOf(batch_, like)).Train(schedule);
+}
+
+void Trainer::ReadAhead(const SampleSource& source) {
+  try {
+    next_batch_ = Read(source, batch_.cursor + batch_.rows);
+  } catch (const std::exception&) {
+    next_batch_.reset();
+  }
 }
 
 UpdateInputs Trainer::InputsFor(double gradient_squares) const {
@@ -149,7 +167,10 @@ UpdateInputs Trainer::InputsFor(double gradient_squares) const {
 at::Tensor Trainer::ReductionTerms(std::span<const double> control_flags) {
   const auto measuring = mesh_.Doing(Activity::kUpdate, "norms");
   const double once = mesh_.rank() == 0 ? 1 : 0;
-  std::vector<double> from_host = {once * static_cast<double>(batch_rows_), once * static_cast<double>(batch_targets_)};
+  std::vector<double> from_host;
+  for (const int64_t count : {batch_.rows, batch_.tokens, batch_.targets}) {
+    from_host.push_back(once * static_cast<double>(count));
+  }
   from_host.insert(from_host.end(), control_flags.begin(), control_flags.end());
   const at::Tensor uploaded = ToDevice(at::tensor(from_host), device_);
 
@@ -159,8 +180,8 @@ at::Tensor Trainer::ReductionTerms(std::span<const double> control_flags) {
     squares = mesh_.rank() == 0 ? all : at::zeros_like(all);
     return all[0];
   });
-  return at::cat({totals_.loss.view(1), totals_.balance_loss.view(1), squares, uploaded.slice(0, 0, 2),
-                  totals_.expert_tokens_E, optimizer_terms, uploaded.slice(0, 2)});
+  return at::cat({totals_.balance_loss.view(1), squares, uploaded.slice(0, 0, 3), totals_.loss, totals_.expert_tokens_E,
+                  optimizer_terms, uploaded.slice(0, 3)});
 }
 
 StepReduction Trainer::AllReduceStep(std::span<const double> control_flags, const at::Tensor& late_flags) {
@@ -181,16 +202,20 @@ StepResult Trainer::Apply(const StepReduction& reduction) {
   TORCH_CHECK(awaits_reduction_, "step ", counters_.step + 1, " has no gradients to apply");
   const auto doing = mesh_.Doing(Activity::kUpdate, "update");
   const std::vector<double>& sums = reduction.sums;
-  const auto optimizer_terms = sums.begin() + kReductionEntries + config_.model.moe.experts;
+  const auto expert_tokens = sums.begin() + kLoss + config_.loss.sums;
+  const auto optimizer_terms = expert_tokens + config_.model.moe.experts;
+  const double count = sums[config_.loss.of_rows ? kRows : kTargets];
   const UpdateInputs inputs = InputsFor(sums[kGradientSquares]);
-  StepResult result{.loss = Ratio(sums[kLoss], sums[kTargets]),
+  StepResult result{.loss = Ratio(sums[kLoss], count),
+                    .loss_details = Means({sums.begin() + kReductionEntries, expert_tokens}, count),
                     .balance_loss = Ratio(sums[kBalanceLoss], sums[kRows]),
                     .loss_scale = inputs.loss_scale,
                     .overflow = !std::isfinite(inputs.grad_norm),
                     .grad_norm = inputs.grad_norm,
                     .lr = config_.optimizer.lr.At(counters_.updates),
+                    .tokens = std::llround(sums[kTokens]),
                     .targets = std::llround(sums[kTargets]),
-                    .expert_tokens = {sums.begin() + kReductionEntries, optimizer_terms}};
+                    .expert_tokens = {expert_tokens, optimizer_terms}};
 
   const LossScaling& scaling = config_.optimizer.scaling;
   if (result.overflow) {
@@ -226,17 +251,36 @@ std::string Trainer::FindNonFinite() {
   return "on no rank now";
 }
 
+void Trainer::RunForward(Batch batch, const Loss& loss) {
+  const Schedule schedule = ForwardSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
+  MakeExecutor(PassesOf(batch, {.loss = &loss})).Evaluate(schedule);
+}
+
 Evaluation Trainer::Evaluate(const SampleSource& source) {
-  ResetTotals();
+  ResetTotals(config_.loss);
   int64_t targets = 0;
   for (int64_t cursor = 0; cursor < source.size.value(); cursor += config_.batch.global_batch) {
-    Batch batch = Load(source, cursor);
+    Batch batch = Read(source, cursor);
     targets += batch.targets;
-    const Schedule schedule = ForwardSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
-    MakeExecutor(PassesOf(std::move(batch), {})).Evaluate(schedule);
+    RunForward(std::move(batch), config_.loss);
   }
-  const double loss = mesh_.world().Sum(totals_.loss.view(1)).item<double>();
-  return {.loss = Ratio(loss, static_cast<double>(targets)), .targets = targets};
+  const at::Tensor on_host = mesh_.world().Sum(totals_.loss);
+  const std::span sums(on_host.const_data_ptr<double>(), on_host.numel());
+  const auto count = static_cast<double>(config_.loss.of_rows ? *source.size : targets);
+  return {.loss = Ratio(sums[0], count), .loss_details = Means(sums.subspan(1), count), .targets = targets};
+}
+
+std::vector<PairScores> Trainer::ScorePairs(const SampleSource& source, int64_t cursor) {
+  Batch batch = Read(source, cursor);
+  std::vector<PairScores> scores(batch.rows);
+  const Loss loss = AnswerScores(batch.rows);
+  ResetTotals(loss);
+  RunForward(std::move(batch), loss);
+  const at::Tensor sums = mesh_.world().Sum(totals_.loss).to(at::kFloat);
+  for (size_t row = 0; row < scores.size(); ++row) {
+    std::copy_n(sums.const_data_ptr<float>() + 2 * row, 2, scores[row].begin());
+  }
+  return scores;
 }
 
 at::Tensor Trainer::Logits(std::span<const int32_t> tokens, int64_t first_position, KeyValueCache& cache) {

@@ -25,7 +25,7 @@ struct TrainConfig {
   ComputeConfig compute;
   OptimizerConfig optimizer;
   BatchShape batch;
-  Loss loss = kCrossEntropy;
+  Loss loss = CrossEntropy();
 };
 
 // The state that is not a tensor. It is the same on every rank.
@@ -51,17 +51,21 @@ struct StepReduction {
 
 struct StepResult {
   double loss = 0;
+  // The means of the loss's other sums.
+  std::vector<double> loss_details;
   double balance_loss = 0;
   double loss_scale = 1;
   bool overflow = false;
   double grad_norm = 0;
   double lr = 0;
+  int64_t tokens = 0;
   int64_t targets = 0;
   std::vector<int64_t> expert_tokens;
 };
 
 struct Evaluation {
   double loss = 0;
+  std::vector<double> loss_details;
   int64_t targets = 0;
 
   // Capped as MindSpore's is, so that an untrained or diverged model still gives a number.
@@ -111,6 +115,9 @@ class Trainer {
   void DropPending();
 
   void ComputeGradients(const SampleSource& source);
+  // After that, reads the next step's rows while a GPU still works. One that cannot be read fails the step that needs
+  // it, and not this call.
+  void ReadAhead(const SampleSource& source);
   // On a GPU, this is the one place where the host waits for the device. So `late_flags`, which follow
   // `control_flags` in the result, may be values that only the device knows yet.
   StepReduction AllReduceStep(std::span<const double> control_flags, const at::Tensor& late_flags = {});
@@ -125,14 +132,17 @@ class Trainer {
 
   // Over all of the source's rows. It changes no state.
   Evaluation Evaluate(const SampleSource& source);
+  // Likewise for the global batch of preference rows that starts at `cursor`. Every rank gets them all.
+  std::vector<PairScores> ScorePairs(const SampleSource& source, int64_t cursor);
   // On a single rank: [tokens, vocab] in fp32. `cache` holds the tokens before these, and takes these too.
   at::Tensor Logits(std::span<const int32_t> tokens, int64_t first_position, KeyValueCache& cache);
 
  private:
-  std::vector<std::vector<Pass>> PassesOf(Batch batch, const Pass& like);
+  std::vector<std::vector<Pass>> PassesOf(Batch& batch, const Pass& like);
   PipelineExecutor MakeExecutor(std::vector<std::vector<Pass>> passes);
-  Batch Load(const SampleSource& source, int64_t cursor);
-  void ResetTotals();
+  Batch Read(const SampleSource& source, int64_t cursor);
+  void RunForward(Batch batch, const Loss& loss);
+  void ResetTotals(const Loss& loss);
   // In fp64 on the device.
   at::Tensor ReductionTerms(std::span<const double> control_flags);
   UpdateInputs InputsFor(double gradient_squares) const;
@@ -145,8 +155,9 @@ class Trainer {
   std::unique_ptr<Optimizer> optimizer_;
   Counters counters_;
   Totals totals_;
-  int64_t batch_rows_ = 0;
-  int64_t batch_targets_ = 0;
+  // The last step's, without its micro-batches, and the next one's.
+  Batch batch_;
+  std::optional<Batch> next_batch_;
   bool awaits_reduction_ = false;
   std::optional<StepReduction> last_reduction_;
 };

@@ -22,7 +22,7 @@ class ChatTest : public DataFixture {
     const Row row = Read(*Must(Train()), 0);
     std::string text;
     bool inside = false;
-    for (size_t t = 0; row.tokens[t] != 256; ++t) {
+    for (size_t t = 0; t < row.tokens.size(); ++t) {
       text += static_cast<char>(row.tokens[t]);
       if (inside != (row.labels[t] >= 0)) text += inside ? ']' : '[';
       inside = row.labels[t] >= 0;
@@ -68,15 +68,14 @@ TEST_F(ChatTest, APlaceholderInAMessageStaysText) {
   EXPECT_EQ(Marked(), "{content}?=[{content}.]");
 }
 
-TEST_F(ChatTest, PaddingMayEqualTheEndTokenAndPositionsRunOn) {
+TEST_F(ChatTest, PositionsRunOnPastAnEndToken) {
   data_.set_tokenizer(dir_.Write("t.json", kTinyByteLevel));
   data_.set_eod_id(12);
   data_.set_seq_len(7);
   data_.set_reset_documents(true);
   AddFile("chat.jsonl", Exchange("a", "ba"));
   UseFormats("{content}<eos>", ":{content}<eos>");
-  EXPECT_EQ(Read(*Must(Train()), 0),
-            (Row{{0, 12, 10, 1, 0, 12, 12}, {-1, -1, 1, 0, 12, -1, -1}, {0, 1, 2, 3, 4, 5, 6}}));
+  EXPECT_EQ(Read(*Must(Train()), 0), (Row{{0, 12, 10, 1, 0, 12}, {-1, -1, 1, 0, 12, -1}, {0, 1, 2, 3, 4, 5}}));
 }
 
 TEST_F(ChatTest, TokensAreThoseOfTheWholeText) {
@@ -87,8 +86,8 @@ TEST_F(ChatTest, TokensAreThoseOfTheWholeText) {
   UseFormats("{content}", ": {content}</s>");
   const Row row = Read(*Must(Train()), 0);
   // The format's space and the answer make one token, and only the start of the text gets a dummy space.
-  EXPECT_THAT(Ids(row.tokens.begin() + 100, row.tokens.end()), ElementsAre(7, 11, 9, 2, 2));
-  EXPECT_THAT(Ids(row.labels.begin() + 100, row.labels.end()), ElementsAre(-1, 9, 2, -1, -1));
+  EXPECT_THAT(Ids(row.tokens.begin() + 100, row.tokens.end()), ElementsAre(7, 11, 9, 2));
+  EXPECT_THAT(Ids(row.labels.begin() + 100, row.labels.end()), ElementsAre(-1, 9, 2, -1));
 }
 
 TEST_F(ChatTest, CutsOnTheRightAndCountsWhatWasLost) {
@@ -118,7 +117,7 @@ TEST_F(ChatTest, SaysWhenNothingIsSupervised) {
   UseFormats("{content}", "{content}");
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "the earliest answer starts at token 5"));
   data_.set_seq_len(5);
-  EXPECT_EQ(Must(Train())->CountTargets(0), 1);
+  EXPECT_EQ(Must(Train())->MeasureRow(0).targets, 1);
   dir_.Write("chat.jsonl", R"({"messages": [{"role": "user", "content": "q"}]})");
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "none has an assistant's turn"));
 }

@@ -19,14 +19,6 @@ inline Ids BytesOf(std::string_view text) {
   return ids;
 }
 
-struct Row {
-  Ids tokens;
-  Ids labels;
-  Ids positions;
-
-  bool operator==(const Row&) const = default;
-};
-
 class DataFixture : public testing::Test {
  protected:
   DataFixture() {
@@ -57,12 +49,11 @@ class DataFixture : public testing::Test {
   absl::StatusOr<std::unique_ptr<Dataset>> Train() const { return OpenTrainData(Resolved(), options_); }
   absl::StatusOr<std::unique_ptr<Dataset>> Eval() const { return OpenEvalData(Resolved(), options_); }
 
-  // Also checks CountTargets against the row.
-  Row Read(const Dataset& dataset, int64_t cursor) const {
-    const Ids unwritten(data_.seq_len(), -7);
-    Row row{unwritten, unwritten, unwritten};
-    dataset.ReadRow(cursor, {row.tokens.data(), row.labels.data(), row.positions.data()});
-    EXPECT_EQ(dataset.CountTargets(cursor), std::ranges::count_if(row.labels, [](int32_t id) { return id >= 0; }));
+  // Also checks MeasureRow against the row.
+  static Row Read(const Dataset& dataset, int64_t cursor) {
+    Row row = dataset.ReadRow(cursor);
+    const int64_t targets = std::ranges::count_if(row.labels, [](int32_t id) { return id >= 0; });
+    EXPECT_EQ(dataset.MeasureRow(cursor), (RowSize{std::ssize(row.tokens), targets}));
     return row;
   }
 

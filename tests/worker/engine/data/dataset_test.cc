@@ -124,7 +124,6 @@ TEST_F(DatasetTest, EpochsStartAndSkipsSetTheSamples) {
   const auto train = Must(Train());
   ASSERT_EQ(train->size(), 8);
   EXPECT_THAT(Records(*train, 0, 8), ElementsAre(3, 4, 8, 9, 0, 1, 2, 3));
-  EXPECT_THAT(Read(*train, 8).labels, ElementsAre(-1));
   EXPECT_EQ(TotalSteps(spec_, *train), 2);
   EXPECT_EQ(Read(*Must(Eval()), 0).tokens[0], 0);
   data_.set_start_sample(15);
@@ -151,6 +150,43 @@ TEST_F(DatasetTest, EachCorpusOfABlendKeepsItsOwnEpochs) {
   for (const auto& [record, count] : uses) EXPECT_EQ(count, record < 100 ? 10 : 1) << record;
 }
 
+TEST_F(DatasetTest, AHeldOutFractionIsNeverTrainedOnAndFollowsTheSeed) {
+  AddNumberedRecords(0, 53);
+  data_.clear_eval();
+  spec_.mutable_train()->set_epochs(2);
+  std::set<Ids> splits;
+  for (const auto& [fraction, held, seed] : {std::tuple{0.1, 5, 1}, {0.1, 5, 2}, {0.001, 1, 1}, {0.999, 52, 1}}) {
+    data_.set_eval_fraction(fraction);
+    spec_.set_seed(seed);
+    data_.set_shuffle(false);
+    ASSERT_EQ(Must(Eval())->size(), held);
+    ASSERT_EQ(Must(Train())->size(), 2 * (53 - held));
+    const Ids eval = *splits.insert(Records(*Must(Eval()), 0, held)).first;
+    Ids rest;
+    std::ranges::set_difference(Sequence(53), eval, std::back_inserter(rest));
+    EXPECT_EQ(Records(*Must(Train()), 0, 53 - held), rest);
+    data_.set_shuffle(true);
+    EXPECT_THAT(Records(*Must(Train()), 53 - held, 53 - held), UnorderedElementsAreArray(rest));
+    EXPECT_EQ(Records(*Must(Eval()), 0, held), eval);
+  }
+  EXPECT_EQ(splits.size(), 4);
+}
+
+TEST_F(DatasetTest, EachCorpusOfABlendHoldsItsShareOut) {
+  AddNumberedRecords(0, 10);
+  AddNumberedRecords(100, 20);
+  data_.clear_eval();
+  data_.set_eval_fraction(0.1);
+  data_.add_weights(1);
+  data_.add_weights(1);
+  const Ids eval = Records(*Must(Eval()), 0, *Must(Eval())->size());
+  EXPECT_THAT(eval, ElementsAre(testing::Lt(10), testing::Ge(100), testing::Ge(110)));
+  EXPECT_THAT(Records(*Must(Train()), 0, 80), testing::Each(testing::Not(testing::AnyOfArray(eval))));
+  AddNumberedRecords(200, 1);
+  data_.add_weights(1);
+  EXPECT_THAT(Train(), FailsWith(kBadData, "gives one record"));
+}
+
 // Known fault: uneven evaluation data is padded with repeats.
 TEST_F(DatasetTest, EvaluationCountsEachTokenOnce) {
   AddFile("a.txt", "abc");
@@ -161,16 +197,15 @@ TEST_F(DatasetTest, EvaluationCountsEachTokenOnce) {
   }
   data_.set_seq_len(1);
   EXPECT_EQ(Must(Eval())->size(), 3);
-  EXPECT_EQ(Must(Eval())->CountTargets(3), 0);
   spec_.mutable_eval()->set_max_rows(2);
   EXPECT_EQ(Must(Eval())->size(), 2);
 }
 
 // Known faults: the end token is masked with the padding, ids wrap in 16 bits, and offsets overflow.
-TEST_F(DatasetTest, TheEndTokenIsATargetThoughItAlsoPads) {
+TEST_F(DatasetTest, TheEndTokenIsATarget) {
   AddFile("a.txt", "xab");
   data_.set_seq_len(5);
-  EXPECT_EQ(Read(*Must(Eval()), 0), (Row{{'x', 'a', 'b', 256, 256}, {'a', 'b', 256, -1, -1}, {0, 1, 2, 3, 4}}));
+  EXPECT_EQ(Read(*Must(Eval()), 0), (Row{{'x', 'a', 'b'}, {'a', 'b', 256}, {0, 1, 2}}));
 }
 
 TEST_F(DatasetTest, LargeIdsReadBackUnchanged) {

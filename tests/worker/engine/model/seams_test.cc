@@ -51,25 +51,27 @@ TEST(FrozenTest, HalfOfAGemmIsRefused) {
               testing::ThrowsMessage<c10::Error>(testing::HasSubstr("freeze both or neither")));
 }
 
-// Half the square of each sample's summed log-probability, so a token's weight depends on the rest of its sample.
-LossValue SquaredSampleLoss(const at::Tensor& log_probs_T, const at::Tensor& supervised_T, int64_t seq_len) {
-  const at::Tensor sums_B1 = log_probs_T.view({-1, seq_len}).sum(1, /*keepdim=*/true);
-  return {sums_B1.square().sum(at::kDouble) / 2, (supervised_T.view({-1, seq_len}) * -sums_B1).flatten()};
+// Half the square of the one row's summed log-probability, so a token's weight depends on the rest of its row.
+LossValue SquaredRowLoss(const at::Tensor& log_probs_N, const TokenBatch& /*rows*/) {
+  const at::Tensor sum = log_probs_N.sum(0, /*keepdim=*/true);
+  return {sum.square().to(at::kDouble) / 2, -sum.expand_as(log_probs_N).contiguous()};
 }
 
-TEST(LossTest, ALossOfWholeSamplesFollowsTheChainRule) {
+TEST(LossTest, ALossOfWholeRowsFollowsTheChainRule) {
   TrainConfig config = SmallJob();
   config.batch.global_batch = config.batch.micro_batch = 1;
   const Experiment plain{.config = config, .rows = RandomRows(config), .steps = 1};
   const Trace entropy = RunExperiment(plain, {});
-  const double summed = entropy.steps[0].loss * static_cast<double>(plain.rows.count_targets(0));
+  const auto targets = static_cast<double>(plain.rows.measure(0).targets);
+  const double summed = entropy.steps[0].loss * targets;
 
   Experiment squared = plain;
-  squared.config.loss = {.compute = SquaredSampleLoss, .couples_tokens = true};
+  squared.config.loss = {.compute = SquaredRowLoss, .of_rows = true};
   const Trace trace = RunExperiment(squared, {.tensor = 2});
-  EXPECT_NEAR(trace.steps[0].loss, entropy.steps[0].loss * summed / 2, 1e-5 * trace.steps[0].loss);
+  EXPECT_NEAR(trace.steps[0].loss, summed * summed / 2, 1e-5 * trace.steps[0].loss);
   for (const auto& [name, gradient] : trace.gradients) {
-    EXPECT_LT(LargestDifference(gradient, entropy.gradients.at(name), summed), 1e-5 * summed) << name;
+    EXPECT_LT(LargestDifference(gradient, entropy.gradients.at(name), summed * targets), 1e-5 * summed * targets)
+        << name;
   }
 }
 

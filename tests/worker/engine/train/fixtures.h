@@ -6,6 +6,8 @@
 
 #include <functional>
 #include <map>
+#include <numeric>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -34,32 +36,39 @@ inline TrainConfig SmallJob() {
 
 inline MoeConfig SmallExperts() { return {.experts = 4, .top_k = 2, .ffn = 12}; }
 
-// Rows with different numbers of targets, and with `documents` some that hold several.
+// Rows as `make` gives them.
+inline SampleSource RowsMadeBy(const std::function<Row(int64_t)>& make, std::optional<int64_t> size = {}) {
+  const auto measure = [make](int64_t number) {
+    const Row row = make(number);
+    return RowSize{std::ssize(row.tokens), std::ranges::count_if(row.labels, [](int32_t id) { return id >= 0; })};
+  };
+  return {.size = size, .measure = measure, .read = make};
+}
+
+// Rows with different numbers of targets. With `documents` they differ in length, and some hold several.
 inline SampleSource RandomRows(const TrainConfig& config, bool documents = false) {
-  const auto length = static_cast<uint64_t>(config.batch.seq_len);
-  const auto targets = [=](int64_t row) { return static_cast<int64_t>(1 + RandomBits(1, row) % length); };
-  return {.read =
-              [=, vocab = config.model.vocab](int64_t row, int32_t* tokens, int32_t* labels, int32_t* positions) {
-                for (int64_t i = 0; i < static_cast<int64_t>(length); ++i) {
-                  const uint64_t key = RandomBits(row, i);
-                  tokens[i] = static_cast<int32_t>(RandomBits(key, 2) % vocab);
-                  labels[i] = i < targets(row) ? static_cast<int32_t>(RandomBits(key, 3) % vocab) : -1;
-                  positions[i] = i == 0 || (documents && RandomBits(key, 4) % 5 == 0) ? 0 : positions[i - 1] + 1;
-                }
-              },
-          .count_targets = targets};
+  return RowsMadeBy(
+      [=, longest = static_cast<uint64_t>(config.batch.seq_len), vocab = config.model.vocab](int64_t number) {
+        const uint64_t targets = 1 + RandomBits(1, number) % longest;
+        Row row;
+        for (uint64_t i = 0; i < (documents ? std::min(longest, targets + number % 3) : longest); ++i) {
+          const uint64_t key = RandomBits(number, i);
+          row.tokens.push_back(static_cast<int32_t>(RandomBits(key, 2) % vocab));
+          row.labels.push_back(i < targets ? static_cast<int32_t>(RandomBits(key, 3) % vocab) : -1);
+          row.positions.push_back(i == 0 || (documents && RandomBits(key, 4) % 5 == 0) ? 0 : row.positions.back() + 1);
+        }
+        return row;
+      });
 }
 
 // The given rows, as labels. Every input token is 0.
 inline SampleSource RowsOfLabels(const std::vector<std::vector<int32_t>>& rows) {
-  return {.size = std::ssize(rows),
-          .read =
-              [rows](int64_t row, int32_t* tokens, int32_t* labels, int32_t* /*positions*/) {
-                std::ranges::copy(rows[row], labels);
-                std::fill_n(tokens, rows[row].size(), 0);
-              },
-          .count_targets =
-              [rows](int64_t row) { return std::ranges::count_if(rows[row], [](int32_t id) { return id >= 0; }); }};
+  const auto make = [rows](int64_t number) {
+    Row row{std::vector(rows[number].size(), 0), rows[number], std::vector(rows[number].size(), 0)};
+    std::iota(row.positions.begin(), row.positions.end(), 0);
+    return row;
+  };
+  return RowsMadeBy(make, std::ssize(rows));
 }
 
 // A failed assertion in any rank fails the test.

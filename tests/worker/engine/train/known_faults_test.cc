@@ -352,12 +352,7 @@ TEST(ResumeTest, FourStepsEqualTwoAndTwoBitForBit) {
 TEST(DocumentTest, PackedDocumentsDoNotSeeEachOther) {
   const auto loss_of = [](Trainer& trainer, std::vector<int32_t> tokens, std::vector<int32_t> labels,
                           std::vector<int32_t> positions) {
-    const auto read = [&](int64_t /*row*/, int32_t* out_tokens, int32_t* out_labels, int32_t* out_positions) {
-      std::ranges::copy(tokens, out_tokens);
-      std::ranges::copy(labels, out_labels);
-      std::ranges::copy(positions, out_positions);
-    };
-    return trainer.Evaluate({.size = 1, .read = read, .count_targets = [](int64_t) { return 3; }}).loss;
+    return trainer.Evaluate(RowsMadeBy([&](int64_t /*row*/) { return Row{tokens, labels, positions}; }, 1)).loss;
   };
   TrainConfig config = SmallJob();
   config.batch.seq_len = 5;

@@ -151,9 +151,11 @@ void ForEachDocument(const Qkv& in, const at::Tensor& log_sums_AT, const Attenti
   const std::vector<int64_t>& starts = options.document_starts;
   const int64_t kv_heads = in[1].size(1);
   const int64_t tasks = (std::ssize(starts) - 1) * kv_heads;
+  int64_t longest = 0;
+  for (size_t i = 1; i < starts.size(); ++i) longest = std::max(longest, starts[i] - starts[i - 1]);
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, tasks, 1, [&](int64_t, int64_t) {
-    const DocumentAttention attention(in, log_sums_AT, options.seq_len);
+    const DocumentAttention attention(in, log_sums_AT, longest);
     for (int64_t task = next++; task < tasks; task = next++) {
       const int64_t document = task / kv_heads;
       body(attention, starts[document], starts[document + 1] - starts[document], task % kv_heads);

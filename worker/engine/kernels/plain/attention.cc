@@ -27,8 +27,7 @@ at::Tensor ForEachQueryHead(const at::Tensor& x_TGD, int64_t heads) {
   return x_TGD.unsqueeze(2).expand({-1, -1, heads / x_TGD.size(1), -1}).flatten(1, 2);
 }
 
-std::vector<int64_t> DocumentLengths(const AttentionOptions& options) {
-  const std::vector<int64_t>& starts = options.document_starts;
+std::vector<int64_t> LengthsOf(const std::vector<int64_t>& starts) {
   std::vector<int64_t> lengths;
   for (size_t i = 1; i < starts.size(); ++i) lengths.push_back(starts[i] - starts[i - 1]);
   return lengths;
@@ -54,7 +53,7 @@ bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
 
 at::Tensor VariableLengthAttention(const Qkv& in, const AttentionOptions& options) {
   const at::Tensor& starts = options.document_starts_D;
-  const int64_t longest = std::ranges::max(DocumentLengths(options));
+  const int64_t longest = std::ranges::max(LengthsOf(options.document_starts));
   return std::get<0>(at::_flash_attention_forward(in[0], in[1], in[2], starts, starts, longest, longest,
                                                   /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false));
 }
@@ -69,16 +68,17 @@ at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& length
   return at::cat(outputs);
 }
 
-at::Tensor ForbiddenPairs(const AttentionOptions& options) {
+at::Tensor ForbiddenPairs(const AttentionOptions& options, Range tokens, int64_t length) {
   const at::Tensor& starts = options.document_starts_D;
   const at::Tensor column_B1S1 =
-      at::arange(options.document_starts.back(), starts.options()).view({-1, 1, options.seq_len, 1});
+      at::arange(tokens.start, tokens.start + tokens.size, starts.options()).view({-1, 1, length, 1});
   const at::Tensor document_B1S1 = at::bucketize(column_B1S1, starts, /*out_int32=*/true, /*right=*/true);
   return (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
 }
 
-at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
-  const int64_t length = options.seq_len;
+// `in` is those `tokens` of all, which are rows of one length.
+at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type, Range tokens,
+                            int64_t length) {
   const int64_t heads = in[0].size(1);
   // Scaling both operands keeps their product inside fp16's range.
   const double scale = std::pow(static_cast<double>(in[0].size(2)), -0.25);
@@ -86,9 +86,9 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
   at::Tensor weights_BASS =
-      scores.masked_fill(ForbiddenPairs(options), -std::numeric_limits<float>::infinity()).softmax(-1);
+      scores.masked_fill(ForbiddenPairs(options, tokens, length), -std::numeric_limits<float>::infinity()).softmax(-1);
   if (options.dropout.rate > 0) {
-    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA, length).flatten();
+    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA.narrow(0, tokens.start, tokens.size), length).flatten();
     const at::Tensor ones = at::ones({ids.numel(), length}, weights_BASS.options());
     weights_BASS = weights_BASS * KernelsFor(ones).Dropout(options.dropout, ones, ids, {}, {}).view_as(scores);
   }
@@ -96,12 +96,27 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   return TokensFirst(at::matmul(weights_BASS.to(v.scalar_type()), v));
 }
 
+bool AreEqual(const std::vector<int64_t>& lengths) { return std::ranges::min(lengths) == std::ranges::max(lengths); }
+
+at::Tensor UnfusedByRow(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
+  const std::vector<int64_t> lengths = LengthsOf(options.row_starts);
+  if (AreEqual(lengths)) return UnfusedAttention(in, options, input_type, {0, in[0].size(0)}, lengths[0]);
+  const std::array rows = {in[0].split_with_sizes(lengths), in[1].split_with_sizes(lengths),
+                           in[2].split_with_sizes(lengths)};
+  std::vector<at::Tensor> outputs;
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    outputs.push_back(UnfusedAttention({rows[0][i], rows[1][i], rows[2][i]}, options, input_type,
+                                       {options.row_starts[i], lengths[i]}, lengths[i]));
+  }
+  return at::cat(outputs);
+}
+
 at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
-  if (!options.can_fuse()) return UnfusedAttention(in, options, input_type);
-  const int64_t rows = in[0].size(0) / options.seq_len;
-  if (std::ssize(options.document_starts) == rows + 1) return FusedAttention(in, options.seq_len);
+  if (!options.can_fuse()) return UnfusedByRow(in, options, input_type);
+  const std::vector<int64_t> lengths = LengthsOf(options.document_starts);
+  if (AreEqual(lengths)) return FusedAttention(in, lengths[0]);
   if (HasVariableLengthKernel(in[0])) return VariableLengthAttention(in, options);
-  return AttentionByDocument(in, DocumentLengths(options));
+  return AttentionByDocument(in, lengths);
 }
 
 // Autograd would hand a GPU's work to a thread of its own, and wake this one when it has queued it.
