@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <string>
+#include <vector>
 
 namespace muster {
 
@@ -37,6 +40,23 @@ struct MoeConfig {
   bool operator==(const MoeConfig&) const = default;
 };
 
+// What trains, if not all of the model does.
+struct Tuning {
+  // Globs over the names of tensors.
+  std::vector<std::string> freeze;
+  // Of LoRA's adapters. Above 0, the model's own tensors are all frozen.
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+  // The patterns of the matrices that have adapters.
+  std::set<std::string> targets;
+  // Under LoRA, the vocabulary's rows from this one on train too. 0: none does.
+  int64_t first_new_token = 0;
+
+  bool freezes() const { return rank > 0 || !freeze.empty(); }
+  bool operator==(const Tuning&) const = default;
+};
+
 struct Architecture {
   int layers = 0;
   int64_t hidden = 0;
@@ -65,6 +85,7 @@ struct Architecture {
   bool scale_residual_init = false;
   // No experts: a dense model.
   MoeConfig moe;
+  Tuning tuning;
 
   // They are the last ones.
   int CountSparseBlocks() const { return moe.experts > 0 ? std::max(0, layers - moe.dense_layers) : 0; }

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "common/model/tuning.h"
+
 namespace muster {
 namespace {
 
@@ -165,6 +167,12 @@ ModelDescription::ModelDescription(const Architecture& model) : experts(model.mo
   }
   if (!norms_early) head.layers.push_back(write.FinalNorm());
   head.layers.push_back(write.Head());
+
+  std::vector<UnitSpec*> units = {&embedding, &head};
+  for (UnitSpec& run : blocks) units.push_back(&run);
+  for (UnitSpec* unit : units) {
+    for (LayerSpec& layer : unit->layers) AddAdapters(model.tuning, layer);
+  }
 }
 
 size_t ModelDescription::RunOf(int block) const {

@@ -29,6 +29,11 @@ enum class Role {
   // These two stay in fp32. The selection bias is stored, but is no parameter.
   kRouter,
   kSelectionBias,
+  // LoRA's: see tuning.h.
+  kAdapterIn,
+  kAdapterOut,
+  kNewEmbeddingRows,
+  kNewHeadRows,
 };
 
 // How tensor parallelism cuts a tensor or an activation.

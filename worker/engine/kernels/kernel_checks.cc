@@ -170,7 +170,7 @@ class KernelChecker {
   void Dropout() {
     for (const int64_t width : kWidths) {
       for (int form = 0; form < 8; ++form) {
-        const DropoutSite site{.rate = form & 1 ? 0.25 : 0, .key = 77};
+        const DropoutSite site{.rate = form & 1 ? 0.25 : 0, .key = 77, .first_column = form / 2};
         const at::Tensor x = Fenced(Sample({71, width})), bias = form & 2 ? Sample({width}) : at::Tensor();
         const at::Tensor residual = form & 4 ? Sample({71, width}) : at::Tensor();
         Compare([&](const Kernels& kernels) {

@@ -29,4 +29,11 @@ void FillNormal(uint64_t key, int64_t first, float deviation, std::span<float> o
   });
 }
 
+void FillUniform(uint64_t key, int64_t first, float bound, std::span<float> out) {
+  for (int64_t i = 0; i < std::ssize(out); ++i) {
+    const auto uniform = static_cast<float>(RandomBits(key, first + i) >> (64 - kUniformBits));
+    out[i] = bound * (uniform / (1 << (kUniformBits - 1)) - 1);
+  }
+}
+
 }  // namespace muster

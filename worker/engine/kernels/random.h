@@ -14,5 +14,7 @@ uint64_t RandomKey(uint64_t seed, std::string_view name);
 
 // Elements `first` onwards of a stream of normal values.
 void FillNormal(uint64_t key, int64_t first, float deviation, std::span<float> out);
+// The same of values that are uniform between -bound and bound.
+void FillUniform(uint64_t key, int64_t first, float bound, std::span<float> out);
 
 }  // namespace muster

@@ -50,6 +50,8 @@ inline constexpr int kUniformBits = 24;
 struct DropoutSite {
   double rate = 0;
   uint64_t key = 0;
+  // Of the whole rows, where a rank holds only a part of each.
+  int64_t first_column = 0;
 
   int64_t threshold() const { return std::llround(rate * (1 << kUniformBits)); }
   float boost() const { return static_cast<float>(1 / (1 - rate)); }

@@ -23,11 +23,11 @@ class JointProjection : public QkvProjection {
  public:
   explicit JointProjection(const Scope& scope) : qkv_(Linear::ColumnParallel(scope, {"q", "k", "v"})) {}
 
-  Outputs forward(const at::Tensor& x_TH, const Pass& /*pass*/) const override { return {qkv_.forward(x_TH)}; }
+  Outputs forward(const at::Tensor& x_TH, const Pass& pass) const override { return {qkv_.forward(x_TH, pass)}; }
 
-  at::Tensor backward(const Outputs& d, const at::Tensor& x_TH, const Pass& /*pass*/,
+  at::Tensor backward(const Outputs& d, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const override {
-    return qkv_.backward(d[0], x_TH, gradients);
+    return qkv_.backward(d[0], x_TH, gradients, pass);
   }
 
  private:
@@ -58,12 +58,12 @@ class Attention : public Branch {
     // With no norm to come first, the heads turn in place.
     if (head_norms_.empty()) ApplyRope(Parts(projected), pass, Turn::kForward);
     const Attended mixed = Mix(Parts(projected), pass, /*with_backward=*/recompute == RecomputeMode::kNone);
-    return {.output = out_.forward(mixed.out_TAD.flatten(1)),
+    return {.output = out_.forward(mixed.out_TAD.flatten(1), pass),
             .backward = [this, &pass, projected, kept = mixed.backward ? mixed : Attended()](
                             const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
               const Qkv qkv = Parts(projected);
               const Attended mixed = kept.backward ? kept : Mix(qkv, pass, /*with_backward=*/true);
-              const at::Tensor d_mixed = out_.backward(dy, mixed.out_TAD.flatten(1), gradients);
+              const at::Tensor d_mixed = out_.backward(dy, mixed.out_TAD.flatten(1), gradients, pass);
               QkvProjection::Outputs d;
               for (const at::Tensor& output : projected) d.push_back(at::empty_like(output));
               const Qkv d_qkv = Parts(d);

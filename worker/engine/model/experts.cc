@@ -31,7 +31,7 @@ class ExpertRouter {
         selection_bias_(scope.Declare(Role::kSelectionBias)) {}
 
   Routing forward(const at::Tensor& x_TH) const {
-    const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat));
+    const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat), {});
     Routing routing{.scores_TE = config_.sigmoid ? logits_TE.sigmoid() : logits_TE.softmax(1)};
     const at::Tensor appeal_TE = selection_bias_ ? routing.scores_TE + selection_bias_.value() : routing.scores_TE;
     routing.choices_TK = std::get<1>(appeal_TE.topk(config_.top_k));
@@ -51,7 +51,7 @@ class ExpertRouter {
     if (config_.balance_loss_weight > 0 && axis_.leads()) d_scores_TE.add_(BalanceLossGradient(routing, pass));
     const at::Tensor d_logits_TE = config_.sigmoid ? at::sigmoid_backward(d_scores_TE, scores_TE)
                                                    : at::_softmax_backward_data(d_scores_TE, scores_TE, 1, at::kFloat);
-    return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients);
+    return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients, {});
   }
 
  private:
@@ -84,6 +84,7 @@ class MixtureOfExperts : public Branch {
       : config_(scope.model.moe),
         axis_(scope.axis()),
         group_(&scope.mesh.experts()),
+        adapters_drop_(scope.model.tuning.dropout > 0),
         router_(scope),
         experts_(scope.Inside("experts.@")) {
     if (config_.shared_experts > 0) shared_ = std::make_unique<FeedForward>(scope.Inside("shared"));
@@ -94,7 +95,12 @@ class MixtureOfExperts : public Branch {
     const Dispatch dispatch(*group_, routing.choices_TK, pass.rows, config_);
     const Kernels& kernels = KernelsFor(x_TH);
     const at::Tensor input = dispatch.Out(x_TH.index_select(0, dispatch.token_N));
-    const Result routed = experts_.Apply(input, recompute, dispatch.expert_rows);
+    LinearRows rows;
+    rows.experts = dispatch.expert_rows;
+    if (adapters_drop_ && pass.training) {
+      rows.ids_T = dispatch.Out(pass.rows.token_ids_T.index_select(0, dispatch.token_N));
+    }
+    const Result routed = experts_.Apply(input, recompute, rows);
     const at::Tensor y_NH = dispatch.Back(routed.output);
     const Result shared = shared_ ? shared_->forward(x_TH, pass, recompute) : Result();
 
@@ -115,6 +121,7 @@ class MixtureOfExperts : public Branch {
   MoeConfig config_;
   TensorAxis axis_;
   Group* group_;
+  bool adapters_drop_;
   ExpertRouter router_;
   FeedForward experts_;
   std::unique_ptr<FeedForward> shared_;

@@ -22,10 +22,10 @@ class FeedForward : public Branch {
   // In an expert's scope, it is all of this rank's experts.
   explicit FeedForward(const Scope& scope);
 
-  Result forward(const at::Tensor& x_TH, const Pass& /*pass*/, RecomputeMode recompute) override {
-    return Apply(x_TH, recompute, {});
+  Result forward(const at::Tensor& x_TH, const Pass& pass, RecomputeMode recompute) override {
+    return Apply(x_TH, recompute, pass);
   }
-  Result Apply(const at::Tensor& x_TH, RecomputeMode recompute, const RowGroups& experts) const;
+  Result Apply(const at::Tensor& x_TH, RecomputeMode recompute, const LinearRows& rows) const;
 
  private:
   ActivationKind activation_;

@@ -1,38 +1,12 @@
 // The pieces that layers are made of: linear maps, norms and dropout.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/model/layer.h"
+#include "worker/engine/model/linear.h"
 #include "worker/engine/model/scope.h"
 
 namespace muster {
-
-// y = x W^T + b. Which of W's dims the tensor ranks split is a matter of its declaration alone. With RowGroups, W is
-// the experts' matrices one below the other, and each row of x meets its own expert's.
-class Linear {
- public:
-  Linear() = default;
-  explicit Linear(Weight weight, Weight bias = {}) : weight_(std::move(weight)), bias_(std::move(bias)) {}
-
-  // Several maps of the same input side by side, as one GEMM.
-  static Linear ColumnParallel(const Scope& scope, const std::vector<std::string>& names);
-  // To the residual stream, as a partial sum. A bias is added after the sum, by the residual layer.
-  static Linear RowParallel(const Scope& scope, const std::string& name);
-
-  bool trains() const { return weight_.trainable(); }
-
-  // The result of each goes to `into`, if that is defined. That is not for experts.
-  at::Tensor forward(const at::Tensor& x_TI, const RowGroups& experts = {}, const at::Tensor& into = {}) const;
-  at::Tensor backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, WeightGradients& gradients,
-                      const RowGroups& experts = {}, const at::Tensor& into = {}) const;
-
- private:
-  Weight weight_;
-  Weight bias_;
-};
 
 // Over the last dim.
 class Norm {
@@ -74,7 +48,5 @@ class StreamDropout {
 // Adds each row of `dy_TH` to the row of the table that `index_T` names.
 void AddRowGradients(const Weight& table, const at::Tensor& index_T, const at::Tensor& dy_TH,
                      WeightGradients& gradients);
-
-void AddBiasGradient(const Weight& bias, const at::Tensor& dy_TO, WeightGradients& gradients);
 
 }  // namespace muster

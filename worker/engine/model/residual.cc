@@ -83,15 +83,15 @@ FeedForward::FeedForward(const Scope& scope)
       up_(Linear::ColumnParallel(scope, {"gate", "up"})),
       down_(Linear::RowParallel(scope, "down")) {}
 
-Branch::Result FeedForward::Apply(const at::Tensor& x_TH, RecomputeMode recompute, const RowGroups& experts) const {
-  const at::Tensor up_TW = up_.forward(x_TH, experts);
+Branch::Result FeedForward::Apply(const at::Tensor& x_TH, RecomputeMode recompute, const LinearRows& rows) const {
+  const at::Tensor up_TW = up_.forward(x_TH, rows);
   const Saved activate = [this, up_TW] { return KernelsFor(up_TW).Activate(activation_, up_TW); };
   const at::Tensor active_TF = activate();
-  return {.output = down_.forward(active_TF, experts),
-          .backward = [this, up_TW, experts, active = Save(active_TF, recompute, activate)](
+  return {.output = down_.forward(active_TF, rows),
+          .backward = [this, up_TW, rows, active = Save(active_TF, recompute, activate)](
                           const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
-            const at::Tensor d_active = down_.backward(dy, active(), gradients, experts);
-            return up_.backward(KernelsFor(dy).ActivateBackward(activation_, d_active, up_TW), x, gradients, experts);
+            const at::Tensor d_active = down_.backward(dy, active(), gradients, rows);
+            return up_.backward(KernelsFor(dy).ActivateBackward(activation_, d_active, up_TW), x, gradients, rows);
           }};
 }
 

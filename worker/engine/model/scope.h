@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -18,8 +17,6 @@ struct ComputeConfig {
   at::ScalarType type = at::kFloat;
   bool softmax_in_compute_type = false;
   RecomputeMode recompute = RecomputeMode::kNone;
-  // The names of the parameters that are not trained. Those that share one GEMM, as q, k and v do, are frozen together.
-  std::set<std::string> frozen;
 };
 
 struct Scope {
@@ -37,8 +34,14 @@ struct Scope {
   TensorAxis axis() const { return {mesh.tensor(), mesh.layout().sequence}; }
   DropoutSite DropoutAt(const std::string& name, double rate) const;
 
+  // Null if the layer has none of that name.
+  const TensorSpec* Find(const std::string& name) const;
+  bool Trains(const TensorSpec& tensor) const;
+  // This rank's range of one of its dims.
+  Range OwnRange(const TensorSpec& tensor, int dim) const;
+
   // This rank's shares of those of `names` that the layer has, stacked along dim 0. An expert's are repeated for each
-  // of the rank's experts. Empty if the layer has none of them.
+  // of the rank's experts. Empty if the layer has none of them. REQUIRES: all train, or none does.
   Weight Declare(const std::vector<std::string>& names) const;
   // The same for the layer's tensors of one role.
   Weight Declare(Role role) const;

@@ -14,13 +14,14 @@ class TopQueryProjection : public QkvProjection {
         keys_and_values_(Linear::ColumnParallel(scope, {"k", "v"})) {}
 
   Outputs forward(const at::Tensor& x_TH, const Pass& pass) const override {
-    return {queries_.forward(TableRows(pass)), keys_and_values_.forward(x_TH)};
+    return {queries_.forward(TableRows(pass), pass), keys_and_values_.forward(x_TH, pass)};
   }
 
   at::Tensor backward(const Outputs& d, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const override {
-    AddRowGradients(table_, pass.rows.positions_T, queries_.backward(d[0], TableRows(pass), gradients), gradients);
-    return keys_and_values_.backward(d[1], x_TH, gradients);
+    AddRowGradients(table_, pass.rows.positions_T, queries_.backward(d[0], TableRows(pass), gradients, pass),
+                    gradients);
+    return keys_and_values_.backward(d[1], x_TH, gradients, pass);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "common/model/tuning.h"
 #include "worker/engine/model/attention.h"
 #include "worker/engine/model/layers.h"
 
@@ -36,8 +37,9 @@ std::unique_ptr<Layer> MakeLayer(const Scope& root, const std::shared_ptr<Rotary
 enum class BucketKind { kDense, kRouter, kExperts, kEmbeddingTable, kHeadTable };
 
 static BucketKind BucketKindOf(const TensorSpec& tensor) {
-  if (tensor.role == Role::kEmbeddingTable) return BucketKind::kEmbeddingTable;
-  if (tensor.role == Role::kHeadTable) return BucketKind::kHeadTable;
+  if (tensor.role == Role::kEmbeddingTable || tensor.role == Role::kNewEmbeddingRows)
+    return BucketKind::kEmbeddingTable;
+  if (tensor.role == Role::kHeadTable || tensor.role == Role::kNewHeadRows) return BucketKind::kHeadTable;
   if (tensor.role == Role::kRouter || tensor.role == Role::kSelectionBias) return BucketKind::kRouter;
   return tensor.per_expert() ? BucketKind::kExperts : BucketKind::kDense;
 }
@@ -76,13 +78,13 @@ class Transformer::Builder {
   Bucket& AddBucket(BucketKind kind, bool trainable) {
     const bool tied = kind == BucketKind::kEmbeddingTable && model_.tie_embeddings;
     return (trainable ? built_.buckets_ : built_.frozen_buckets_)
-        .emplace_back(
-            BucketOptions{.type = kind == BucketKind::kRouter ? at::kFloat : compute_.type,
-                          .holders = kind == BucketKind::kExperts ? mesh_.ExpertHolders() : mesh_.DenseHolders(),
-                          .tied = tied ? &mesh_.PipelineEnds() : &mesh_.alone(),
-                          .zero = mesh_.layout().zero,
-                          .offload = mesh_.layout().offload,
-                          .trainable = trainable});
+        .emplace_back(BucketOptions{
+            .type = kind == BucketKind::kRouter ? at::kFloat : compute_.type,
+            .holders = kind == BucketKind::kExperts ? mesh_.ExpertHolders(trainable) : mesh_.DenseHolders(trainable),
+            .tied = tied ? &mesh_.PipelineEnds() : &mesh_.alone(),
+            .zero = mesh_.layout().zero,
+            .offload = mesh_.layout().offload,
+            .trainable = trainable});
   }
 
   const Architecture& model_;
@@ -99,7 +101,9 @@ Transformer::Transformer(const Architecture& model, const ComputeConfig& compute
   const ModelDescription description(model);
   const std::vector<int> counts = description.StageLayers(layout);
   Builder builder(model, compute, mesh, *this);
+  const LayerPlace lowest = LowestTrainedLayer(model, description);
   for (int stage = 0, first = 0; stage < layout.stages(); first += counts[stage++]) {
+    if (first < lowest.unit) first_backward_stage_ = stage;
     if (stage % layout.pipeline != mesh.stage()) continue;
     std::vector<Unit>& units = stages_[stage];
     if (stage == 0) units.push_back(builder.MakeUnit(description.embedding));
@@ -107,6 +111,11 @@ Transformer::Transformer(const Architecture& model, const ComputeConfig& compute
       units.push_back(builder.MakeUnit(description.Block(block), block));
     }
     if (stage == layout.stages() - 1) units.push_back(builder.MakeUnit(description.head));
+    int number = stage == 0 ? 0 : first + 1;
+    for (Unit& unit : units) {
+      if (number <= lowest.unit) unit.first_backward = number == lowest.unit ? lowest.layer : unit.layers.size();
+      ++number;
+    }
   }
   int64_t room = layout.keep_gathered;
   for (Bucket* bucket : AllBuckets()) {
@@ -124,11 +133,11 @@ std::vector<Bucket*> Transformer::AllBuckets() {
   return all;
 }
 
-std::vector<Parameter> LogicalParameters(const Architecture& model) {
+std::vector<Parameter> LogicalParameters(const Architecture& model, bool trainable) {
   Mesh mesh(Layout(), 0);
-  const Transformer whole(model, ComputeConfig(), mesh);
+  Transformer whole(model, ComputeConfig(), mesh);
   std::vector<Parameter> parameters;
-  for (const Bucket& bucket : whole.buckets()) {
+  for (const Bucket& bucket : trainable ? whole.buckets() : whole.frozen_buckets()) {
     for (const Parameter& parameter : bucket.parameters()) parameters.emplace_back(parameter).copies = nullptr;
   }
   return parameters;

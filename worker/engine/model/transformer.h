@@ -20,6 +20,10 @@ struct Unit {
   // Those of them that take gradients.
   std::vector<Bucket*> trainable_buckets;
   bool is_block = false;
+  // Nothing trains below this layer, so the backward ends with it. Past the last if the unit has no backward.
+  size_t first_backward = 0;
+
+  bool has_backward() const { return first_backward < layers.size(); }
 };
 
 // Building it allocates no tensor of the model's size, so it can also describe another rank or another layout.
@@ -32,6 +36,8 @@ class Transformer {
 
   // This rank's stages, by their number in the pipeline.
   std::map<int, std::vector<Unit>>& stages() { return stages_; }
+  // The lowest of all stages that has a backward.
+  int first_backward_stage() const { return first_backward_stage_; }
   // The trainable ones.
   std::deque<Bucket>& buckets() { return buckets_; }
   const std::deque<Bucket>& buckets() const { return buckets_; }
@@ -44,9 +50,10 @@ class Transformer {
   std::deque<Bucket> buckets_;
   std::deque<Bucket> frozen_buckets_;
   std::map<int, std::vector<Unit>> stages_;
+  int first_backward_stage_ = 0;
 };
 
-// Every parameter of the model, whole, in an order that no layout changes.
-std::vector<Parameter> LogicalParameters(const Architecture& model);
+// Every parameter that trains, or every one that does not, whole, in an order that no layout changes.
+std::vector<Parameter> LogicalParameters(const Architecture& model, bool trainable = true);
 
 }  // namespace muster

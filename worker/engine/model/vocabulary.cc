@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/model/tuning.h"
 #include "worker/engine/model/layers.h"
 
 namespace muster {
@@ -33,7 +34,10 @@ std::pair<at::Tensor, at::Tensor> OwnRows(const at::Tensor& tokens_T, Range own)
 // A [vocab, hidden] table. Each tensor rank answers for a range of the vocabulary, and holds that range or all of it.
 struct VocabularyTable {
   explicit VocabularyTable(const Scope& scope)
-      : own(scope.axis().ShareOf(scope.model.vocab)), own_rows(scope.Declare(scope.layer.tensors.front().role)) {
+      : own(scope.axis().ShareOf(scope.model.vocab)),
+        own_rows(scope.Declare(scope.layer.tensors.front().role)),
+        new_rows(scope.Declare({StemOf(scope.layer.tensors.front().pattern) + std::string(kNewRows)})) {
+    if (new_rows) new_tokens = {scope.model.tuning.first_new_token, new_rows.shape()[0]};
     if (own_rows.shape()[0] < scope.model.vocab) return;
     all_rows = own_rows;
     own_rows = all_rows.Rows(own.start, own.size);
@@ -43,6 +47,9 @@ struct VocabularyTable {
   Weight own_rows;
   // Set only if it is replicated.
   Weight all_rows;
+  // Under LoRA, these are added to the last rows. Every tensor rank holds them all.
+  Weight new_rows;
+  Range new_tokens;
 };
 
 // It takes no input but the pass's tokens, and its backward gives nothing.
@@ -57,14 +64,20 @@ class Embedding : public Layer {
   Result forward(const Stream& /*stream*/, const Pass& pass, RecomputeMode /*recompute*/) override {
     const StreamDropout drop(dropout_, pass, axis_);
     const at::Tensor positions = axis_.StreamPart(pass.rows.positions_T);
+    at::Tensor new_row_T, old_T1;
+    if (table_.new_rows) std::tie(new_row_T, old_T1) = OwnRows(axis_.StreamPart(pass.rows.tokens_T), table_.new_tokens);
     Result result;
     result.output = LookUp(pass.rows.tokens_T).Then([=, this](const at::Tensor& words) {
+      if (table_.new_rows) words.add_(table_.new_rows.value().index_select(0, new_row_T).masked_fill_(old_T1, 0));
       return drop(positions_ ? words.add_(positions_.value().index_select(0, positions)) : words);
     });
     result.backward = [=, this, tokens = pass.rows.tokens_T](const at::Tensor& dy, WeightGradients& gradients) {
       const at::Tensor d_sum = drop(dy);
       if (positions_ && axis_.counts_stream()) AddRowGradients(positions_, positions, d_sum, gradients);
-      LookUpBackward(d_sum, tokens, gradients);
+      if (table_.new_rows && axis_.counts_stream()) {
+        AddRowGradients(table_.new_rows, new_row_T, d_sum.masked_fill(old_T1, 0), gradients);
+      }
+      if (table_.own_rows.trainable()) LookUpBackward(d_sum, tokens, gradients);
       return Pending();
     };
     return result;
@@ -97,11 +110,16 @@ class Embedding : public Layer {
 class Head : public Layer {
  public:
   explicit Head(const Scope& scope)
-      : axis_(scope.axis()), vocab_(scope.model.vocab), table_(scope), logits_(table_.own_rows) {}
+      : axis_(scope.axis()), vocab_(scope.model.vocab), table_(scope), logits_(table_.own_rows) {
+    const int64_t first = std::max(table_.own.start, table_.new_tokens.start);
+    const int64_t count = table_.own.start + table_.own.size - first;
+    if (table_.new_rows && count > 0)
+      logits_.AddToLastRows(table_.new_rows.Rows(first - table_.new_tokens.start, count));
+  }
 
   Result forward(const Stream& stream, const Pass& pass, RecomputeMode /*recompute*/) override {
     const at::Tensor x = stream.Sum();
-    if (pass.cache != nullptr) return {.output = logits_.forward(x).to(at::kFloat)};
+    if (pass.cache != nullptr) return {.output = logits_.forward(x, {}).to(at::kFloat)};
     if (!pass.training) return {.output = Score(x, pass, nullptr)};
     return {.backward = [this, x, &pass](const at::Tensor& /*dy*/, WeightGradients& gradients) {
       return axis_.Sum(Score(x, pass, &gradients));
@@ -158,7 +176,7 @@ class Head : public Layer {
 
   void ScoreRows(const at::Tensor& x_NH, const Pass& pass, const at::Tensor& dx_NH, WeightGradients* gradients) const {
     // With no gradient of its own to add to, the head can weigh each token's afterwards.
-    const bool weighs_later = gradients != nullptr && !logits_.trains();
+    const bool weighs_later = gradients != nullptr && !table_.own_rows.trainable() && !table_.new_rows;
     const at::Tensor log_probs_N = x_NH.new_empty({x_NH.size(0)}, at::kFloat);
     for (const Range range : ChunksOf(x_NH, vocab_)) {
       const Chunk chunk = ScoreChunk(x_NH, pass, range);

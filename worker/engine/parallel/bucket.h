@@ -20,9 +20,10 @@ struct Parameter {
   // This rank's box of the logical tensor.
   Slice slice;
   bool decays = false;
-  // The first values: normal around `init_mean`, or just that where the deviation is 0.
+  // The first values: normal around `init_mean`, or uniform within the bound, or just the mean where both are 0.
   float init_mean = 0;
   float init_deviation = 0;
+  float init_bound = 0;
   // The tensor ranks that hold the same box, if any. Each adds a part of the gradient, and the parts are summed.
   Group* copies = nullptr;
 };

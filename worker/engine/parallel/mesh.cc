@@ -23,11 +23,11 @@ Group& Mesh::Run(int stride, int count) {
   return Of(ranks);
 }
 
-DataGroups Mesh::Holders(int dp_stride) {
+DataGroups Mesh::Holders(int dp_stride, bool trainable) {
   const Layout::Replicas replicas = layout_.replicas();
   const int holders = replicas.count / dp_stride;
   const int wanted = layout_.zero_group > 0 ? layout_.zero_group : replicas.count;
-  const int shards = layout_.zero > 0 ? std::gcd(wanted, holders) : 1;
+  const int shards = layout_.zero >= (trainable ? 1 : 3) ? std::gcd(wanted, holders) : 1;
   const int stride = dp_stride * replicas.stride;
   return {.shard = &Run(stride, shards), .replica = &Run(stride * shards, holders / shards)};
 }

@@ -38,8 +38,9 @@ class Mesh {
   Group& TensorNeighbours(int count) { return Run(1, count); }
   // The data ranks among which the experts are shared out.
   Group& experts() { return Run(layout_.replicas().stride, layout_.expert); }
-  DataGroups DenseHolders() { return Holders(1); }
-  DataGroups ExpertHolders() { return Holders(layout_.expert); }
+  // Of a frozen weight there is nothing to share out below ZeRO 3.
+  DataGroups DenseHolders(bool trainable = true) { return Holders(1, trainable); }
+  DataGroups ExpertHolders(bool trainable = true) { return Holders(layout_.expert, trainable); }
   // The first and the last stage, to one of which this rank must belong.
   Group& PipelineEnds();
   Group& alone() { return Run(1, 1); }
@@ -61,7 +62,7 @@ class Mesh {
   // The aligned run of `count` ranks, `stride` apart, that holds this one.
   Group& Run(int stride, int count);
   Group& Of(const std::vector<int>& ranks);
-  DataGroups Holders(int dp_stride);
+  DataGroups Holders(int dp_stride, bool trainable);
 
   Layout layout_;
   int rank_;

@@ -12,7 +12,8 @@ namespace {
 
 at::Tensor SumOfWeightBits(const Trainer& trainer) {
   const AllCores all_cores(trainer.state_device().is_cpu() ? trainer.device() : at::kCPU);
-  std::vector<at::Tensor> sums;
+  // A stage may have nothing that trains.
+  std::vector sums = {at::zeros({}, at::TensorOptions(trainer.state_device()).dtype(at::kLong))};
   for (const at::Tensor& weights : trainer.MasterWeights()) sums.push_back(KernelsFor(weights).SumOfBits(weights));
   return at::stack(sums).sum(0, /*keepdim=*/true);
 }

@@ -6,6 +6,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "common/model/tuning.h"
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/device/host_copy.h"
 #include "worker/engine/kernels/kernels.h"
@@ -17,34 +18,35 @@ namespace {
 // The seeded initialiser, which holds every tensor whole without storing any.
 class Initializer : public Source {
  public:
-  Initializer(const Trainer& trainer, bool with_weights) : seed_(trainer.config().compute.seed) {
-    const std::vector<std::string> prefixes = trainer.optimizer().StatePrefixes();
-    for (const Parameter& parameter : trainer.logical_parameters()) {
-      if (with_weights) Add(parameter);
-      for (const std::string& prefix : prefixes) {
-        Add({.slice = WholeTensor(prefix + parameter.slice.name, parameter.slice.shape)});
-      }
-    }
+  Initializer(const Trainer& trainer, std::vector<Parameter> parameters)
+      : seed_(trainer.config().compute.seed), parameters_(std::move(parameters)) {
+    for (const Parameter& parameter : parameters_) slices_.push_back(parameter.slice);
   }
 
   const std::vector<Slice>& slices() const override { return slices_; }
 
   void Read(size_t index, int64_t start, std::span<float> out) override {
-    const auto [mean, deviation] = values_[index];
-    if (deviation > 0) return FillNormal(RandomKey(seed_, slices_[index].name), start, deviation, out);
-    std::ranges::fill(out, mean);
+    const Parameter& parameter = parameters_[index];
+    const uint64_t key = RandomKey(seed_, parameter.slice.name);
+    if (parameter.init_deviation > 0) return FillNormal(key, start, parameter.init_deviation, out);
+    if (parameter.init_bound > 0) return FillUniform(key, start, parameter.init_bound, out);
+    std::ranges::fill(out, parameter.init_mean);
   }
 
  private:
-  void Add(const Parameter& parameter) {
-    slices_.push_back(parameter.slice);
-    values_.emplace_back(parameter.init_mean, parameter.init_deviation);
-  }
-
   uint64_t seed_;
+  std::vector<Parameter> parameters_;
   std::vector<Slice> slices_;
-  std::vector<std::pair<float, float>> values_;
 };
+
+// From the first of `sources` that has each element. Null ones are passed over.
+void FillFrom(const std::vector<Source*>& sources, const std::vector<LiveSlice>& needs, const Mesh& mesh) {
+  FillPlan plan(SlicesOf(needs));
+  for (Source* source : sources) {
+    if (source != nullptr) CopyPieces(plan.Take(source->slices()), *source, needs, mesh);
+  }
+  if (!plan.complete()) throw std::runtime_error("the weights to start from lack " + plan.FirstMissing());
+}
 
 // Reads the runs side by side into pinned memory, kCopyPiece elements at a time, and sends each to its place. So each
 // byte crosses once, and none comes back.
@@ -147,24 +149,47 @@ void CopyPieces(const std::vector<Piece>& pieces, const std::vector<LiveSlice>& 
   }
 }
 
-void FillInitialState(Trainer& trainer, Source* imported) {
+void FillFrozenWeights(Trainer& trainer, Source* imported) {
+  if (trainer.frozen_digest() || !trainer.config().model.tuning.freezes()) return;
   const AllCores all_cores(trainer.device());
-  Initializer initializer(trainer, imported == nullptr);
-  const auto fill = [&](const std::vector<LiveSlice>& needs) {
-    FillPlan plan(SlicesOf(needs));
-    CopyPieces(plan.Take(initializer.slices()), initializer, needs, trainer.mesh());
-    if (imported != nullptr) CopyPieces(plan.Take(imported->slices()), *imported, needs, trainer.mesh());
-    if (!plan.complete()) throw std::runtime_error("the weights to start from lack " + plan.FirstMissing());
-  };
-  fill(trainer.State(Trainer::Part::kHeld));
-  // One at a time through fp32, which is what sources hold.
+  Initializer initializer(trainer, LogicalParameters(trainer.config().model, /*trainable=*/false));
+  FrozenDigest digest;
+  // One at a time through fp32 in host memory, which is what sources hold.
   for (const LiveSlice& frozen : trainer.FrozenWeights()) {
-    const at::Tensor wide = at::empty_like(frozen.data, at::kFloat);
-    fill({{frozen.slice, wide}});
-    frozen.data.copy_(wide);
+    const bool in_place = frozen.data.is_cpu() && frozen.data.scalar_type() == at::kFloat;
+    const at::Tensor wide = in_place ? frozen.data : at::empty(frozen.data.sizes(), at::kFloat);
+    FillFrom({imported != nullptr ? imported : &initializer}, {{frozen.slice, wide}}, trainer.mesh());
+    const uint64_t own = DigestOf(frozen.slice, wide.const_data_ptr<float>());
+    if (frozen.first_copy) digest.of_first_copies += own;
+    digest.disagreement += frozen.first_copy ? own * (frozen.copies - 1) : -own;
+    if (!in_place) frozen.data.copy_(wide.to(frozen.data.scalar_type()));
   }
+  trainer.frozen_digest() = digest;
+}
+
+void FillInitialState(Trainer& trainer, Source* imported) {
+  FillFrozenWeights(trainer, imported);
+  const AllCores all_cores(trainer.device());
+  std::vector<Parameter> moments;
+  std::vector<Parameter> seeded;
+  for (const Parameter& parameter : trainer.logical_parameters()) {
+    if (imported == nullptr || IsAdapter(parameter.slice.name)) seeded.push_back(parameter);
+    for (const std::string& prefix : trainer.optimizer().StatePrefixes()) {
+      moments.push_back({.slice = WholeTensor(prefix + parameter.slice.name, parameter.slice.shape)});
+    }
+  }
+  Initializer zeros(trainer, std::move(moments));
+  Initializer initializer(trainer, std::move(seeded));
+  FillFrom({&zeros, imported, &initializer}, trainer.State(Trainer::Part::kHeld), trainer.mesh());
   trainer.counters() = {.loss_scale = {trainer.config().optimizer.scaling.initial}};
   trainer.StateChanged();
+}
+
+std::optional<uint64_t> FrozenChecksum(Trainer& trainer) {
+  const auto [own, disagreement] = trainer.frozen_digest().value();
+  const auto sums =
+      trainer.mesh().world().Sum<int64_t>({static_cast<int64_t>(own), static_cast<int64_t>(disagreement)});
+  return sums[1] == 0 ? std::optional<uint64_t>(sums[0]) : std::nullopt;
 }
 
 uint64_t WeightsDigest(Trainer& trainer) {

@@ -21,12 +21,17 @@ void CopyPieces(const std::vector<Piece>& pieces, const std::vector<LiveSlice>& 
                 const std::vector<LiveSlice>& needs, const Mesh& mesh);
 
 // The state before the first step: a zero optimiser state, and the weights of `imported`, or with none the seeded ones.
-// Throws if `imported` lacks a weight.
+// Throws if `imported` lacks a weight other than an adapter's.
 void FillInitialState(Trainer& trainer, Source* imported);
+// Only the frozen weights, which no state holds. A trainer that has them is left as it is.
+void FillFrozenWeights(Trainer& trainer, Source* imported);
 
-// All ranks call these two.
+// All ranks call these three.
 
-// A hash of the logical weights that no layout changes.
+// A hash of the frozen weights as they were read, which no layout changes. Absent if their copies differ.
+std::optional<uint64_t> FrozenChecksum(Trainer& trainer);
+
+// A hash of the logical weights that train, which no layout changes.
 uint64_t WeightsDigest(Trainer& trainer);
 
 struct Drift {

@@ -27,6 +27,13 @@ void OpenGradients(const Unit& unit) {
   for (Bucket* bucket : unit.trainable_buckets) bucket->OpenGradient();
 }
 
+// Both ends of a transfer leave it out.
+bool IsBelowWhatTrains(const Action& action, int first_backward_stage) {
+  if (action.op == Op::kForward || action.op == Op::kSendActivation || action.op == Op::kReceiveActivation)
+    return false;
+  return (action.op == Op::kSendGradient ? PeerStage(action) : action.stage) < first_backward_stage;
+}
+
 std::vector<at::Tensor> WaitAll(std::vector<Pending>& pending) {
   std::vector<at::Tensor> values;
   for (Pending& one : pending) values.push_back(one.Wait());
@@ -93,6 +100,7 @@ void PipelineExecutor::Run(const Schedule& schedule) {
   const TensorAxis axis(mesh_.tensor(), layout.sequence);
   Pending last_send;
   for (const Action& action : schedule.ranks[mesh_.stage()]) {
+    if (IsBelowWhatTrains(action, model_.first_backward_stage())) continue;
     Visit& visit = VisitOf(action);
     std::vector<int64_t> tokens;
     for (const Pass& pass : passes_[action.micro_batch]) tokens.push_back(axis.StreamTokens(pass.rows.tokens()));
@@ -112,7 +120,8 @@ void PipelineExecutor::Run(const Schedule& schedule) {
         const at::Tensor arrived = std::exchange(visit.arriving, {}).Wait();
         Pieces in = arrived.defined() ? arrived.split_with_sizes(tokens) : Pieces(pieces);
         const Pieces out = action.op == Op::kForward ? Forward(action, in) : Backward(action, std::move(in));
-        if (out.front().defined()) visit.leaving = pieces == 1 ? out.front() : at::cat(out);
+        const bool goes_on = action.op == Op::kForward || action.stage > model_.first_backward_stage();
+        if (goes_on && out.front().defined()) visit.leaving = pieces == 1 ? out.front() : at::cat(out);
         break;
       }
       case Op::kWeightGradients:
@@ -128,14 +137,16 @@ PipelineExecutor::Streams PipelineExecutor::ForwardUnit(Unit& unit, Streams x, s
                                                         RecomputeMode recompute, Backwards* backwards) {
   std::vector<Pending> values;
   for (Stream& piece : x) values.emplace_back(std::move(piece.value));
-  for (const auto& layer : unit.layers) {
-    if (backwards != nullptr) backwards->emplace_back();
+  for (size_t i = 0; i < unit.layers.size(); ++i) {
+    const bool keeps = backwards != nullptr && i >= unit.first_backward;
+    if (keeps) backwards->emplace_back();
     for (size_t piece = 0; piece < x.size(); ++piece) {
       mesh_.Tick();
-      Layer::Result result = layer->forward({values[piece].Wait(), x[piece].addend}, passes[piece], recompute);
+      Layer::Result result = unit.layers[i]->forward({values[piece].Wait(), x[piece].addend}, passes[piece],
+                                                     keeps ? recompute : RecomputeMode::kFull);
       values[piece] = std::move(result.output);
       x[piece].addend = std::move(result.addend);
-      if (backwards != nullptr) backwards->back().push_back(std::move(result.backward));
+      if (keeps) backwards->back().push_back(std::move(result.backward));
     }
   }
   for (size_t piece = 0; piece < x.size(); ++piece) x[piece].value = values[piece].Wait();
@@ -163,15 +174,14 @@ PipelineExecutor::Pieces PipelineExecutor::Forward(const Action& action, const P
     Backwards* backwards = nullptr;
     if (training_) {
       UnitTrace& trace = VisitOf(action).units.emplace_back(UnitTrace{.gradients = WeightGradients(deferring_)});
-      if (units[i].is_block && recompute_ == RecomputeMode::kFull) {
+      if (units[i].is_block && units[i].has_backward() && recompute_ == RecomputeMode::kFull) {
         for (Stream& piece : x) piece = {piece.Sum()};
         trace.input = x;
       } else {
         backwards = &trace.backwards;
       }
     }
-    x = ForwardUnit(units[i], std::move(x), passes_[action.micro_batch],
-                    backwards == nullptr ? RecomputeMode::kFull : recompute_, backwards);
+    x = ForwardUnit(units[i], std::move(x), passes_[action.micro_batch], recompute_, backwards);
     // The head's weights are next used by its own backward.
     const bool is_head = action.stage == mesh_.layout().stages() - 1 && i + 1 == units.size();
     if (!training_ || !is_head) Release(units[i]);
@@ -184,10 +194,12 @@ PipelineExecutor::Pieces PipelineExecutor::Forward(const Action& action, const P
 PipelineExecutor::Pieces PipelineExecutor::Backward(const Action& action, Pieces dy) {
   const auto doing = mesh_.Doing(Activity::kBackward, ToString(action));
   std::vector<Unit>& units = model_.stages().at(action.stage);
-  for (size_t i = units.size(); i-- > 0;) {
+  for (size_t i = units.size(); i-- > 0 && units[i].has_backward();) {
     UnitTrace& trace = VisitOf(action).units[i];
     // The embedding's backward reads no weight.
-    const auto reads_weights = [&](size_t unit) { return action.stage > 0 || unit > 0; };
+    const auto reads_weights = [&](size_t unit) {
+      return (action.stage > 0 || unit > 0) && units[unit].has_backward();
+    };
     if (reads_weights(i)) Acquire(units[i], i > 0 && reads_weights(i - 1) ? &units[i - 1] : nullptr);
     if (trace.backwards.empty()) {
       ForwardUnit(units[i], std::move(trace.input), passes_[action.micro_batch], RecomputeMode::kNone,

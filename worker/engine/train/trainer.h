@@ -81,6 +81,13 @@ struct LiveSlice {
   bool first_copy = true;
 };
 
+// One rank's terms of two sums over all ranks, of the hashes of its frozen weights.
+struct FrozenDigest {
+  uint64_t of_first_copies = 0;
+  // Comes to zero if all copies are equal.
+  uint64_t disagreement = 0;
+};
+
 class Trainer {
  public:
   // Allocates nothing, and needs no connection.
@@ -110,6 +117,8 @@ class Trainer {
   void StateChanged();
   // Frozen weights are no part of the state. These are the rank's shards as layers read them, in the compute type.
   std::vector<LiveSlice> FrozenWeights();
+  // Absent until those have been filled.
+  std::optional<FrozenDigest>& frozen_digest() { return frozen_digest_; }
   const Optimizer& optimizer() const { return *optimizer_; }
   // After an interruption. Whatever `awaits_reduction` needs is kept.
   void DropPending();
@@ -154,6 +163,7 @@ class Trainer {
   at::Device device_ = at::kCPU;
   std::unique_ptr<Optimizer> optimizer_;
   Counters counters_;
+  std::optional<FrozenDigest> frozen_digest_;
   Totals totals_;
   // The last step's, without its micro-batches, and the next one's.
   Batch batch_;

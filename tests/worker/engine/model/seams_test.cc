@@ -1,4 +1,4 @@
-// The ways to extend the model: frozen weights, another loss, and a branch with no backward of its own.
+// The ways to extend the model: another loss, and a branch with no backward of its own.
 
 #include "tests/worker/engine/train/fixtures.h"
 #include "worker/engine/model/autograd_branch.h"
@@ -6,50 +6,6 @@
 
 namespace muster {
 namespace {
-
-using WholeTensors = std::map<std::string, at::Tensor>;
-
-WholeTensors FirstGradients(const TrainConfig& config, const Layout& layout) {
-  return RunExperiment({.config = config, .rows = RandomRows(config), .steps = 1}, layout).gradients;
-}
-
-// Plain loops, because ATen's threads would not survive the next fork.
-double LargestDifference(const at::Tensor& values, const at::Tensor& reference, double factor) {
-  double largest = 0;
-  for (int64_t i = 0; i < values.numel(); ++i) {
-    const double difference = values.const_data_ptr<float>()[i] - factor * reference.const_data_ptr<float>()[i];
-    largest = std::max(largest, std::isnan(difference) ? 1 : std::abs(difference));
-  }
-  return largest;
-}
-
-TEST(FrozenTest, AFrozenWeightHasNoStateAndTheOthersLearnAsBefore) {
-  TrainConfig config = SmallJob();
-  config.model.tie_embeddings = true;
-  const WholeTensors all = FirstGradients(config, {});
-  const std::set<std::string> frozen = {"embedding.weight", "layers.1.mlp.gate.weight", "layers.1.mlp.up.weight",
-                                        "layers.2.attention_norm.weight"};
-  config.compute.frozen = frozen;
-  for (const Layout& layout : {Layout(), Layout{.data = 2, .tensor = 2, .zero = 3},
-                               Layout{.data = 2, .pipeline = 2, .zero = 1, .schedule = ScheduleKind::kZeroBubble}}) {
-    for (const auto& [name, gradient] : FirstGradients(config, layout)) {
-      EXPECT_LT(LargestDifference(gradient, all.at(name), frozen.contains(name) ? 0 : 1), 1e-6) << name;
-    }
-  }
-  const auto count_state = [](const TrainConfig& job) {
-    return Trainer(job, Layout(), 0).State(Trainer::Part::kHeld).size();
-  };
-  TrainConfig unfrozen = config;
-  unfrozen.compute.frozen.clear();
-  EXPECT_EQ(count_state(config), count_state(unfrozen) - 3 * frozen.size());
-}
-
-TEST(FrozenTest, HalfOfAGemmIsRefused) {
-  TrainConfig config = SmallJob();
-  config.compute.frozen = {"layers.0.attention.k.weight"};
-  EXPECT_THAT([&] { Trainer(config, Layout(), 0); },
-              testing::ThrowsMessage<c10::Error>(testing::HasSubstr("freeze both or neither")));
-}
 
 // Half the square of the one row's summed log-probability, so a token's weight depends on the rest of its row.
 LossValue SquaredRowLoss(const at::Tensor& log_probs_N, const TokenBatch& /*rows*/) {

@@ -137,6 +137,16 @@ inline void SetState(Trainer& trainer, const std::map<std::string, at::Tensor>& 
   trainer.StateChanged();
 }
 
+// Of `values` from `factor` times `reference`. Plain loops, because ATen's threads would not survive the next fork.
+inline double LargestDifference(const at::Tensor& values, const at::Tensor& reference, double factor) {
+  double largest = 0;
+  for (int64_t i = 0; i < values.numel(); ++i) {
+    const double difference = values.const_data_ptr<float>()[i] - factor * reference.const_data_ptr<float>()[i];
+    largest = std::max(largest, std::isnan(difference) ? 1 : std::abs(difference));
+  }
+  return largest;
+}
+
 // Against `experiment` in one process.
 inline testing::AssertionResult Matches(const Trace& trace, const Experiment& experiment) {
   const Comparison comparison = Compare(trace, RunExperiment(experiment, Layout()), experiment);

@@ -5,7 +5,7 @@
 #include <set>
 #include <tuple>
 
-#include "tests/worker/engine/train/fixtures.h"
+#include "tests/worker/engine/train/tuning.h"
 #include "worker/engine/device/accelerator.h"
 
 namespace muster {
@@ -221,6 +221,23 @@ TEST(LayoutMatrixTest, EveryLayoutMatchesOneProcess) {
     experiment.config.compute.recompute = RecomputeMode::kNone;
     experiment.config.batch.micro_batch = experiment.config.batch.global_batch;
     ASSERT_GT(trace.steps.back().grad_norm, experiment.config.optimizer.clip_norm);
+    EXPECT_TRUE(Matches(trace, experiment));
+  }
+}
+
+// A quarter of the layouts, or with MUSTER_WHOLE_MATRIX all of them.
+TEST(LayoutMatrixTest, LoraFrozenWeightsAndDpoMatchOneProcess) {
+  const size_t stride = std::getenv("MUSTER_WHOLE_MATRIX") != nullptr ? 1 : 4;
+  for (size_t i = 0; i < Matrix().size(); i += stride) {
+    SCOPED_TRACE(Describe(Matrix()[i]));
+    Experiment experiment = ExperimentOf(Matrix()[i]);
+    experiment.steps = experiment.config.compute.type == at::kFloat ? 2 : 1;
+    if (i % 3 != 0) UseLora(experiment);
+    if (i % 3 != 1) experiment.config.model.tuning.freeze = {"embedding.*", "positions.*", "layers.[0-3].*", "*.up.*"};
+    if (i % 5 < 2) UseDpo(experiment);
+    const Trace trace = RunExperiment(experiment, LayoutOf(Matrix()[i]));
+    experiment.config.compute.recompute = RecomputeMode::kNone;
+    experiment.config.batch.micro_batch = experiment.config.batch.global_batch;
     EXPECT_TRUE(Matches(trace, experiment));
   }
 }

@@ -164,7 +164,7 @@ template <typename T>
 struct Dropout {
   uint64_t key, threshold;
   float boost;
-  int64_t width;
+  int64_t first_column, width;
   const int64_t* ids;
   Rows<const T> x, residual;
   Rows<T> y;
@@ -172,7 +172,7 @@ struct Dropout {
 
   template <int N, typename Team>
   C10_HOST_DEVICE void Run(int64_t row, const Team& team) const {
-    const uint64_t row_key = RandomBits(key, ids[row]);
+    const uint64_t row_key = RandomBits(key, ids[row]) + first_column * kGoldenRatio;
     Sweep<N>(team, width, [&](auto at) {
       const auto mask = at.Each([&](int i) {
         return threshold == 0 || RandomBits(row_key, at.column + i) >> (64 - kUniformBits) >= threshold ? boost : 0.0F;

@@ -107,6 +107,7 @@ class TeamKernels : public Kernels {
       return programs::Dropout<T>{site.key,
                                   static_cast<uint64_t>(site.threshold()),
                                   site.boost(),
+                                  site.first_column,
                                   x_NW.size(1),
                                   call.Scalars<const int64_t>(row_ids_N),
                                   call.Rows<const T>(x_NW),

@@ -151,7 +151,8 @@ void Dropout(const DropoutSite& site, int64_t row_id, const float* x, const floa
   const auto threshold = hn::Set(uniforms, static_cast<uint32_t>(site.threshold()));
   const Vec boost = All(site.boost());
   const auto stride = hn::Set(Words(), hn::Lanes(Words()) * kGoldenRatio);
-  auto seeds = hn::Iota(Words(), 0) * hn::Set(Words(), kGoldenRatio) + hn::Set(Words(), RandomBits(site.key, row_id));
+  auto seeds = hn::Iota(Words(), site.first_column) * hn::Set(Words(), kGoldenRatio) +
+               hn::Set(Words(), RandomBits(site.key, row_id));
   Sweep(size, [&](auto at) HWY_ATTR {
     Vec y = bias == nullptr ? at(x) : at(x) + at(bias);
     if (drops) {

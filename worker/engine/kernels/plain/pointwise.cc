@@ -27,7 +27,8 @@ at::Tensor MixEach(const at::Tensor& x) {
 at::Tensor KeptByDropout(const DropoutSite& site, const at::Tensor& row_ids_N, int64_t width) {
   const auto step = static_cast<int64_t>(kGoldenRatio);
   const at::Tensor row_keys_N = MixEach(row_ids_N * step + static_cast<int64_t>(site.key));
-  const at::Tensor bits_NW = MixEach(row_keys_N.unsqueeze(1) + at::arange(width, row_ids_N.options()) * step);
+  const at::Tensor bits_NW = MixEach(
+      row_keys_N.unsqueeze(1) + at::arange(site.first_column, site.first_column + width, row_ids_N.options()) * step);
   return ShiftRight(bits_NW, 64 - kUniformBits) >= site.threshold();
 }
 
