@@ -227,6 +227,10 @@ std::vector<ModelFamily> MakeModelFamilies() {
            // Asked for no shared expert, the class builds one of the dense width.
            .accepts = [](const v1::ModelSpec& model) { return !model.has_moe() || model.moe().shared_experts() > 0; },
        })},
+
+      {.id = v1::FAMILY_HUNYUAN_V1_DENSE,
+       .defaults = "rope_theta: 11158840  qk_norm: true  qk_norm_place: QK_NORM_PLACE_AFTER_ROPE",
+       .default_ffn = LlamaFfn},
   };
 }
 
@@ -236,6 +240,8 @@ std::vector<ModelPreset> MakeModelPresets() {
   };
   const std::string pangu =
       "family: FAMILY_PANGU  vocab: 40000  max_positions: 1024  dropout: 0.1  attention_dropout: 0.1  ";
+  const std::string hunyuan =
+      "family: FAMILY_HUNYUAN_V1_DENSE  layers: 32  head_dim: 128  max_positions: 262144  tie_embeddings: true  ";
   return {
       preset("pangu-1.3b", 1024, pangu + "hidden: 2560  layers: 16  heads: 32"),
       preset("pangu-2.6b", 1024, pangu + "hidden: 2560  layers: 32  heads: 32"),
@@ -244,6 +250,8 @@ std::vector<ModelPreset> MakeModelPresets() {
       preset("pengcheng-7b", 4096, R"(
           family: FAMILY_PENGCHENG  hidden: 4096  layers: 32  heads: 32  vocab: 49984  max_positions: 4096
           dropout: 0.1  attention_dropout: 0.1)"),
+      preset("hy-mt2-1.8b", 4096, hunyuan + "hidden: 2048  heads: 16  kv_heads: 4  ffn: 6144  vocab: 120818"),
+      preset("hy-mt2-7b", 4096, hunyuan + "hidden: 4096  heads: 32  kv_heads: 8  ffn: 14336  vocab: 128167"),
       preset("hy-mt2-30b-a3b", 8192, R"(
           family: FAMILY_HY_V3  hidden: 2048  layers: 48  heads: 32  kv_heads: 4  head_dim: 128  ffn: 6912
           vocab: 120832  max_positions: 262144  moe { experts: 128  top_k: 8  ffn: 768 })"),
