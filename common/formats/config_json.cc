@@ -2,33 +2,27 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
-#include "common/base/field_value.h"
 #include "common/base/json.h"
 #include "common/base/json_file.h"
 #include "common/base/status.h"
+#include "common/formats/config_values.h"
 #include "common/formats/plain_specs.h"
 #include "common/formats/tokenizer_files.h"
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/resolve_model.h"
-#include "google/protobuf/util/message_differencer.h"
 
 namespace muster {
 namespace {
 
-using google::protobuf::FieldDescriptor;
-using google::protobuf::Message;
 using nlohmann::json;
 
 // The model_type of a folder that only Muster reads, and the key of Muster's own section in any export.
@@ -42,53 +36,6 @@ constexpr std::array<std::pair<std::string_view, v1::Activation>, 4> kActivation
     {"gelu_fast", v1::ACTIVATION_GELU},
     {"quick_gelu", v1::ACTIVATION_FAST_GELU},
 }};
-
-constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kLlama3RopeKeys = {{
-    {"factor", "rope_scaling.factor"},
-    {"low_freq_factor", "rope_scaling.low_freq_factor"},
-    {"high_freq_factor", "rope_scaling.high_freq_factor"},
-    {"original_max_position_embeddings", "rope_scaling.original_max_positions"},
-}};
-
-absl::Status RefuseKey(std::string_view key, const json& value, std::string_view supported) {
-  constexpr size_t kLongestQuote = 100;
-  std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  if (text.size() > kLongestQuote) text = text.substr(0, kLongestQuote) + "...";
-  return absl::InvalidArgumentError(absl::StrCat(key, " is ", text, ", but Muster supports only ", supported));
-}
-
-// The scalar at a path such as "moe.top_k". Makes the sections on the way.
-std::pair<Message*, const FieldDescriptor*> ModelField(v1::ModelSpec* model, std::string_view path) {
-  Message* section = model;
-  if (absl::ConsumePrefix(&path, "moe.")) section = model->mutable_moe();
-  if (absl::ConsumePrefix(&path, "rope_scaling.")) section = model->mutable_rope_scaling();
-  return {section, section->GetDescriptor()->FindFieldByName(path)};
-}
-
-json GetModelField(v1::ModelSpec model, std::string_view path) {
-  const auto [section, field] = ModelField(&model, path);
-  return std::visit([](const auto& value) { return json(value); }, GetValue(*section, *field));
-}
-
-absl::Status SetModelField(v1::ModelSpec* model, std::string_view path, std::string_view key, const json& value) {
-  const auto [section, field] = ModelField(model, path);
-  FieldValue typed;
-  if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
-    if (!value.is_boolean()) return RefuseKey(key, value, "true or false");
-    typed = value.get<bool>();
-  } else if (!value.is_number()) {
-    return RefuseKey(key, value, "a number");
-  } else if (const auto number = value.get<double>(); field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
-    typed = number;
-  } else if (number == std::floor(number) && std::abs(number) <= std::numeric_limits<int>::max()) {
-    typed = static_cast<int64_t>(number);
-  } else {
-    return RefuseKey(key, value, "a whole number of 32 bits");
-  }
-  if (const auto fault = ValueFault(*field, typed)) return absl::InvalidArgumentError(absl::StrCat(key, ": ", *fault));
-  PutValue(section, *field, typed);
-  return absl::OkStatus();
-}
 
 json DenseBlocksJson(ConfigKey::Form form, int dense, int blocks) {
   json list = json::array();
@@ -131,52 +78,6 @@ json ConfigKeyJson(const ConfigKey& row, const v1::ModelSpec& model) {
   return nullptr;
 }
 
-absl::Status CheckFixedKey(const json& config, const FixedKey& row) {
-  const json& value = JsonAt(config, row.key);
-  const json supported = json::parse(row.value);
-  const auto is_supported = [&](const json& item) { return item.is_null() || item == supported; };
-  if (value.is_array() ? std::all_of(value.begin(), value.end(), is_supported) : is_supported(value)) {
-    return absl::OkStatus();
-  }
-  return RefuseKey(row.key, value, supported.is_null() ? "models without it" : row.value);
-}
-
-bool HasRopeKeys(const OutsideFormat& format) {
-  return std::ranges::count(format.keys, "rope_theta", &ConfigKey::field);
-}
-
-// Before version 5 transformers wrote `rope_scaling`, with the base outside it. That spelling still wins there.
-absl::Status ReadRopeSection(const json& config, v1::ModelSpec* model) {
-  const std::string key = JsonAt(config, "rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
-  const json& rope = JsonAt(config, key);
-  if (rope.is_null()) return absl::OkStatus();
-  if (!rope.is_object() || std::any_of(rope.begin(), rope.end(), [](const json& item) { return item.is_object(); })) {
-    return RefuseKey(key, rope, "one set of parameters for all blocks");
-  }
-  RETURN_IF_ERROR(WithContext(CheckFixedKey(rope, {"partial_rotary_factor", "1"}), key));
-  if (const json& base = JsonAt(rope, "rope_theta"); !base.is_null()) {
-    RETURN_IF_ERROR(SetModelField(model, "rope_theta", key + ".rope_theta", base));
-  }
-  const std::string type_key = rope.contains("rope_type") ? "rope_type" : "type";
-  const json& type = JsonAt(rope, type_key);
-  if (type.is_null() || type == "default") return absl::OkStatus();
-  if (type != "llama3") return RefuseKey(absl::StrCat(key, ".", type_key), type, R"("default" and "llama3")");
-  for (const auto& [name, field] : kLlama3RopeKeys) {
-    RETURN_IF_ERROR(SetModelField(model, field, absl::StrCat(key, ".", name), JsonAt(rope, name)));
-  }
-  return absl::OkStatus();
-}
-
-void WriteRopeSection(const v1::ModelSpec& model, json& config) {
-  json rope = {{"rope_type", model.has_rope_scaling() ? "llama3" : "default"}};
-  if (model.has_rope_scaling()) {
-    for (const auto& [name, field] : kLlama3RopeKeys) rope[name] = GetModelField(model, field);
-    config["rope_scaling"] = rope;
-  }
-  rope["rope_theta"] = model.rope_theta();
-  config["rope_parameters"] = rope;
-}
-
 absl::StatusOr<v1::ModelSpec> ReadOutsideModel(const json& config, const ModelFamily& family) {
   const OutsideFormat& format = family.outside;
   for (const FixedKey& row : format.fixed_keys) RETURN_IF_ERROR(CheckFixedKey(config, row));
@@ -191,17 +92,18 @@ absl::StatusOr<v1::ModelSpec> ReadOutsideModel(const json& config, const ModelFa
     if (value != first_value) return RefuseKey(key, value, absl::StrCat("the same value as in ", first_key));
     RETURN_IF_ERROR(ReadConfigKey(row, key, value, &model));
   }
-  if (HasRopeKeys(format)) RETURN_IF_ERROR(ReadRopeSection(config, &model));
   FillModelDefaults(&model);
   for (const ConfigKey& row : format.keys) {
-    const auto [section, field] = ModelField(&model, row.field);
-    if (!section->GetReflection()->HasField(*section, field)) {
+    if (!HasModelField(model, row.field)) {
       return absl::InvalidArgumentError(absl::StrCat("the key ", row.key, " is missing"));
     }
   }
+  FillFamilyStructure(&model);
+  if (format.other_keys.read != nullptr) RETURN_IF_ERROR(format.other_keys.read(config, &model));
+  FillModelDefaults(&model);
   if (ToArchitecture(model).CountSparseBlocks() == 0) model.clear_moe();
   if (format.accepts != nullptr && !format.accepts(model)) {
-    return absl::InvalidArgumentError(absl::StrCat(format.architecture, " cannot have these heads or shared experts"));
+    return absl::InvalidArgumentError(absl::StrCat(format.architecture, " cannot have these heads or experts"));
   }
   return model;
 }
@@ -212,24 +114,29 @@ json OutsideModelJson(const v1::ModelSpec& model, const OutsideFormat& format) {
   for (const FixedKey& row : format.fixed_keys) {
     if (row.exported) config[row.key] = json::parse(row.value);
   }
-  if (HasRopeKeys(format)) WriteRopeSection(model, config);
+  if (format.other_keys.write != nullptr) format.other_keys.write(model, config);
   return config;
 }
 
-// Only the keys that decide what a trained model computes.
-v1::ModelSpec InferenceKeys(v1::ModelSpec model) {
-  model.clear_family();
-  model.clear_preset();
-  model.clear_from();
-  model.clear_dropout();
-  model.clear_attention_dropout();
-  model.clear_init_std();
-  model.clear_scale_residual_init();
-  if (model.positions() != v1::POSITIONS_ROPE) model.clear_rope_theta();
-  if (!model.top_query()) model.clear_final_norm();
-  if (model.has_moe()) {
-    model.mutable_moe()->clear_capacity_factor();
-    model.mutable_moe()->clear_balance_loss_weight();
+// Only what decides a trained model's outputs, in one spelling. Scales are in fp32, as the engine applies them.
+Architecture ComputedFunction(const v1::ModelSpec& spec) {
+  Architecture model = ToArchitecture(spec);
+  model.dropout = model.attention_dropout = model.init_std = 0;
+  model.scale_residual_init = false;
+  model.moe.capacity_factor = model.moe.balance_loss_weight = 0;
+  if (model.learned_positions) model.rope_theta = 0;
+  if (model.CountSparseBlocks() == model.layers) model.ffn = 0;
+  if (model.moe.top_groups == model.moe.groups) model.moe.groups = model.moe.top_groups = 1;
+  if (std::ssize(model.full_attention_layers) == model.layers) model.sliding_window = 0;
+  if (model.sliding_window == 0) model.full_attention_layers.clear();
+  if (model.sliding_window == 0 || (model.sliding_rope_theta == model.rope_theta && !model.rope_scaling)) {
+    model.sliding_rope_theta.reset();
+  }
+  model.rope_dim = model.RopeDim();
+  model.embedding_scale = static_cast<float>(model.embedding_scale);
+  model.attention_scale = static_cast<float>(model.AttentionScale());
+  if (std::optional<RopeScaling>& scaling = model.rope_scaling) {
+    scaling->attention_factor = static_cast<float>(scaling->attention_factor);
   }
   return model;
 }
@@ -237,8 +144,7 @@ v1::ModelSpec InferenceKeys(v1::ModelSpec model) {
 bool FamilyExpresses(const ModelFamily& family, const v1::ModelSpec& model) {
   if (family.outside.model_type.empty()) return false;
   const absl::StatusOr<v1::ModelSpec> read_back = ReadOutsideModel(OutsideModelJson(model, family.outside), family);
-  return read_back.ok() &&
-         google::protobuf::util::MessageDifferencer::Equals(InferenceKeys(*read_back), InferenceKeys(model));
+  return read_back.ok() && ComputedFunction(*read_back) == ComputedFunction(model);
 }
 
 absl::Status ReadOwnSection(const json& own, ModelConfig* result) {

@@ -1,27 +1,15 @@
 #include "common/formats/families.h"
 
 #include <algorithm>
-#include <string>
+#include <cmath>
 #include <utility>
 
-#include "absl/log/check.h"
-#include "absl/strings/str_cat.h"
-#include "common/job/keys/keys.h"
-#include "google/protobuf/text_format.h"
+#include "common/formats/family_keys.h"
 
 namespace muster {
 namespace {
 
 using KeyForm = ConfigKey::Form;
-
-constexpr std::string_view kCommonDefaults = R"(
-    family: FAMILY_LLAMA  dropout: 0  attention_dropout: 0  norm: NORM_RMS  norm_eps: 1e-5
-    positions: POSITIONS_ROPE  rope_theta: 10000  activation: ACTIVATION_SWIGLU
-    qkv_bias: false  attention_out_bias: false  mlp_bias: false  tie_embeddings: false  qk_norm: false
-    top_query: false  final_norm: FINAL_NORM_LAST  init_std: 0.02  scale_residual_init: false)";
-constexpr std::string_view kCommonMoeDefaults = R"(
-    top_k: 2  shared_experts: 0  dense_layers: 0  router: ROUTER_SOFTMAX  normalize: true  scale: 1
-    selection_bias: false  capacity_factor: 0  balance_loss_weight: 0)";
 
 int LlamaFfn(int hidden) { return (8 * hidden / 3 + 255) / 256 * 256; }
 int PengChengFfn(int hidden) { return std::max(64, 8 * hidden / 3 / 64 * 64); }
@@ -33,39 +21,38 @@ std::vector<Row> JoinRows(std::vector<Row> rows, const std::vector<Row>& more) {
   return rows;
 }
 
-template <typename Spec>
-Spec ParseTableEntry(std::string_view text) {
-  Spec spec;
-  CHECK(google::protobuf::TextFormat::MergeFromString(text, &spec)) << text;
-  return spec;
+// With those of `usual` whose outside name `own` does not use.
+template <typename Row>
+std::vector<Row> WithUsualRows(const std::vector<Row>& own, std::string_view Row::* name, std::vector<Row> usual) {
+  std::erase_if(usual, [&](const Row& row) { return std::ranges::count(own, row.*name, name) > 0; });
+  return JoinRows(own, usual);
 }
 
-// `spec` over `defaults` over `common`.
-template <typename Spec>
-Spec OverDefaults(const Spec& spec, std::string_view defaults, std::string_view common) {
-  Spec merged = ParseTableEntry<Spec>(absl::StrCat(common, " ", defaults));
-  merged.MergeFrom(spec);
-  return merged;
-}
+// In the place of a usual fixed key, says that the family reads it or ignores it.
+constexpr std::string_view kAnyValue;
+
+bool HasWholeHeads(const v1::ModelSpec& model) { return model.hidden() % model.heads() == 0; }
 
 // What every class that descends from transformers' Llama shares, after the rows of `format` itself.
 OutsideFormat LlamaStyle(OutsideFormat format) {
-  format.keys = JoinRows(format.keys, {{"vocab_size", "vocab"},
-                                       {"hidden_size", "hidden"},
-                                       {"intermediate_size", "ffn"},
-                                       {"num_hidden_layers", "layers"},
-                                       {"num_attention_heads", "heads"},
-                                       {"num_key_value_heads", "kv_heads"},
-                                       {"tie_word_embeddings", "tie_embeddings", "false"},
-                                       {"attention_dropout", "attention_dropout"},
-                                       {"initializer_range", "init_std"}});
-  format.fixed_keys = JoinRows(format.fixed_keys, {{"hidden_act", R"("silu")", true},
-                                                   {"use_sliding_window", "false"},
-                                                   {"layer_types", R"("full_attention")"},
-                                                   {"partial_rotary_factor", "1"}});
+  format.keys = WithUsualRows(format.keys, &ConfigKey::key,
+                              {{"vocab_size", "vocab"},
+                               {"hidden_size", "hidden"},
+                               {"intermediate_size", "ffn"},
+                               {"num_hidden_layers", "layers"},
+                               {"num_attention_heads", "heads"},
+                               {"num_key_value_heads", "kv_heads"},
+                               {"tie_word_embeddings", "tie_embeddings", "false"},
+                               {"attention_dropout", "attention_dropout"},
+                               {"initializer_range", "init_std"}});
+  format.fixed_keys = WithUsualRows(
+      format.fixed_keys, &FixedKey::key,
+      {{"hidden_act", R"("silu")", true}, {"use_sliding_window", "false"}, {"layer_types", R"("full_attention")"}});
+  std::erase_if(format.fixed_keys, [](const FixedKey& row) { return row.value == kAnyValue; });
+  if (format.other_keys.read == nullptr) format.other_keys = RopeKeys();
   format.optional_prefix = "model.";
-  format.names = JoinRows(
-      format.names,
+  format.names = WithUsualRows(
+      format.names, &TensorName::theirs,
       {{"embedding.", "model.embed_tokens."},
        {"final_norm.", "model.norm."},
        {"head.", "lm_head."},
@@ -101,6 +88,15 @@ std::vector<ModelFamily> MakeModelFamilies() {
   const std::vector<ConfigKey> experts = {{"num_experts", "moe.experts", "null", "num_local_experts"},
                                           {"num_experts_per_tok", "moe.top_k", "8"},
                                           {"moe_intermediate_size", "moe.ffn"}};
+  const std::vector<ConfigKey> head_dim_and_eps = {{"head_dim", "head_dim", "null", "attention_head_dim"},
+                                                   {"rms_norm_eps", "norm_eps"}};
+  const std::vector<ConfigKey> mistral =
+      JoinRows(head_dim_and_eps, {{"num_key_value_heads", "kv_heads", "8"},
+                                  {"max_position_embeddings", "max_positions", "131072"},
+                                  {"rope_theta", "rope_theta"}});
+  const std::vector<TensorName> out_norms = {
+      {"layers.#.attention_out_norm.", "model.layers.#.post_attention_layernorm."},
+      {"layers.#.mlp_out_norm.", "model.layers.#.post_feedforward_layernorm."}};
   return {
       {.id = v1::FAMILY_LLAMA,
        .default_ffn = LlamaFfn,
@@ -113,7 +109,7 @@ std::vector<ModelFamily> MakeModelFamilies() {
                                              {"rope_theta", "rope_theta", "10000"},
                                              {"mlp_bias", "mlp_bias", "false"}}),
            .fixed_keys = {{"sliding_window", "null"}},
-           .accepts = [](const v1::ModelSpec& model) { return model.hidden() % model.heads() == 0; },
+           .accepts = HasWholeHeads,
        })},
 
       {.id = v1::FAMILY_GPT2,
@@ -151,7 +147,7 @@ std::vector<ModelFamily> MakeModelFamilies() {
                              {"layers.#.mlp_norm.", "transformer.h.#.ln_2."},
                              {"layers.#.mlp.up.", "transformer.h.#.mlp.c_fc.", {.transposed = true}},
                              {"layers.#.mlp.down.", "transformer.h.#.mlp.c_proj.", {.transposed = true}}},
-                   .accepts = [](const v1::ModelSpec& model) { return model.hidden() % model.heads() == 0; }}},
+                   .accepts = HasWholeHeads}},
 
       {.id = v1::FAMILY_PANGU,
        .defaults = R"(norm: NORM_LAYER  positions: POSITIONS_LEARNED  activation: ACTIVATION_GELU  qkv_bias: true
@@ -229,32 +225,198 @@ std::vector<ModelFamily> MakeModelFamilies() {
        })},
 
       {.id = v1::FAMILY_HUNYUAN_V1_DENSE,
-       .defaults = "rope_theta: 11158840  qk_norm: true  qk_norm_place: QK_NORM_PLACE_AFTER_ROPE",
-       .default_ffn = LlamaFfn},
-  };
-}
+       .defaults = "rope_theta: 11158840  qk_norm: true",
+       .structure = "qk_norm_place: QK_NORM_PLACE_AFTER_ROPE",
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "hunyuan_v1_dense",
+           .architecture = "HunYuanDenseV1ForCausalLM",
+           .keys =
+               JoinRows(JoinRows(attention_bias, head_dim_and_eps),
+                        {{"max_position_embeddings", "max_positions", "2048"}, {"rope_theta", "rope_theta", "10000"}}),
+           // Without use_qk_norm, vLLM leaves the norms out.
+           .fixed_keys = {{"use_qk_norm", "true", true},
+                          {"use_cla", "false", true},
+                          {"mlp_bias", "false"},
+                          {"sliding_window", "null"}},
+           .other_keys = HunyuanDenseKeys(),
+           .names = {{"layers.#.attention.q_norm.", "model.layers.#.self_attn.query_layernorm."},
+                     {"layers.#.attention.k_norm.", "model.layers.#.self_attn.key_layernorm."}},
+       })},
 
-std::vector<ModelPreset> MakeModelPresets() {
-  const auto preset = [](std::string_view name, int seq_len, std::string_view text) {
-    return ModelPreset{.name = name, .model = ParseTableEntry<v1::ModelSpec>(text), .seq_len = seq_len};
-  };
-  const std::string pangu =
-      "family: FAMILY_PANGU  vocab: 40000  max_positions: 1024  dropout: 0.1  attention_dropout: 0.1  ";
-  const std::string hunyuan =
-      "family: FAMILY_HUNYUAN_V1_DENSE  layers: 32  head_dim: 128  max_positions: 262144  tie_embeddings: true  ";
-  return {
-      preset("pangu-1.3b", 1024, pangu + "hidden: 2560  layers: 16  heads: 32"),
-      preset("pangu-2.6b", 1024, pangu + "hidden: 2560  layers: 32  heads: 32"),
-      preset("pangu-13b", 1024, pangu + "hidden: 5120  layers: 40  heads: 40"),
-      preset("pangu-200b", 1024, pangu + "hidden: 16384  layers: 64  heads: 128"),
-      preset("pengcheng-7b", 4096, R"(
-          family: FAMILY_PENGCHENG  hidden: 4096  layers: 32  heads: 32  vocab: 49984  max_positions: 4096
-          dropout: 0.1  attention_dropout: 0.1)"),
-      preset("hy-mt2-1.8b", 4096, hunyuan + "hidden: 2048  heads: 16  kv_heads: 4  ffn: 6144  vocab: 120818"),
-      preset("hy-mt2-7b", 4096, hunyuan + "hidden: 4096  heads: 32  kv_heads: 8  ffn: 14336  vocab: 128167"),
-      preset("hy-mt2-30b-a3b", 8192, R"(
-          family: FAMILY_HY_V3  hidden: 2048  layers: 48  heads: 32  kv_heads: 4  head_dim: 128  ffn: 6912
-          vocab: 120832  max_positions: 262144  moe { experts: 128  top_k: 8  ffn: 768 })"),
+      {.id = v1::FAMILY_MISTRAL,
+       .defaults = "norm_eps: 1e-6",
+       .structure = "sliding_window: 4096",
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "mistral",
+           .architecture = "MistralForCausalLM",
+           .keys = mistral,
+           // With that key, transformers takes another class.
+           .fixed_keys = {{"layer_types", "null"}},
+           .other_keys = MistralKeys(),
+       })},
+
+      {.id = v1::FAMILY_MIXTRAL,
+       .defaults = "rope_theta: 1e6",
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "mixtral",
+           .architecture = "MixtralForCausalLM",
+           .keys = JoinRows(mistral, {{"intermediate_size", "moe.ffn", "14336"},
+                                      {"num_local_experts", "moe.experts", "8", "num_experts"},
+                                      {"num_experts_per_tok", "moe.top_k", "2"}}),
+           .fixed_keys = {{"layer_types", "null"}, {"router_jitter_noise", "0"}},
+           .other_keys = MixtralKeys(),
+           .names = {{"layers.#.moe.router.", "model.layers.#.block_sparse_moe.gate."},
+                     {"layers.#.moe.experts.@.gate.", "model.layers.#.block_sparse_moe.experts.@.w1."},
+                     {"layers.#.moe.experts.@.up.", "model.layers.#.block_sparse_moe.experts.@.w3."},
+                     {"layers.#.moe.experts.@.down.", "model.layers.#.block_sparse_moe.experts.@.w2."}},
+       })},
+
+      {.id = v1::FAMILY_GEMMA3_TEXT,
+       .defaults = "norm_eps: 1e-6  rope_theta: 1e6  activation: ACTIVATION_GEGLU  qk_norm: true  tie_embeddings: true",
+       .structure =
+           "norm_place: NORM_PLACE_BOTH  zero_centered_norms: true  sliding_window: 4096  sliding_rope_theta: 1e4",
+       .derive_structure =
+           [](v1::ModelSpec* model) {
+             model->set_embedding_scale(std::sqrt(std::max(1, model->hidden())));
+             *model->mutable_full_attention_layers() = EveryNthBlock(model->layers(), 6);
+           },
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "gemma3_text",
+           .architecture = "Gemma3ForCausalLM",
+           .keys = JoinRows(attention_bias, {{"head_dim", "head_dim", "256"},
+                                             {"num_key_value_heads", "kv_heads", "4"},
+                                             {"vocab_size", "vocab", "262208"},
+                                             {"tie_word_embeddings", "tie_embeddings"},
+                                             {"max_position_embeddings", "max_positions", "131072"},
+                                             {"rms_norm_eps", "norm_eps"},
+                                             {"rope_theta", "rope_theta"}}),
+           .fixed_keys = {{"hidden_activation", R"("gelu_pytorch_tanh")", true},
+                          {"attn_logit_softcapping", "null", true},
+                          {"final_logit_softcapping", "null", true},
+                          {"use_bidirectional_attention", "false"},
+                          {"hidden_act", kAnyValue},
+                          {"layer_types", kAnyValue}},
+           .other_keys = Gemma3Keys(),
+           .names = JoinRows(out_norms, {{"layers.#.mlp_norm.", "model.layers.#.pre_feedforward_layernorm."}}),
+           .accepts = HasWholeHeads,
+       })},
+
+      {.id = v1::FAMILY_PHI3,
+       .default_ffn = LlamaFfn,
+       .outside =
+           LlamaStyle(
+               {
+                   .model_type = "phi3",
+                   .architecture = "Phi3ForCausalLM",
+                   .keys = JoinRows(head_dim_and_eps, {{"max_position_embeddings", "max_positions", "4096"},
+                                                       {"rope_theta", "rope_theta"},
+                                                       {"resid_pdrop", "dropout"}}),
+                   .fixed_keys = {{"layer_types", "null"}},
+                   .other_keys = Phi3Keys(),
+                   .names = {{"layers.#.attention.q.",
+                              "model.layers.#.self_attn.qkv_proj.",
+                              {.parts = 3, .queries_first = true}},
+                             {"layers.#.attention.k.",
+                              "model.layers.#.self_attn.qkv_proj.",
+                              {.part = 1, .parts = 3, .queries_first = true}},
+                             {"layers.#.attention.v.",
+                              "model.layers.#.self_attn.qkv_proj.",
+                              {.part = 2, .parts = 3, .queries_first = true}},
+                             {"layers.#.mlp.gate.", "model.layers.#.mlp.gate_up_proj.", {.parts = 2}},
+                             {"layers.#.mlp.up.", "model.layers.#.mlp.gate_up_proj.", {.part = 1, .parts = 2}}},
+                   // The class counts longrope's factors by that quotient.
+                   .accepts =
+                       [](const v1::ModelSpec& model) {
+                         return !model.has_rope_scaling() || model.head_dim() == model.hidden() / model.heads();
+                       },
+               })},
+
+      {.id = v1::FAMILY_OLMO2,
+       .defaults = "qk_norm: true",
+       .structure = "norm_place: NORM_PLACE_AFTER  qk_norm_place: QK_NORM_PLACE_PROJECTION",
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "olmo2",
+           .architecture = "Olmo2ForCausalLM",
+           .keys = JoinRows(JoinRows(attention_bias, head_dim_and_eps),
+                            {{"max_position_embeddings", "max_positions", "2048"}, {"rope_theta", "rope_theta"}}),
+           .fixed_keys = {{"sliding_window", "null"}},
+           .names = out_norms,
+       })},
+
+      {.id = v1::FAMILY_SMOLLM3,
+       .defaults = "norm_eps: 1e-6  rope_theta: 2e6  tie_embeddings: true",
+       .derive_structure =
+           [](v1::ModelSpec* model) { *model->mutable_no_rope_layers() = EveryNthBlock(model->layers(), 4); },
+       .default_ffn = LlamaFfn,
+       .outside = LlamaStyle({
+           .model_type = "smollm3",
+           .architecture = "SmolLM3ForCausalLM",
+           .keys = JoinRows(JoinRows(attention_bias, head_dim_and_eps),
+                            {{"num_key_value_heads", "kv_heads", "4"},
+                             {"tie_word_embeddings", "tie_embeddings"},
+                             {"max_position_embeddings", "max_positions", "32768"},
+                             {"rope_theta", "rope_theta"},
+                             {"mlp_bias", "mlp_bias"}}),
+           .fixed_keys = {{"use_sliding_window", kAnyValue}, {"layer_types", kAnyValue}},
+           .other_keys = SmolLm3Keys(),
+       })},
+
+      {.id = v1::FAMILY_DEEPSEEK_V3,
+       .defaults = "norm_eps: 1e-6",
+       .moe_defaults =
+           "top_k: 8  shared_experts: 1  dense_layers: 1  router: ROUTER_SIGMOID  scale: 2.5  selection_bias: true",
+       .structure = "latent {}  rope_interleaved: true",
+       .default_ffn = LlamaFfn,
+       .outside =
+           LlamaStyle(
+               {
+                   .model_type = "deepseek_v3",
+                   .architecture = "DeepseekV3ForCausalLM",
+                   .keys = JoinRows(attention_bias, {{"max_position_embeddings", "max_positions", "4096"},
+                                                     {"rms_norm_eps", "norm_eps"},
+                                                     {"rope_theta", "rope_theta"},
+                                                     {"q_lora_rank", "latent.q_rank", "1536"},
+                                                     {"kv_lora_rank", "latent.kv_rank", "512"},
+                                                     {"v_head_dim", "latent.value_dim", "128"},
+                                                     {"qk_rope_head_dim", "rope_dim", "64"},
+                                                     {"rope_interleave", "rope_interleaved", "true"},
+                                                     {"n_routed_experts", "moe.experts", "256", "num_local_experts"},
+                                                     {"num_experts_per_tok", "moe.top_k", "8"},
+                                                     {"moe_intermediate_size", "moe.ffn", "2048"},
+                                                     {"n_shared_experts", "moe.shared_experts"},
+                                                     {"first_k_dense_replace", "moe.dense_layers", "3"},
+                                                     {"norm_topk_prob", "moe.normalize"},
+                                                     {"routed_scaling_factor", "moe.scale"},
+                                                     {"n_group", "moe.groups", "8"},
+                                                     {"topk_group", "moe.top_groups", "4"}}),
+                   // transformers takes the first three for granted, and vLLM reads them.
+                   .fixed_keys = {{"scoring_func", R"("sigmoid")", true},
+                                  {"topk_method", R"("noaux_tc")", true},
+                                  {"moe_layer_freq", "1", true},
+                                  {"sliding_window", "null"}},
+                   .other_keys = DeepSeekV3Keys(),
+                   .names = {{"layers.#.attention.q_a.", "model.layers.#.self_attn.q_a_proj."},
+                             {"layers.#.attention.q_a_norm.", "model.layers.#.self_attn.q_a_layernorm."},
+                             {"layers.#.attention.q_b.", "model.layers.#.self_attn.q_b_proj."},
+                             {"layers.#.attention.kv_a.", "model.layers.#.self_attn.kv_a_proj_with_mqa."},
+                             {"layers.#.attention.kv_a_norm.", "model.layers.#.self_attn.kv_a_layernorm."},
+                             {"layers.#.attention.kv_b.", "model.layers.#.self_attn.kv_b_proj."},
+                             {"layers.#.moe.selection_bias", "model.layers.#.mlp.gate.e_score_correction_bias"},
+                             {"layers.#.moe.shared.gate.", "model.layers.#.mlp.shared_experts.gate_proj."},
+                             {"layers.#.moe.shared.up.", "model.layers.#.mlp.shared_experts.up_proj."},
+                             {"layers.#.moe.shared.down.", "model.layers.#.mlp.shared_experts.down_proj."}},
+                   // The class always has a shared expert, and ranks a group by two of its experts.
+                   .accepts =
+                       [](const v1::ModelSpec& model) {
+                         const v1::MoeSpec& moe = model.moe();
+                         return !model.has_moe() || (moe.shared_experts() > 0 && moe.experts() / 2 >= moe.groups());
+                       },
+               })},
   };
 }
 
@@ -263,29 +425,6 @@ std::vector<ModelPreset> MakeModelPresets() {
 const std::vector<ModelFamily>& ModelFamilies() {
   static const auto* const families = new std::vector(MakeModelFamilies());
   return *families;
-}
-
-const std::vector<ModelPreset>& ModelPresets() {
-  static const auto* const presets = new std::vector(MakeModelPresets());
-  return *presets;
-}
-
-void FillModelDefaults(v1::ModelSpec* model) {
-  const auto family = std::ranges::find(ModelFamilies(), model->family(), &ModelFamily::id);
-  if (family == ModelFamilies().end()) return;
-  *model = OverDefaults(*model, family->defaults, kCommonDefaults);
-  WriteDeclaredDefaults(model);
-  if (model->hidden() > 0 && model->heads() > 0) {
-    constexpr int kWidestHidden = 1 << 20;
-    if (!model->has_kv_heads()) model->set_kv_heads(model->heads());
-    if (!model->has_head_dim()) model->set_head_dim(std::max(1, model->hidden() / model->heads()));
-    if (!model->has_ffn()) model->set_ffn(family->default_ffn(std::min(model->hidden(), kWidestHidden)));
-  }
-  if (!model->has_moe()) return;
-  v1::MoeSpec moe = OverDefaults(model->moe(), family->moe_defaults, kCommonMoeDefaults);
-  if (!model->moe().has_top_k() && moe.experts() > 0) moe.set_top_k(std::min(moe.top_k(), moe.experts()));
-  if (!moe.has_ffn() && model->has_ffn()) moe.set_ffn(model->ffn());
-  *model->mutable_moe() = std::move(moe);
 }
 
 }  // namespace muster

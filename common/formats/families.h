@@ -1,9 +1,12 @@
 // The table of model families and presets. A family is defaults for the one transformer, and its outside names.
 #pragma once
 
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "muster/v1/job.pb.h"
 
 namespace muster {
@@ -17,6 +20,8 @@ struct Packing {
   bool transposed = false;
   // The outside tensor has a first dim of experts.
   bool stacked = false;
+  // The first part holds queries, so it is larger than the others where query heads share keys.
+  bool queries_first = false;
 };
 
 // `#` stands for the block and `@` for the expert. A name that ends in a dot covers the weight and the bias.
@@ -52,6 +57,12 @@ struct FixedKey {
   bool exported = false;
 };
 
+// The keys that are not one field each. They are read after the others, and may overwrite them when written.
+struct OtherKeys {
+  absl::Status (*read)(const nlohmann::json& config, v1::ModelSpec* model) = nullptr;
+  void (*write)(const v1::ModelSpec& model, nlohmann::json& config) = nullptr;
+};
+
 // How transformers knows a family.
 struct OutsideFormat {
   // Empty if it does not.
@@ -59,6 +70,7 @@ struct OutsideFormat {
   std::string_view architecture;
   std::vector<ConfigKey> keys;
   std::vector<FixedKey> fixed_keys;
+  OtherKeys other_keys;
   // A file that was saved without the head lacks this start of each name.
   std::string_view optional_prefix;
   // Of several rows for one tensor, export writes the first and import takes any.
@@ -72,6 +84,9 @@ struct ModelFamily {
   // Where it differs from the common defaults, as a ModelSpec and a MoeSpec in protobuf's text format.
   std::string_view defaults;
   std::string_view moe_defaults;
+  // Likewise for the keys whose absence has a meaning, and a rule for those of them that follow from the sizes.
+  std::string_view structure;
+  void (*derive_structure)(v1::ModelSpec* model) = nullptr;
   int (*default_ffn)(int hidden);
   OutsideFormat outside;
 };
@@ -80,6 +95,16 @@ const std::vector<ModelFamily>& ModelFamilies();
 
 // Sets the unset keys that have a default. Those that follow from `hidden` or `heads` wait until these are set.
 void FillModelDefaults(v1::ModelSpec* model);
+// After that, sets the family's keys whose absence has a meaning. It is not for a model that weights describe, since
+// there the absence is meant.
+void FillFamilyStructure(v1::ModelSpec* model);
+
+// The last of every `period` blocks.
+google::protobuf::RepeatedField<int32_t> EveryNthBlock(int layers, uint64_t period);
+// Whether a key of `rope_scaling` acts under the type.
+bool RopeTypeTakes(v1::RopeType type, std::string_view key);
+// Gives `model` the keys of `base` that it lacks. Its lists, and a scaling of another type, are taken whole.
+void FillUnsetKeys(v1::ModelSpec base, v1::ModelSpec* model);
 
 struct ModelPreset {
   std::string_view name;

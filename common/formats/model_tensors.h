@@ -14,6 +14,8 @@ namespace muster {
 struct ModelTensor : TensorSpec {
   int block = 0;
   int expert = 0;
+  // The model's query heads for each head of keys.
+  int queries_per_key = 1;
 
   std::string name() const { return NumberedName(pattern, block, expert); }
 };
@@ -26,6 +28,8 @@ struct OutsideTensor {
   std::string name;
   std::vector<int64_t> shape;
   Packing packing;
+  // Where the model's tensor starts among this one's outputs.
+  int64_t first_output = 0;
 };
 
 // Each place where a file of this format may hold the tensor, with the one to write first. A null format has the

@@ -1,6 +1,7 @@
 #include "common/formats/plain_specs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "common/base/json.h"
@@ -11,6 +12,7 @@ namespace {
 
 ActivationKind ToActivation(v1::Activation activation) {
   if (activation == v1::ACTIVATION_GELU) return ActivationKind::kGelu;
+  if (activation == v1::ACTIVATION_GEGLU) return ActivationKind::kGeGlu;
   return activation == v1::ACTIVATION_FAST_GELU ? ActivationKind::kFastGelu : ActivationKind::kSwiGlu;
 }
 
@@ -31,10 +33,56 @@ MoeConfig ToMoeConfig(const v1::MoeSpec& spec) {
           .scale = spec.scale(),
           .selection_bias = spec.selection_bias(),
           .capacity_factor = spec.capacity_factor(),
-          .balance_loss_weight = spec.balance_loss_weight()};
+          .balance_loss_weight = spec.balance_loss_weight(),
+          .groups = std::max(1, spec.groups()),
+          .top_groups = std::max(1, spec.top_groups())};
+}
+
+RopeScaling ToRopeScaling(const v1::RopeScaling& spec) {
+  RopeScaling scaling{.factor = spec.factor(),
+                      .low_freq_factor = spec.low_freq_factor(),
+                      .high_freq_factor = spec.high_freq_factor(),
+                      .original_max_positions = spec.original_max_positions(),
+                      .short_factors = {spec.short_factors().begin(), spec.short_factors().end()},
+                      .long_factors = {spec.long_factors().begin(), spec.long_factors().end()}};
+  if (spec.type() == v1::ROPE_TYPE_LINEAR) {
+    scaling.type = RopeType::kLinear;
+  } else if (spec.type() == v1::ROPE_TYPE_YARN) {
+    scaling.type = RopeType::kYarn;
+    scaling.attention_factor = YarnMagnitude(spec.factor(), 1);
+  } else if (spec.type() == v1::ROPE_TYPE_LONGROPE) {
+    scaling.type = RopeType::kLongRope;
+    scaling.attention_factor =
+        std::sqrt(1 + std::log(spec.factor()) / std::log(std::max(2, spec.original_max_positions())));
+  }
+  if (spec.has_attention_factor()) scaling.attention_factor = spec.attention_factor();
+  if (spec.has_beta_fast()) scaling.beta_fast = spec.beta_fast();
+  if (spec.has_beta_slow()) scaling.beta_slow = spec.beta_slow();
+  if (spec.has_truncate()) scaling.truncate = spec.truncate();
+  return scaling;
+}
+
+// The keys whose absence has a meaning.
+void AddStructure(const v1::ModelSpec& spec, Architecture& model) {
+  if (spec.norm_place() == v1::NORM_PLACE_AFTER) model.norm_place = NormPlace::kAfter;
+  if (spec.norm_place() == v1::NORM_PLACE_BOTH) model.norm_place = NormPlace::kBoth;
+  if (spec.qk_norm_place() == v1::QK_NORM_PLACE_AFTER_ROPE) model.qk_norm_place = QkNormPlace::kAfterRope;
+  if (spec.qk_norm_place() == v1::QK_NORM_PLACE_PROJECTION) model.qk_norm_place = QkNormPlace::kProjection;
+  model.zero_centered_norms = spec.zero_centered_norms();
+  if (spec.has_embedding_scale()) model.embedding_scale = spec.embedding_scale();
+  if (spec.has_attention_scale()) model.attention_scale = spec.attention_scale();
+  model.sliding_window = spec.sliding_window();
+  model.full_attention_layers.insert(spec.full_attention_layers().begin(), spec.full_attention_layers().end());
+  if (spec.has_sliding_rope_theta()) model.sliding_rope_theta = spec.sliding_rope_theta();
+  model.no_rope_layers.insert(spec.no_rope_layers().begin(), spec.no_rope_layers().end());
+  if (spec.has_rope_dim()) model.rope_dim = spec.rope_dim();
+  model.rope_interleaved = spec.rope_interleaved();
+  if (spec.has_latent()) model.latent = {spec.latent().q_rank(), spec.latent().kv_rank(), spec.latent().value_dim()};
 }
 
 }  // namespace
+
+double YarnMagnitude(double factor, double mscale) { return 1 + 0.1 * mscale * std::log(factor); }
 
 Architecture ToArchitecture(const v1::ModelSpec& spec) {
   Architecture model{.layers = spec.layers(),
@@ -61,11 +109,8 @@ Architecture ToArchitecture(const v1::ModelSpec& spec) {
                      .final_norm_before_top_query = spec.final_norm() == v1::FINAL_NORM_BEFORE_TOP_QUERY,
                      .init_std = spec.init_std(),
                      .scale_residual_init = spec.scale_residual_init()};
-  if (spec.has_rope_scaling()) {
-    const v1::RopeScaling& scaling = spec.rope_scaling();
-    model.rope_scaling = {scaling.factor(), scaling.low_freq_factor(), scaling.high_freq_factor(),
-                          scaling.original_max_positions()};
-  }
+  AddStructure(spec, model);
+  if (spec.has_rope_scaling()) model.rope_scaling = ToRopeScaling(spec.rope_scaling());
   if (spec.has_moe()) model.moe = ToMoeConfig(spec.moe());
   return model;
 }

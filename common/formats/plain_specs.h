@@ -8,6 +8,9 @@
 namespace muster {
 
 Architecture ToArchitecture(const v1::ModelSpec& spec);
+// How much YaRN lengthens queries and keys when it stretches by `factor`.
+double YarnMagnitude(double factor, double mscale);
+
 // Throws std::invalid_argument if the spec names no schedule.
 Layout ToLayout(const v1::ParallelSpec& spec);
 RecomputeMode ToRecomputeMode(v1::Recompute recompute);

@@ -122,7 +122,7 @@ class FolderTensors {
     }
     const Packing& packing = outside.packing;
     const auto elements = static_cast<int64_t>(tensor.elements());
-    int64_t first = packing.part * (packing.transposed ? tensor.shape.front() : elements);
+    int64_t first = outside.first_output * (packing.transposed ? 1 : elements / tensor.shape.front());
     if (packing.stacked) first += tensor.expert * packing.parts * elements;
     return StoredWeight{.name = tensor.name(),
                         .shape = tensor.shape,

@@ -50,10 +50,12 @@ void AddSections(Message* message) {
   }
 }
 
-// Without that of a key which only a `command` job may have.
+// Without that of a key which only a `command` job may have, or those of another type of RoPE scaling.
 void WriteModelDefaults(v1::JobSpec* spec) {
   const bool given = spec->recovery().has_stop_seconds();
+  const v1::RopeScaling scaling = spec->model().rope_scaling();
   WriteDeclaredDefaults(spec);
+  if (spec->model().has_rope_scaling()) *spec->mutable_model()->mutable_rope_scaling() = scaling;
   if (!given && spec->has_recovery()) spec->mutable_recovery()->clear_stop_seconds();
 }
 

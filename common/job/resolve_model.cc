@@ -16,6 +16,7 @@
 #include "common/formats/model_tensors.h"
 #include "common/formats/plain_specs.h"
 #include "common/formats/weights_folder.h"
+#include "common/job/check_attention.h"
 
 namespace muster {
 namespace {
@@ -44,9 +45,12 @@ const ModelPreset* FindPreset(const std::string& name, Diagnostics* diagnostics)
   return nullptr;
 }
 
-void FillUnsetKeys(v1::ModelSpec base, v1::ModelSpec* model) {
-  base.MergeFrom(*model);
-  *model = std::move(base);
+// A job that takes fewer layers than its source has leaves out the last ones.
+v1::ModelSpec WithBlocksBelow(int layers, v1::ModelSpec model) {
+  for (auto* list : {model.mutable_full_attention_layers(), model.mutable_no_rope_layers()}) {
+    list->erase(std::remove_if(list->begin(), list->end(), [&](int block) { return block >= layers; }), list->end());
+  }
+  return model;
 }
 
 void InheritTokenizer(const WeightsFolder& folder, v1::DataSpec* data, Diagnostics* diagnostics) {
@@ -73,28 +77,33 @@ void CheckHeads(const v1::ModelSpec& model, Diagnostics* diagnostics) {
     diagnostics->Add("model.kv_heads", absl::StrFormat("%d does not divide model.heads, which is %d; use one of %s",
                                                        model.kv_heads(), model.heads(), DivisorList(model.heads())));
   }
-  if (model.positions() == v1::POSITIONS_ROPE && model.head_dim() % 2 != 0) {
+  if (model.positions() == v1::POSITIONS_ROPE && !model.has_rope_dim() && model.head_dim() % 2 != 0) {
     diagnostics->Add(
         "model.head_dim",
         absl::StrFormat("%d is odd, but RoPE turns pairs; set it to %d, or choose model.hidden and model.heads "
                         "with an even quotient",
                         model.head_dim(), model.head_dim() + 1));
   }
-}
-
-void CheckPositionKeys(const v1::ModelSpec& model, Diagnostics* diagnostics) {
   if (model.final_norm() == v1::FINAL_NORM_BEFORE_TOP_QUERY && !model.top_query()) {
     diagnostics->Add("model.final_norm", "before_top_query needs a top query layer; set model.top_query, or use last");
   }
-  if (!model.has_rope_scaling()) return;
-  const v1::RopeScaling& scaling = model.rope_scaling();
-  if (model.positions() != v1::POSITIONS_ROPE) {
-    diagnostics->Add("model.rope_scaling",
-                     "has no effect with learned positions; remove it, or set model.positions to rope");
-  } else if (scaling.high_freq_factor() <= scaling.low_freq_factor()) {
-    diagnostics->Add("model.rope_scaling.high_freq_factor",
-                     absl::StrFormat("%g must be above low_freq_factor, which is %g", scaling.high_freq_factor(),
-                                     scaling.low_freq_factor()));
+}
+
+void CheckExpertGroups(const v1::MoeSpec& moe, Diagnostics* diagnostics) {
+  if (moe.has_groups() != moe.has_top_groups()) {
+    diagnostics->Add(moe.has_groups() ? "model.moe.top_groups" : "model.moe.groups",
+                     "is missing; set both groups and top_groups, or neither");
+  }
+  if (moe.groups() < 1 || moe.top_groups() < 1) return;
+  if (moe.experts() % moe.groups() != 0) {
+    diagnostics->Add("model.moe.groups", absl::StrFormat("%d does not divide the %d experts; use one of %s",
+                                                         moe.groups(), moe.experts(), DivisorList(moe.experts())));
+  } else if (moe.top_groups() > moe.groups()) {
+    diagnostics->Add("model.moe.top_groups",
+                     absl::StrFormat("%d is more than the %d groups; lower it", moe.top_groups(), moe.groups()));
+  } else if (const int within = moe.experts() / moe.groups() * moe.top_groups(); moe.top_k() > within) {
+    diagnostics->Add("model.moe.top_k", absl::StrFormat("%d is more than the %d experts in the top groups; lower it",
+                                                        moe.top_k(), within));
   }
 }
 
@@ -107,6 +116,8 @@ void CheckExperts(const v1::ModelSpec& model, Diagnostics* diagnostics) {
   if (moe.top_k() > moe.experts()) {
     diagnostics->Add("model.moe.top_k",
                      absl::StrFormat("%d is more than the %d experts; lower it", moe.top_k(), moe.experts()));
+  } else {
+    CheckExpertGroups(moe, diagnostics);
   }
   const int64_t sparse = ToArchitecture(model).CountSparseBlocks();
   if (sparse == 0) {
@@ -139,7 +150,7 @@ void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics) {
                                        model->layers(), folder->path.string(), held.layers()));
     }
     model->set_from(folder->path.string());
-    FillUnsetKeys(held, model);
+    FillUnsetKeys(WithBlocksBelow(typed.has_layers() ? typed.layers() : held.layers(), held), model);
     InheritTokenizer(*folder, spec->mutable_data(), diagnostics);
   }
 
@@ -171,6 +182,7 @@ void CompleteModel(int tokenizer_size, int seq_len, v1::ModelSpec* model, Diagno
   if (!model->has_vocab()) model->set_vocab(tokenizer_size);
   if (!model->has_max_positions()) model->set_max_positions(seq_len);
   FillModelDefaults(model);
+  if (!model->has_from()) FillFamilyStructure(model);
 
   // CheckJob reports sizes that disagree, and no file can fit those.
   Diagnostics size_diagnostics;
@@ -189,7 +201,7 @@ void CheckModel(const v1::ModelSpec& model, Diagnostics* diagnostics) {
     return;
   }
   CheckHeads(model, diagnostics);
-  CheckPositionKeys(model, diagnostics);
+  CheckAttentionKeys(model, diagnostics);
   if (model.has_moe()) CheckExperts(model, diagnostics);
   if (const double count = ModelDescription(ToArchitecture(model)).CountParameters(); count > kMaxParameters) {
     diagnostics->Add(

@@ -12,8 +12,8 @@ namespace muster {
 // it names an output_dir, and gives an unset data.tokenizer the one that comes with those weights.
 void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics);
 
-// Second pass, once the data is resolved. Sets every key that is left, apart from `preset`, `from`, `rope_scaling`
-// and `moe`. Checks that `from` holds each tensor in the right shape.
+// Second pass, once the data is resolved. Sets every key that is left, apart from those whose absence has a
+// meaning. Checks that `from` holds each tensor in the right shape.
 void CompleteModel(int tokenizer_size, int seq_len, v1::ModelSpec* model, Diagnostics* diagnostics);
 
 // Checks the sizes of a completed model against each other. Touches no file.

@@ -2,23 +2,56 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <vector>
 
 namespace muster {
 
 enum class NormKind { kRms, kLayer };
 
-// kGelu is the tanh form, and kFastGelu is x sigmoid(1.702 x).
-enum class ActivationKind { kSwiGlu, kGelu, kFastGelu };
+// Whether a branch's norm is on its input, its output or both.
+enum class NormPlace { kBefore, kAfter, kBoth };
+
+// On each head before or after the rotation, or on all heads together before it.
+enum class QkNormPlace { kHead, kAfterRope, kProjection };
+
+// kGelu is the tanh form, as in kGeGlu, and kFastGelu is x sigmoid(1.702 x).
+enum class ActivationKind { kSwiGlu, kGelu, kFastGelu, kGeGlu };
+
+// A gated activation takes a gate and a value, and gives f(gate) * value.
+constexpr bool IsGated(ActivationKind kind) {
+  return kind == ActivationKind::kSwiGlu || kind == ActivationKind::kGeGlu;
+}
+
+enum class RopeType { kLlama3, kLinear, kYarn, kLongRope };
 
 struct RopeScaling {
   double factor = 1;
   double low_freq_factor = 1;
   double high_freq_factor = 4;
   int64_t original_max_positions = 0;
+  RopeType type = RopeType::kLlama3;
+  double attention_factor = 1;
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncate = true;
+  std::vector<double> short_factors;
+  std::vector<double> long_factors;
 
   bool operator==(const RopeScaling&) const = default;
+};
+
+// Multi-head latent attention (DeepSeek-AI, 2024).
+struct LatentConfig {
+  // 0: queries are not compressed.
+  int64_t q_rank = 0;
+  int64_t kv_rank = 0;
+  int64_t value_dim = 0;
+
+  bool operator==(const LatentConfig&) const = default;
 };
 
 struct MoeConfig {
@@ -33,6 +66,8 @@ struct MoeConfig {
   bool selection_bias = false;
   double capacity_factor = 0;
   double balance_loss_weight = 0;
+  int64_t groups = 1;
+  int64_t top_groups = 1;
 
   bool operator==(const MoeConfig&) const = default;
 };
@@ -65,7 +100,29 @@ struct Architecture {
   bool scale_residual_init = false;
   // No experts: a dense model.
   MoeConfig moe;
+  NormPlace norm_place = NormPlace::kBefore;
+  QkNormPlace qk_norm_place = QkNormPlace::kHead;
+  bool zero_centered_norms = false;
+  double embedding_scale = 1;
+  // Absent: 1 / sqrt(head_dim).
+  std::optional<double> attention_scale;
+  // 0: none.
+  int64_t sliding_window = 0;
+  std::set<int> full_attention_layers;
+  std::optional<double> sliding_rope_theta;
+  std::set<int> no_rope_layers;
+  // Absent: the whole head.
+  std::optional<int64_t> rope_dim;
+  bool rope_interleaved = false;
+  std::optional<LatentConfig> latent;
 
+  int64_t RopeDim() const { return rope_dim.value_or(head_dim); }
+  double AttentionScale() const { return attention_scale.value_or(1 / std::sqrt(static_cast<double>(head_dim))); }
+  int64_t ValueDim() const { return latent ? latent->value_dim : head_dim; }
+  // Whether every token of a text of this length turns by longrope's long factors.
+  bool TakesLongFactors(int64_t length) const {
+    return rope_scaling && rope_scaling->type == RopeType::kLongRope && length > rope_scaling->original_max_positions;
+  }
   // They are the last ones.
   int CountSparseBlocks() const { return moe.experts > 0 ? std::max(0, layers - moe.dense_layers) : 0; }
 

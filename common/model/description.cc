@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -22,25 +23,35 @@ class LayerWriter {
     return layer_;
   }
 
-  LayerSpec Attention(LayerKind kind) {
-    BeginBranch(kind, "attention");
+  LayerSpec Attention(int block, bool top_query) {
+    const LayerKind usual = model_.latent ? LayerKind::kLatentAttention : LayerKind::kAttention;
+    BeginBranch(top_query ? LayerKind::kTopQueryAttention : usual, "attention");
     const int64_t queries = model_.heads * model_.head_dim;
     const int64_t keys = model_.kv_heads * model_.head_dim;
+    const int64_t mixed = model_.heads * model_.ValueDim();
     const Sharding by_heads{.dim = 0, .head_size = model_.head_dim};
-    for (const auto& [name, width] : {std::pair{"q", queries}, {"k", keys}, {"v", keys}}) {
-      AddColumnParallel(std::string("layers.#.attention.") + name, width, model_.qkv_bias, by_heads);
+    if (model_.latent) {
+      AddLatentProjections(*model_.latent);
+    } else {
+      for (const auto& [name, width] : {std::pair{"q", queries}, {"k", keys}, {"v", keys}}) {
+        AddColumnParallel(std::string("layers.#.attention.") + name, width, model_.qkv_bias, by_heads);
+      }
     }
-    AddRowParallel("layers.#.attention.out", queries, model_.attention_out_bias);
+    AddRowParallel("layers.#.attention.out", mixed, model_.attention_out_bias);
     if (model_.qk_norm) {
-      Add("layers.#.attention.q_norm.weight", {model_.head_dim}, Role::kGain);
-      Add("layers.#.attention.k_norm.weight", {model_.head_dim}, Role::kGain);
-      for (const int64_t width : {queries, keys})
+      const bool whole = model_.qk_norm_place == QkNormPlace::kProjection;
+      for (const auto& [name, width] : {std::pair{"q", queries}, {"k", keys}}) {
+        Add(std::string("layers.#.attention.") + name + "_norm.weight", {whole ? width : model_.head_dim}, Role::kGain,
+            whole ? by_heads : Sharding());
         layer_.activations.push_back({width, by_heads, false, /*cheap=*/true});
+      }
     }
-    if (kind == LayerKind::kTopQueryAttention) {
-      Add("top_query.weight", {model_.max_positions, model_.hidden}, Role::kPositionTable);
+    if (top_query) Add("top_query.weight", {model_.max_positions, model_.hidden}, Role::kPositionTable);
+    layer_.attention_width = (queries + mixed) / 2;
+    layer_.window = model_.full_attention_layers.contains(block) ? 0 : model_.sliding_window;
+    if (!model_.learned_positions && !model_.no_rope_layers.contains(block)) {
+      layer_.rotation = layer_.window > 0 && model_.sliding_rope_theta ? Rotation::kSliding : Rotation::kUsual;
     }
-    layer_.attention_width = queries;
     return layer_;
   }
 
@@ -91,8 +102,31 @@ class LayerWriter {
 
   void BeginBranch(LayerKind kind, const std::string& name) {
     layer_ = {.kind = kind, .name = name};
-    AddNorm("layers.#." + name + "_norm");
     layer_.activations = {{.width = model_.hidden, .in_stream = true}, {.width = model_.hidden, .cheap = true}};
+    if (model_.norm_place != NormPlace::kAfter) AddNorm("layers.#." + name + "_norm");
+    if (model_.norm_place == NormPlace::kBefore) return;
+    AddNorm("layers.#." + name + "_out_norm");
+    layer_.activations.push_back({.width = model_.hidden, .in_stream = true});
+  }
+
+  // Every tensor rank compresses the input in full, and expands it into its own heads.
+  void AddLatentProjections(const LatentConfig& latent) {
+    const auto compress = [&](const std::string& name, int64_t rank, int64_t beside, int64_t head_size) {
+      AddColumnParallel(name + "_a", rank + beside, model_.qkv_bias, Sharding());
+      layer_.replicated_multiplications += static_cast<double>((rank + beside) * model_.hidden);
+      Add(name + "_a_norm.weight", {rank}, Role::kGain);
+      const int64_t outputs = model_.heads * head_size;
+      AddGemm(Add(name + "_b.weight", {outputs, rank}, Role::kMatrix, kByRows), {outputs, kByRows});
+    };
+    if (latent.q_rank > 0) {
+      compress("layers.#.attention.q", latent.q_rank, 0, model_.head_dim);
+    } else {
+      AddColumnParallel("layers.#.attention.q", model_.heads * model_.head_dim, /*bias=*/false);
+    }
+    // The rotated part of the keys is not compressed. All heads share it, and each keeps a copy.
+    const int64_t rotated = model_.RopeDim();
+    compress("layers.#.attention.kv", latent.kv_rank, rotated, model_.head_dim - rotated + latent.value_dim);
+    layer_.activations.push_back({model_.heads * rotated, kByRows});
   }
 
   // A GEMM with `matrix`, for which `kept` values are kept. A token meets an expert's once for each of its routes.
@@ -115,7 +149,7 @@ class LayerWriter {
   }
 
   void AddFeedForward(const std::string& name, int64_t width, bool bias) {
-    if (model_.activation == ActivationKind::kSwiGlu) AddColumnParallel(name + ".gate", width, bias);
+    if (IsGated(model_.activation)) AddColumnParallel(name + ".gate", width, bias);
     AddColumnParallel(name + ".up", width, bias);
     AddRowParallel(name + ".down", width, bias);
   }
@@ -140,6 +174,19 @@ double CountElements(const ModelDescription& model, bool active) {
   return sum;
 }
 
+// The block after each run of equal ones.
+std::vector<int> RunEnds(const Architecture& model) {
+  std::set<int> ends = {model.layers - model.CountSparseBlocks(), model.layers};
+  if (model.top_query) ends.insert(model.layers - 1);
+  for (const std::set<int>* listed : {&model.full_attention_layers, &model.no_rope_layers}) {
+    for (const int block : *listed) {
+      if (block < model.layers) ends.insert({block, block + 1});
+    }
+  }
+  std::erase_if(ends, [&](int end) { return end <= 0 || end > model.layers; });
+  return {ends.begin(), ends.end()};
+}
+
 }  // namespace
 
 double TensorSpec::elements() const {
@@ -148,29 +195,37 @@ double TensorSpec::elements() const {
   return product;
 }
 
-ModelDescription::ModelDescription(const Architecture& model) : experts(model.moe.experts) {
+double UnitSpec::AttentionMultiplications(int64_t length) const {
+  double sum = 0;
+  for (const LayerSpec& layer : layers) {
+    // The average token sees half of its document. Under a window, all but the first ones see a whole window.
+    const auto all = static_cast<double>(length);
+    const auto window = static_cast<double>(layer.window);
+    const double twice_seen = window > 0 && window < all ? window * (2 - window / all) : all;
+    sum += static_cast<double>(layer.attention_width) * twice_seen;
+  }
+  return sum;
+}
+
+ModelDescription::ModelDescription(const Architecture& model) : experts(model.moe.experts), run_ends_(RunEnds(model)) {
   LayerWriter write(model);
   const bool norms_early = model.top_query && model.final_norm_before_top_query;
-  const int usual = model.layers - (model.top_query ? 1 : 0);
-  const int dense = std::min(usual, model.layers - model.CountSparseBlocks());
 
   embedding.layers = {write.Embedding()};
-  if (dense > 0) blocks.push_back({{write.Attention(LayerKind::kAttention), write.FeedForward()}, dense});
-  if (usual > dense) blocks.push_back({{write.Attention(LayerKind::kAttention), write.Experts()}, usual - dense});
-  if (model.top_query) {
-    std::vector<LayerSpec>& last = blocks.emplace_back().layers;
-    if (norms_early) last.push_back(write.FinalNorm());
-    last.push_back(write.Attention(LayerKind::kTopQueryAttention));
-    last.push_back(model.CountSparseBlocks() > 0 ? write.Experts() : write.FeedForward());
+  for (int first = 0; const int end : run_ends_) {
+    const bool top_query = model.top_query && end == model.layers;
+    UnitSpec& run = blocks.emplace_back(UnitSpec{.count = end - first});
+    if (top_query && norms_early) run.layers.push_back(write.FinalNorm());
+    run.layers.push_back(write.Attention(first, top_query));
+    run.layers.push_back(first < model.layers - model.CountSparseBlocks() ? write.FeedForward() : write.Experts());
+    first = end;
   }
   if (!norms_early) head.layers.push_back(write.FinalNorm());
   head.layers.push_back(write.Head());
 }
 
 size_t ModelDescription::RunOf(int block) const {
-  size_t run = 0;
-  while (block >= blocks.at(run).count) block -= blocks[run++].count;
-  return run;
+  return std::ranges::upper_bound(run_ends_, block) - run_ends_.begin();
 }
 
 double ModelDescription::CountParameters() const { return CountElements(*this, /*active=*/false); }
@@ -178,7 +233,7 @@ double ModelDescription::CountParameters() const { return CountElements(*this, /
 double ModelDescription::FlopsPerToken(int64_t seq_len) const {
   double flops = 6 * CountElements(*this, /*active=*/true);
   for (const UnitSpec& run : blocks) {
-    flops += 12 * run.Sum(&LayerSpec::attention_width) * run.count * static_cast<double>(seq_len);
+    flops += 12 * run.AttentionMultiplications(seq_len) * run.count;
   }
   return flops;
 }

@@ -66,19 +66,36 @@ struct ActivationSpec {
   bool cheap = false;
 };
 
-// The four in the middle are residual branches: x + dropout(branch(norm(x)) + bias).
-enum class LayerKind { kEmbedding, kAttention, kTopQueryAttention, kFeedForward, kExperts, kFinalNorm, kHead };
+// The five in the middle are residual branches: x + dropout(out_norm(branch(norm(x)) + bias)), with one or both norms.
+enum class LayerKind {
+  kEmbedding,
+  kAttention,
+  kLatentAttention,
+  kTopQueryAttention,
+  kFeedForward,
+  kExperts,
+  kFinalNorm,
+  kHead,
+};
+
+// Which angles turn a block's queries and keys: none, those of `rope_theta`, or those of `sliding_rope_theta`.
+enum class Rotation { kNone, kUsual, kSliding };
 
 struct LayerSpec {
   LayerKind kind;
-  // A branch's norm is `name`_norm.
+  // A branch's norms are `name`_norm and `name`_out_norm.
   std::string name;
   std::vector<TensorSpec> tensors;
   std::vector<ActivationSpec> activations;
   // The forward's multiplications for one token in its GEMMs, but for a router's.
   double multiplications = 0;
-  // The width of its queries: attention makes twice that many multiplications for each pair of tokens.
+  // Those of them that every tensor rank makes in full.
+  double replicated_multiplications = 0;
+  // The mean width of its queries and values: attention makes twice that many multiplications for each pair of tokens.
   int64_t attention_width = 0;
+  // The tokens that a token attends to, itself included. 0: all of its document up to itself.
+  int64_t window = 0;
+  Rotation rotation = Rotation::kNone;
   // The experts that a token is sent to.
   int64_t routes = 0;
 };
@@ -94,15 +111,17 @@ struct UnitSpec {
     for (const LayerSpec& layer : layers) sum += static_cast<double>(layer.*field);
     return sum;
   }
+  // The forward's multiplications in attention, for the average token of a document of this length.
+  double AttentionMultiplications(int64_t length) const;
 };
 
-// Its size does not grow with the blocks or the experts.
+// Its size grows with neither the experts nor a run of equal blocks.
 struct ModelDescription {
   explicit ModelDescription(const Architecture& model);
 
   // The index in `blocks` of a block's spec.
   size_t RunOf(int block) const;
-  const UnitSpec& Block(int block) const { return blocks[RunOf(block)]; }
+  const UnitSpec& Block(int block) const { return blocks.at(RunOf(block)); }
 
   double CountParameters() const;
   // Of a step, forward and backward: 6 for each parameter that a token meets, and attention's (Chowdhery et al., 2022).
@@ -114,6 +133,10 @@ struct ModelDescription {
   UnitSpec embedding;
   std::vector<UnitSpec> blocks;
   UnitSpec head;
+
+ private:
+  // The block after each run.
+  std::vector<int> run_ends_;
 };
 
 // How many blocks each stage gets, at least one, so that the dearest stage is cheap. The first stage also pays

@@ -120,11 +120,13 @@ class LayoutCosts {
     };
     const int blocks = std::reduce(load.blocks.begin(), load.blocks.end());
     const double passes = recompute_ == RecomputeMode::kFull ? 4 : 3;
-    const double attention = over_blocks(&LayerSpec::attention_width) * spec_.data().seq_len();
-    const double flops =
-        2 * (tokens_ + speeds_.half_speed_tokens) / tensor_ *
-        (passes * over_blocks(&LayerSpec::multiplications) + (recompute_ == RecomputeMode::kNone ? 3 : 4) * attention +
-         (load.scores ? 3 * description_.head.Sum(&LayerSpec::multiplications) : 0));
+    const double attention =
+        OverBlocks(load, [&](const UnitSpec& block) { return block.AttentionMultiplications(spec_.data().seq_len()); });
+    const double gemms =
+        over_blocks(&LayerSpec::multiplications) + (tensor_ - 1) * over_blocks(&LayerSpec::replicated_multiplications);
+    const double flops = 2 * (tokens_ + speeds_.half_speed_tokens) / tensor_ *
+                         (passes * gemms + (recompute_ == RecomputeMode::kNone ? 3 : 4) * attention +
+                          (load.scores ? 3 * description_.head.Sum(&LayerSpec::multiplications) : 0));
 
     Work work{.seconds = micro_batches_ * flops / speeds_.flops};
     // `span` is how many neighbouring ranks the group lies among, and `exposed` the share that no compute hides.

@@ -153,9 +153,10 @@ class KernelChecker {
   }
 
   void Activations() {
-    for (const ActivationKind kind : {ActivationKind::kSwiGlu, ActivationKind::kGelu, ActivationKind::kFastGelu}) {
+    for (const ActivationKind kind :
+         {ActivationKind::kSwiGlu, ActivationKind::kGeGlu, ActivationKind::kGelu, ActivationKind::kFastGelu}) {
       for (const int64_t width : kWidths) {
-        const at::Tensor x = Fenced(Sample({71, kind == ActivationKind::kSwiGlu ? 2 * width : width}) * 3);
+        const at::Tensor x = Fenced(Sample({71, IsGated(kind) ? 2 * width : width}) * 3);
         // Far into both tails.
         x[0][0] = 200;
         x[1][0] = -200;
@@ -196,14 +197,24 @@ class KernelChecker {
   void Attention() {
     using Starts = std::vector<int64_t>;
     const Starts starts = aligned_ ? Starts{0, 195, 390} : Starts{0, 1, 65, 195, 258, 259, 324, 390};
-    for (const auto& [kv_heads, dim] : {std::pair<int64_t, int64_t>{1, 10}, {2, 64}, {4, 24}}) {
-      const at::Tensor joint = Sample({390, 4 + 2 * kv_heads, dim}), dy = Sample({390, 4, dim});
+    struct Heads {
+      int64_t kv_heads, dim, value_dim;
+      ScoreRule scores;
+    };
+    for (const Heads& heads : {Heads{1, 10, 10},
+                               {2, 64, 64},
+                               {4, 24, 24},
+                               {2, 16, 16, {.window = 70}},
+                               {4, 24, 16, {.window = 9, .scale = 0.15}}}) {
+      const at::Tensor joint = Sample({390, 4 + 2 * heads.kv_heads, heads.dim}), dy = Sample({390, 4, heads.value_dim});
       const auto parts = [&](const at::Tensor& x) {
-        const auto split = x.split_with_sizes({4, kv_heads, kv_heads}, 1);
-        return Qkv{split[0], split[1], split[2]};
+        const auto split = x.split_with_sizes({4, heads.kv_heads, heads.kv_heads}, 1);
+        return Qkv{split[0], split[1], split[2].narrow(2, 0, heads.value_dim)};
       };
       const auto run = [&](const Kernels& kernels, at::Device device) {
-        const Attended attended = kernels.Attend(parts(joint.to(device)), PackedDocuments(195, starts, device), true);
+        AttentionOptions options = PackedDocuments(195, starts, device);
+        options.scores = heads.scores;
+        const Attended attended = kernels.Attend(parts(joint.to(device)), options, true);
         const Qkv grads = parts(at::full_like(joint.to(device), NAN));
         attended.backward(dy.to(device), grads);
         return Results{attended.out_TAD, grads[0], grads[1], grads[2]};
@@ -290,7 +301,8 @@ class KernelChecker {
           expect_spoiled(fused_.Normalize(kind, x, gain, gain, 1e-5), "a norm");
           expect_spoiled(fused_.NormalizeBackward(kind, x.clone(), good, gain, 1e-5, {}).gain, "a norm's backward");
         }
-        for (const ActivationKind kind : {ActivationKind::kSwiGlu, ActivationKind::kGelu, ActivationKind::kFastGelu}) {
+        for (const ActivationKind kind :
+             {ActivationKind::kSwiGlu, ActivationKind::kGeGlu, ActivationKind::kGelu, ActivationKind::kFastGelu}) {
           expect_spoiled(fused_.Activate(kind, x), "an activation");
         }
         expect_spoiled(fused_.Dropout({.rate = 0.9}, x, ids, {}, {}), "dropout");

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -58,7 +59,19 @@ struct Angles {
 enum class Turn { kForward, kBack };
 
 // Queries, keys and values, each [T, heads, head_dim]. Several query heads may share a head of keys and values.
+// The heads of values may have another width.
 using Qkv = std::array<at::Tensor, 3>;
+
+// Which of the earlier keys a query meets, and how.
+struct ScoreRule {
+  // How many it meets, its own included. 0: all.
+  int64_t window = 0;
+  // Multiplies the scores. Default: 1 / sqrt(head_dim).
+  std::optional<double> scale;
+
+  // Of a document's query.
+  int64_t FirstKey(int64_t query) const { return window > 0 && query >= window ? query + 1 - window : 0; }
+};
 
 struct AttentionOptions {
   int64_t seq_len = 0;
@@ -70,6 +83,7 @@ struct AttentionOptions {
   DropoutSite dropout;
   // With dropout: an id for each token and head, the same under every layout.
   at::Tensor dropout_ids_TA;
+  ScoreRule scores;
 
   // Otherwise all the probabilities are held at once.
   bool can_fuse() const { return !softmax_in_input_type && dropout.rate == 0; }
@@ -115,7 +129,7 @@ class Kernels {
   virtual NormGradients NormalizeBackward(NormKind kind, const at::Tensor& dy, const at::Tensor& x,
                                           const at::Tensor& gain, double eps, const at::Tensor& d_residual) const;
 
-  // SwiGLU takes the gate in the first half of the columns and the value in the second.
+  // A gated activation takes the gate in the first half of the columns and the value in the second.
   virtual at::Tensor Activate(ActivationKind kind, const at::Tensor& x_NW) const;
   virtual at::Tensor ActivateBackward(ActivationKind kind, const at::Tensor& dy_NF, const at::Tensor& x_NW) const;
 
@@ -130,7 +144,7 @@ class Kernels {
   // Causal, within each document.
   virtual Attended Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const;
   // For decoding: the queries are the last tokens of the one document that the keys hold.
-  at::Tensor AttendToPast(const Qkv& in) const;
+  at::Tensor AttendToPast(const Qkv& in, const ScoreRule& scores) const;
 
   // For each token, the sum of the rows of `x` that `rows` names, where -1 names none. They are weighed by the fp32
   // `weights` and added to `start`, if those are defined. No row is named twice.

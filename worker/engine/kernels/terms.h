@@ -23,7 +23,9 @@ struct GateTerms {
 
 constexpr GateTerms GateOf(ActivationKind kind) {
   constexpr double kGeluSlope = 1.5957691216057308;  // 2 sqrt(2 / pi)
-  if (kind == ActivationKind::kGelu) return {static_cast<float>(kGeluSlope), static_cast<float>(0.044715 * kGeluSlope)};
+  if (kind == ActivationKind::kGelu || kind == ActivationKind::kGeGlu) {
+    return {static_cast<float>(kGeluSlope), static_cast<float>(0.044715 * kGeluSlope)};
+  }
   return {kind == ActivationKind::kFastGelu ? static_cast<float>(kFastGeluSlope) : 1, 0};
 }
 

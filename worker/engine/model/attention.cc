@@ -3,21 +3,11 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <bit>
-#include <numbers>
 
-#include "worker/engine/device/host_copy.h"
+#include "worker/engine/model/qk_norm.h"
 
 namespace muster {
 namespace {
-
-// Llama 3 slows the long wavelengths by `factor`, keeps the short ones, and blends those between.
-at::Tensor Stretch(const at::Tensor& frequencies, const RopeScaling& scaling) {
-  const at::Tensor turns = frequencies * (static_cast<double>(scaling.original_max_positions) / (2 * std::numbers::pi));
-  const at::Tensor kept =
-      ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1);
-  return (1 - kept) * frequencies / scaling.factor + kept * frequencies;
-}
 
 class JointProjection : public QkvProjection {
  public:
@@ -25,7 +15,7 @@ class JointProjection : public QkvProjection {
 
   Outputs forward(const at::Tensor& x_TH, const Pass& /*pass*/) const override { return {qkv_.forward(x_TH)}; }
 
-  at::Tensor backward(const Outputs& d, const at::Tensor& x_TH, const Pass& /*pass*/,
+  at::Tensor backward(const Outputs& d, const Outputs& /*outputs*/, const at::Tensor& x_TH, const Pass& /*pass*/,
                       WeightGradients& gradients) const override {
     return qkv_.backward(d[0], x_TH, gradients);
   }
@@ -46,17 +36,21 @@ class Attention : public Branch {
         kv_heads_(scope.axis().ShareOf(scope.model.kv_heads, /*head_size=*/1).size),
         softmax_in_compute_type_(scope.compute.softmax_in_compute_type),
         dropout_(scope.DropoutAt("probabilities.dropout", scope.model.attention_dropout)),
+        scores_{.window = scope.layer.window, .scale = scope.model.attention_scale},
+        rotation_(scope.layer.rotation),
+        turns_first_(!scope.model.qk_norm || scope.model.qk_norm_place == QkNormPlace::kAfterRope),
         rotary_(std::move(rotary)),
         projection_(std::move(projection)),
         out_(Linear::RowParallel(scope, "out")) {
     if (!scope.model.qk_norm) return;
-    for (const char* name : {"q_norm", "k_norm"}) head_norms_.emplace_back(scope.Inside(name), NormKind::kRms);
+    head_norms_.emplace_back(scope.Inside("q_norm"), all_heads_);
+    head_norms_.emplace_back(scope.Inside("k_norm"), scope.model.kv_heads);
   }
 
   Result forward(const at::Tensor& x_TH, const Pass& pass, RecomputeMode recompute) override {
     const QkvProjection::Outputs projected = projection_->forward(x_TH, pass);
     // With no norm to come first, the heads turn in place.
-    if (head_norms_.empty()) ApplyRope(Parts(projected), pass, Turn::kForward);
+    if (turns_first_) ApplyRope(Parts(projected), pass, Turn::kForward);
     const Attended mixed = Mix(Parts(projected), pass, /*with_backward=*/recompute == RecomputeMode::kNone);
     return {.output = out_.forward(mixed.out_TAD.flatten(1)),
             .backward = [this, &pass, projected, kept = mixed.backward ? mixed : Attended()](
@@ -68,38 +62,45 @@ class Attention : public Branch {
               for (const at::Tensor& output : projected) d.push_back(at::empty_like(output));
               const Qkv d_qkv = Parts(d);
               mixed.backward(d_mixed.view_as(mixed.out_TAD), d_qkv);
-              ApplyRope(d_qkv, pass, Turn::kBack);
-              for (size_t i = 0; i < head_norms_.size(); ++i) {
-                head_norms_[i].backward(d_qkv[i], qkv[i], /*counts=*/true, gradients);
-              }
-              return projection_->backward(d, x, pass, gradients);
+              if (!turns_first_) ApplyRope(d_qkv, pass, Turn::kBack);
+              for (size_t i = 0; i < head_norms_.size(); ++i) head_norms_[i].backward(d_qkv[i], qkv[i], gradients);
+              if (turns_first_) ApplyRope(d_qkv, pass, Turn::kBack);
+              return projection_->backward(d, projected, x, pass, gradients);
             }};
   }
 
  private:
   Qkv Parts(const QkvProjection::Outputs& projected) const {
+    if (projected.size() > 2) {
+      const auto heads = [&](int part, int64_t count) { return projected[part].unflatten(1, {count, -1}); };
+      return {heads(0, heads_.size), heads(1, kv_heads_), heads(2, kv_heads_)};
+    }
     const at::Tensor last_TXD = projected.back().unflatten(1, {-1, head_dim_});
     return {projected.front().unflatten(1, {-1, head_dim_}).narrow(1, 0, heads_.size),
             last_TXD.narrow(1, -2 * kv_heads_, kv_heads_), last_TXD.narrow(1, -kv_heads_, kv_heads_)};
   }
 
   void ApplyRope(const Qkv& qkv, const Pass& pass, Turn turn) const {
-    if (!rotary_) return;
-    for (const int i : {0, 1}) KernelsFor(qkv[i]).ApplyRope(qkv[i], rotary_->AnglesOf(pass.rows), turn);
+    if (rotation_ != Rotation::kNone) rotary_->Apply(rotation_, qkv, pass, turn);
+  }
+
+  // The cache takes the new keys and values, and drops those that the window has passed.
+  at::Tensor Decode(const Qkv& qkv, KeyValueCache& cache) const {
+    auto& [keys, values] = cache.blocks[block_];
+    const auto extend = [&](const at::Tensor& past, const at::Tensor& fresh) {
+      return past.defined() ? at::cat({past.slice(0, scores_.FirstKey(past.size(0))), fresh}) : fresh;
+    };
+    keys = extend(keys, qkv[1]);
+    values = extend(values, qkv[2]);
+    return KernelsFor(keys).AttendToPast({qkv[0], keys, values}, scores_);
   }
 
   // All between the projection and the last map. It leaves `projected` as it is, so that it can be repeated.
   Attended Mix(const Qkv& projected, const Pass& pass, bool with_backward) const {
     Qkv qkv = projected;
     for (size_t i = 0; i < head_norms_.size(); ++i) qkv[i] = head_norms_[i].forward(qkv[i]);
-    if (!head_norms_.empty()) ApplyRope(qkv, pass, Turn::kForward);
-    const Kernels& kernels = KernelsFor(qkv[0]);
-    if (pass.cache != nullptr) {
-      auto& [keys, values] = (*pass.cache)[block_];
-      keys = keys.defined() ? at::cat({keys, qkv[1]}) : qkv[1];
-      values = values.defined() ? at::cat({values, qkv[2]}) : qkv[2];
-      return {.out_TAD = kernels.AttendToPast({qkv[0], keys, values})};
-    }
+    if (!turns_first_) ApplyRope(qkv, pass, Turn::kForward);
+    if (pass.cache != nullptr) return {.out_TAD = Decode(qkv, *pass.cache)};
     AttentionOptions options{.seq_len = pass.rows.seq_len,
                              .document_starts = pass.rows.document_starts,
                              .document_starts_D = pass.rows.document_starts_D,
@@ -110,7 +111,8 @@ class Attention : public Branch {
       options.dropout_ids_TA = token_ids.unsqueeze(1) * all_heads_ +
                                at::arange(heads_.start, heads_.start + heads_.size, token_ids.options());
     }
-    return kernels.Attend(qkv, options, with_backward);
+    options.scores = scores_;
+    return KernelsFor(qkv[0]).Attend(qkv, options, with_backward);
   }
 
   int block_;
@@ -120,30 +122,17 @@ class Attention : public Branch {
   int64_t kv_heads_;
   bool softmax_in_compute_type_;
   DropoutSite dropout_;
+  ScoreRule scores_;
+  Rotation rotation_;
+  bool turns_first_;
   std::shared_ptr<Rotary> rotary_;
   std::unique_ptr<QkvProjection> projection_;
   Linear out_;
   // None, or one for queries and one for keys.
-  std::vector<Norm> head_norms_;
+  std::vector<QkNorm> head_norms_;
 };
 
 }  // namespace
-
-// In fp32 and in this order, as the checkpoints that Muster imports were trained.
-Rotary::Rotary(const Architecture& model)
-    : frequencies_J_(1 / at::pow(model.rope_theta, at::arange(0, model.head_dim, 2, at::kFloat) / model.head_dim)) {
-  if (model.rope_scaling) frequencies_J_ = Stretch(frequencies_J_, *model.rope_scaling);
-}
-
-Angles Rotary::AnglesOf(const TokenBatch& rows) {
-  if (!cos_PJ_.defined() || cos_PJ_.size(0) < rows.position_limit) {
-    const auto positions = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(rows.position_limit)));
-    const at::Tensor angles_PJ = at::outer(at::arange(positions, at::kFloat), frequencies_J_);
-    cos_PJ_ = ToDevice(angles_PJ.cos(), rows.positions_T.device());
-    sin_PJ_ = ToDevice(angles_PJ.sin(), rows.positions_T.device());
-  }
-  return {cos_PJ_, sin_PJ_, rows.positions_T};
-}
 
 std::unique_ptr<Branch> MakeAttention(const Scope& scope, std::unique_ptr<QkvProjection> projection,
                                       std::shared_ptr<Rotary> rotary) {

@@ -1,6 +1,9 @@
 // A mixture of experts. The expert group shares out the experts, and the tensor ranks split each one's width.
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <limits>
+
 #include "worker/engine/model/dispatch.h"
 #include "worker/engine/model/layers.h"
 
@@ -34,7 +37,7 @@ class ExpertRouter {
     const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat));
     Routing routing{.scores_TE = config_.sigmoid ? logits_TE.sigmoid() : logits_TE.softmax(1)};
     const at::Tensor appeal_TE = selection_bias_ ? routing.scores_TE + selection_bias_.value() : routing.scores_TE;
-    routing.choices_TK = std::get<1>(appeal_TE.topk(config_.top_k));
+    routing.choices_TK = std::get<1>(InBestGroups(appeal_TE).topk(config_.top_k));
     at::Tensor chosen_TK = routing.scores_TE.gather(1, routing.choices_TK);
     if (config_.normalize) chosen_TK = chosen_TK / (chosen_TK.sum(1, /*keepdim=*/true) + kSumFloor);
     routing.weights_TK = chosen_TK * config_.scale;
@@ -55,6 +58,15 @@ class ExpertRouter {
   }
 
  private:
+  // Rules out the experts of all but a token's best groups. A group is as good as its two best experts together.
+  at::Tensor InBestGroups(const at::Tensor& appeal_TE) const {
+    if (config_.top_groups == config_.groups) return appeal_TE;
+    const at::Tensor appeal_TGE = appeal_TE.unflatten(1, {config_.groups, -1});
+    const at::Tensor merit_TG = std::get<0>(appeal_TGE.topk(std::min<int64_t>(2, appeal_TGE.size(2)))).sum(2);
+    const at::Tensor best_TG = at::zeros_like(merit_TG).scatter_(1, std::get<1>(merit_TG.topk(config_.top_groups)), 1);
+    return appeal_TGE.masked_fill(best_TG.unsqueeze(2) == 0, -std::numeric_limits<float>::infinity()).flatten(1);
+  }
+
   // For each row: experts * sum over e of (e's share of the choices) * (e's mean share of the scores).
   at::Tensor BalanceLossGradient(const Routing& routing, const Pass& pass) const {
     const int64_t length = pass.rows.seq_len;

@@ -52,8 +52,12 @@ struct Totals {
   at::Tensor expert_tokens_E;
 };
 
-// The keys and values of the tokens decoded so far, for each block.
-using KeyValueCache = std::map<int, std::pair<at::Tensor, at::Tensor>>;
+struct KeyValueCache {
+  // The keys and values of the tokens decoded so far, for each block.
+  std::map<int, std::pair<at::Tensor, at::Tensor>> blocks;
+  // Of the whole text, if that comes in pieces. Longrope's factors follow it.
+  int64_t text_length = 0;
+};
 
 // One piece of a micro-batch on its way through the model. It outlives the backward of every layer.
 struct Pass {

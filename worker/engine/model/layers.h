@@ -16,7 +16,7 @@ std::unique_ptr<Branch> MakeMixtureOfExperts(const Scope& scope);
 std::unique_ptr<Layer> MakeResidual(const Scope& scope, std::unique_ptr<Branch> branch);
 std::unique_ptr<Layer> MakeFinalNorm(const Scope& scope);
 
-// down(activation(up x)), with a gate beside `up` under SwiGLU.
+// down(activation(up x)), with a gate beside `up` if the activation is gated.
 class FeedForward : public Branch {
  public:
   // In an expert's scope, it is all of this rank's experts.

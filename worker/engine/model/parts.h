@@ -1,6 +1,7 @@
 // The pieces that layers are made of: linear maps, norms and dropout.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,7 +36,13 @@ class Linear {
 // Over the last dim.
 class Norm {
  public:
-  Norm(const Scope& scope, NormKind kind);
+  // `eps` is the model's by default.
+  Norm(const Scope& scope, NormKind kind, std::optional<double> eps = {});
+
+  // False if the layer's spec has no such norm.
+  explicit operator bool() const { return static_cast<bool>(gain_); }
+  // What it multiplies by: its weight, or 1 plus that.
+  at::Tensor Gain() const;
 
   at::Tensor forward(const at::Tensor& x) const;
   Normalized forward(const Stream& stream) const;
@@ -47,6 +54,7 @@ class Norm {
  private:
   NormKind kind_;
   double eps_;
+  bool zero_centered_;
   Weight gain_;
   Weight shift_;
 };

@@ -6,7 +6,8 @@
 namespace muster {
 namespace {
 
-// x + dropout(branch(norm(x)) + bias). All of a block's tensor-parallel traffic is here.
+// x + dropout(out_norm(branch(norm(x)) + bias)), with one or both norms. A block's tensor-parallel traffic is here, but
+// for that of a norm over all heads.
 class Residual : public Layer {
  public:
   Residual(const Scope& scope, std::unique_ptr<Branch> branch)
@@ -14,24 +15,34 @@ class Residual : public Layer {
         norm_(scope.Inside(scope.layer.name + "_norm"), scope.model.norm),
         branch_(std::move(branch)),
         bias_(scope.Declare(Role::kOutputBias)),
+        out_norm_(scope.Inside(scope.layer.name + "_out_norm"), scope.model.norm),
         dropout_(scope.DropoutAt(scope.layer.name + ".dropout", scope.model.dropout)) {}
 
   Result forward(const Stream& stream, const Pass& pass, RecomputeMode recompute) override {
     const StreamDropout drop(dropout_, pass, axis_);
-    const auto [x, normed] = norm_.forward(stream);
-    const Saved make_input = [this, x] { return axis_.Gather(norm_.forward(x)); };
+    const auto [x, normed] = Enter(stream);
+    const Saved make_input = [this, x] { return axis_.Gather(Enter({x}).normed); };
     const at::Tensor input = axis_.Gather(normed);
     Branch::Result inner = branch_->forward(input, pass, recompute);
 
     Result result{.output = axis_.Sum(inner.output)};
-    if (bias_ || drop.drops()) {
-      result.output = std::move(result.output).Then([this, x, drop](const at::Tensor& y) { return drop(y, bias_, x); });
+    // The input of the output's norm, once the sum has been waited for.
+    const auto summed = out_norm_ ? std::make_shared<at::Tensor>() : nullptr;
+    if (out_norm_) {
+      result.output = std::move(result.output).Then([this, summed](const at::Tensor& y) {
+        *summed = bias_ ? y.add_(bias_.value()) : y;
+        return out_norm_.forward(*summed);
+      });
+    }
+    if (const Weight bias = out_norm_ ? Weight() : bias_; bias || drop.drops()) {
+      result.output = std::move(result.output).Then([x, drop, bias](const at::Tensor& y) { return drop(y, bias, x); });
     } else {
       result.addend = x;
     }
-    result.backward = [this, x, drop, input = Save(input, recompute, make_input), backward = std::move(inner.backward)](
-                          const at::Tensor& dy, WeightGradients& gradients) {
-      const at::Tensor d_branch = drop(dy);
+    result.backward = [this, x, drop, summed, input = Save(input, recompute, make_input),
+                       backward = std::move(inner.backward)](const at::Tensor& dy, WeightGradients& gradients) {
+      at::Tensor d_branch = drop(dy);
+      if (out_norm_) d_branch = out_norm_.backward(d_branch.clone(), *summed, axis_.counts_stream(), gradients);
       if (bias_ && axis_.counts_stream()) AddBiasGradient(bias_, d_branch, gradients);
       const at::Tensor d_all = axis_.Gather(d_branch);
       // The branch's weight gradients are computed while its input's gradient is summed over the tensor ranks.
@@ -39,17 +50,24 @@ class Residual : public Layer {
       Pending d_input = axis_.Sum(backward(d_all, input(), axis_.group().size() > 1 ? behind_sum : gradients));
       gradients.Add([work = std::move(behind_sum)]() mutable { work.RunDeferred(); });
       return std::move(d_input).Then([this, x, dy, &gradients](const at::Tensor& d_normed) {
-        return norm_.backward(d_normed, x, axis_.counts_stream(), gradients, dy);
+        return norm_ ? norm_.backward(d_normed, x, axis_.counts_stream(), gradients, dy) : d_normed.add_(dy);
       });
     };
     return result;
   }
 
  private:
+  Normalized Enter(const Stream& stream) const {
+    if (norm_) return norm_.forward(stream);
+    const at::Tensor x = stream.Sum();
+    return {x, x};
+  }
+
   TensorAxis axis_;
   Norm norm_;
   std::unique_ptr<Branch> branch_;
   Weight bias_;
+  Norm out_norm_;
   DropoutSite dropout_;
 };
 

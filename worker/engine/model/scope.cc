@@ -12,7 +12,7 @@ namespace {
 Parameter ParameterOf(const Scope& scope, const TensorSpec& tensor, int64_t expert) {
   Parameter parameter{.slice = WholeTensor(NumberedName(tensor.pattern, scope.block, expert), tensor.shape),
                       .decays = tensor.shape.size() == 2,
-                      .init_mean = tensor.role == Role::kGain ? 1.0F : 0.0F};
+                      .init_mean = tensor.role == Role::kGain && !scope.model.zero_centered_norms ? 1.0F : 0.0F};
   if (parameter.decays) parameter.init_deviation = static_cast<float>(scope.model.init_std);
   if (tensor.role == Role::kResidualMatrix && scope.model.scale_residual_init) {
     parameter.init_deviation /= std::sqrt(2.0F * scope.model.layers);

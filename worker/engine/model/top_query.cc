@@ -17,7 +17,7 @@ class TopQueryProjection : public QkvProjection {
     return {queries_.forward(TableRows(pass)), keys_and_values_.forward(x_TH)};
   }
 
-  at::Tensor backward(const Outputs& d, const at::Tensor& x_TH, const Pass& pass,
+  at::Tensor backward(const Outputs& d, const Outputs& /*outputs*/, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const override {
     AddRowGradients(table_, pass.rows.positions_T, queries_.backward(d[0], TableRows(pass), gradients), gradients);
     return keys_and_values_.backward(d[1], x_TH, gradients);

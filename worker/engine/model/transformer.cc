@@ -15,6 +15,8 @@ std::unique_ptr<Layer> MakeLayer(const Scope& root, const std::shared_ptr<Rotary
       return MakeEmbedding(root);
     case LayerKind::kAttention:
       return MakeResidual(block, MakeSelfAttention(block.Inside("attention"), rotary));
+    case LayerKind::kLatentAttention:
+      return MakeResidual(block, MakeLatentAttention(block.Inside("attention"), rotary));
     case LayerKind::kTopQueryAttention:
       return MakeResidual(block, MakeTopQueryAttention(block.Inside("attention"), rotary));
     case LayerKind::kFeedForward:

@@ -46,6 +46,8 @@ class Embedding : public Layer {
   explicit Embedding(const Scope& scope)
       : axis_(scope.axis()),
         table_(scope),
+        // Rounded to the compute type, as Gemma's was in its training.
+        scale_(at::scalar_tensor(scope.model.embedding_scale, scope.compute.type).item<double>()),
         positions_(scope.Declare(Role::kPositionTable)),
         dropout_(scope.DropoutAt("embedding.dropout", scope.model.dropout)) {}
 
@@ -54,12 +56,13 @@ class Embedding : public Layer {
     const at::Tensor positions = axis_.StreamPart(pass.rows.positions_T);
     Result result;
     result.output = LookUp(pass.rows.tokens_T).Then([=, this](const at::Tensor& words) {
+      if (scale_ != 1) words.mul_(scale_);
       return drop(positions_ ? words.add_(positions_.value().index_select(0, positions)) : words);
     });
     result.backward = [=, this, tokens = pass.rows.tokens_T](const at::Tensor& dy, WeightGradients& gradients) {
       const at::Tensor d_sum = drop(dy);
       if (positions_ && axis_.counts_stream()) AddRowGradients(positions_, positions, d_sum, gradients);
-      LookUpBackward(d_sum, tokens, gradients);
+      LookUpBackward(scale_ != 1 ? d_sum * scale_ : d_sum, tokens, gradients);
       return Pending();
     };
     return result;
@@ -83,6 +86,7 @@ class Embedding : public Layer {
 
   TensorAxis axis_;
   VocabularyTable table_;
+  double scale_;
   Weight positions_;
   DropoutSite dropout_;
 };

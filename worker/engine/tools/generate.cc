@@ -52,6 +52,13 @@ v1::GenerateResult::Sample Continue(Trainer& model, const Tokenizer& tokenizer, 
       sample.set_stopped_by("max_positions");
       break;
     }
+    // A text that outgrows longrope's short factors is read again with the long ones.
+    const Architecture& shape = model.config().model;
+    if (shape.TakesLongFactors(std::ssize(tokens)) != shape.TakesLongFactors(cache.text_length)) {
+      cache.blocks.clear();
+      cached = 0;
+    }
+    cache.text_length = std::ssize(tokens);
     at::Tensor logits_TV;
     while (cached < tokens.size()) {
       const auto piece = std::span(tokens).subspan(cached, std::min(kPromptPiece, tokens.size() - cached));

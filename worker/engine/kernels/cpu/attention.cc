@@ -9,8 +9,9 @@
 #include "worker/engine/kernels/cpu/cpu_kernels.h"
 #include "worker/engine/kernels/loops/loops.h"
 
-// A block of one head's queries meets the keys from its document's start to its own end, so no masked block is
-// computed, and only one block's probabilities are ever held. The backward makes them again from each row's log-sum.
+// A block of one head's queries meets the keys from the start of its document or window to its own end, so no masked
+// block is computed, and only one block's probabilities are ever held. The backward makes them again from each row's
+// log-sum.
 
 namespace muster {
 namespace {
@@ -23,6 +24,7 @@ class HeadCopy {
   HeadCopy(int64_t longest, int64_t head_dim) : memory_(at::empty({longest, head_dim}, at::kFloat)) {}
 
   Matrix matrix() const { return {memory_.mutable_data_ptr<float>(), memory_.size(1)}; }
+  Matrix From(int64_t row) const { return matrix().From(row, 0); }
 
   Matrix Load(const at::Tensor& x_TAD, int64_t head, int64_t first, int64_t count) const {
     EachRow(x_TAD, head, first, count, [&](void* stored, float* row, int64_t size) {
@@ -61,68 +63,91 @@ class HeadCopy {
 // One thread's memory, and its work on a document's tokens for one head of keys and the query heads that share it.
 class DocumentAttention {
  public:
-  DocumentAttention(const Qkv& in, const at::Tensor& log_sums_AT, int64_t longest)
+  DocumentAttention(const Qkv& in, const at::Tensor& log_sums_AT, const ScoreRule& rule, int64_t longest)
       : in_(in),
+        rule_(rule),
         log_sums_{log_sums_AT.mutable_data_ptr<float>(), log_sums_AT.size(1)},
         dim_(in[0].size(2)),
+        value_dim_(in[2].size(2)),
         sharing_(in[0].size(1) / in[1].size(1)),
-        scale_(1 / std::sqrt(static_cast<float>(dim_))),
+        scale_(rule.scale ? static_cast<float>(*rule.scale) : 1 / std::sqrt(static_cast<float>(dim_))),
         // A stride that is a large power of two would put all rows in the same sets of the cache.
-        blocks_(at::empty({2, kQueriesInBlock, at::divup(longest, 32) * 32 + 16}, at::kFloat)),
+        blocks_(at::empty({2, kQueriesInBlock, at::divup(WidestBlock(longest), 32) * 32 + 16}, at::kFloat)),
         k_(longest, dim_),
-        v_(longest, dim_),
+        v_(longest, value_dim_),
         dk_(longest, dim_),
-        dv_(longest, dim_),
+        dv_(longest, value_dim_),
         q_(kQueriesInBlock, dim_),
-        out_(kQueriesInBlock, dim_),
-        dy_(kQueriesInBlock, dim_) {}
+        dq_(kQueriesInBlock, dim_),
+        out_(kQueriesInBlock, value_dim_) {}
 
   void Forward(int64_t start, int64_t length, int64_t kv_head, const at::Tensor& out_TAD) const {
-    const Matrix k = k_.Load(in_[1], kv_head, start, length);
-    const Matrix v = v_.Load(in_[2], kv_head, start, length);
+    k_.Load(in_[1], kv_head, start, length);
+    v_.Load(in_[2], kv_head, start, length);
     const Matrix p = Block(0);
     EachBlock(length, kv_head, [&](int64_t head, int64_t first, int64_t rows) {
-      const int64_t keys = first + rows;
-      Gemm(rows, keys, dim_, q_.Load(in_[0], head, start + first, rows), k.t(), p, Write::kReplace, scale_);
+      const auto [first_key, keys] = KeysOf(first, rows);
+      const Matrix q = q_.Load(in_[0], head, start + first, rows);
+      Gemm(rows, keys, dim_, q, k_.From(first_key).t(), p, Write::kReplace, scale_);
       for (int64_t row = 0; row < rows; ++row) {
-        const int64_t seen = first + row + 1;
-        log_sums_[head][start + first + row] = loops::Softmax(p[row], seen);
-        std::fill(p[row] + seen, p[row] + keys, 0);
+        const Range seen = SeenBy(first + row, first_key);
+        log_sums_[head][start + first + row] = loops::Softmax(p[row] + seen.start, seen.size);
+        ZeroUnseen(p[row], seen, keys);
       }
-      Gemm(rows, dim_, keys, p, v, out_.matrix(), Write::kReplace);
+      Gemm(rows, value_dim_, keys, p, v_.From(first_key), out_.matrix(), Write::kReplace);
       out_.Store(out_TAD, head, start + first, rows);
     });
   }
 
   void Backward(int64_t start, int64_t length, int64_t kv_head, const at::Tensor& dy_TAD, const Qkv& into) const {
-    const Matrix k = k_.Load(in_[1], kv_head, start, length);
-    const Matrix v = v_.Load(in_[2], kv_head, start, length);
+    k_.Load(in_[1], kv_head, start, length);
+    v_.Load(in_[2], kv_head, start, length);
     const Matrix p = Block(0);
     const Matrix dp = Block(1);
     std::fill_n(dk_.matrix().data, length * dim_, 0);
-    std::fill_n(dv_.matrix().data, length * dim_, 0);
+    std::fill_n(dv_.matrix().data, length * value_dim_, 0);
     EachBlock(length, kv_head, [&](int64_t head, int64_t first, int64_t rows) {
-      const int64_t keys = first + rows;
+      const auto [first_key, keys] = KeysOf(first, rows);
+      const Matrix k = k_.From(first_key);
       const Matrix q = q_.Load(in_[0], head, start + first, rows);
-      const Matrix dy = dy_.Load(dy_TAD, head, start + first, rows);
+      const Matrix dy = out_.Load(dy_TAD, head, start + first, rows);
       Gemm(rows, keys, dim_, q, k.t(), p, Write::kReplace, scale_);
-      Gemm(rows, keys, dim_, dy, v.t(), dp, Write::kReplace);
+      Gemm(rows, keys, value_dim_, dy, v_.From(first_key).t(), dp, Write::kReplace);
       for (int64_t row = 0; row < rows; ++row) {
-        const int64_t seen = first + row + 1;
-        loops::SoftmaxBackward(p[row], dp[row], seen, log_sums_[head][start + first + row]);
-        std::fill(p[row] + seen, p[row] + keys, 0);
-        std::fill(dp[row] + seen, dp[row] + keys, 0);
+        const Range seen = SeenBy(first + row, first_key);
+        loops::SoftmaxBackward(p[row] + seen.start, dp[row] + seen.start, seen.size,
+                               log_sums_[head][start + first + row]);
+        ZeroUnseen(p[row], seen, keys);
+        ZeroUnseen(dp[row], seen, keys);
       }
-      Gemm(keys, dim_, rows, p.t(), dy, dv_.matrix(), Write::kAdd);
-      Gemm(keys, dim_, rows, dp.t(), q, dk_.matrix(), Write::kAdd, scale_);
-      Gemm(rows, dim_, keys, dp, k, out_.matrix(), Write::kReplace, scale_);
-      out_.Store(into[0], head, start + first, rows);
+      Gemm(keys, value_dim_, rows, p.t(), dy, dv_.From(first_key), Write::kAdd);
+      Gemm(keys, dim_, rows, dp.t(), q, dk_.From(first_key), Write::kAdd, scale_);
+      Gemm(rows, dim_, keys, dp, k, dq_.matrix(), Write::kReplace, scale_);
+      dq_.Store(into[0], head, start + first, rows);
     });
     dk_.Store(into[1], kv_head, start, length);
     dv_.Store(into[2], kv_head, start, length);
   }
 
  private:
+  // The keys that any of a block's queries meets.
+  Range KeysOf(int64_t first, int64_t rows) const {
+    return {rule_.FirstKey(first), first + rows - rule_.FirstKey(first)};
+  }
+  int64_t WidestBlock(int64_t longest) const {
+    return rule_.window > 0 ? std::min(longest, rule_.window + kQueriesInBlock) : longest;
+  }
+  // Those of one query, counted from its block's first.
+  Range SeenBy(int64_t query, int64_t first_key) const {
+    const Range keys = KeysOf(query, 1);
+    return {keys.start - first_key, keys.size};
+  }
+
+  static void ZeroUnseen(float* row, Range seen, int64_t keys) {
+    std::fill(row, row + seen.start, 0);
+    std::fill(row + seen.start + seen.size, row + keys, 0);
+  }
+
   Matrix Block(int64_t index) const {
     return {blocks_.mutable_data_ptr<float>() + index * blocks_.stride(0), blocks_.stride(1)};
   }
@@ -137,12 +162,14 @@ class DocumentAttention {
   }
 
   const Qkv& in_;
+  ScoreRule rule_;
   Matrix log_sums_;
   int64_t dim_;
+  int64_t value_dim_;
   int64_t sharing_;
   float scale_;
   at::Tensor blocks_;
-  HeadCopy k_, v_, dk_, dv_, q_, out_, dy_;
+  HeadCopy k_, v_, dk_, dv_, q_, dq_, out_;
 };
 
 // Threads take the documents as they become free, since lengths differ. Who computes one changes no bit of it.
@@ -153,7 +180,7 @@ void ForEachDocument(const Qkv& in, const at::Tensor& log_sums_AT, const Attenti
   const int64_t tasks = (std::ssize(starts) - 1) * kv_heads;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, tasks, 1, [&](int64_t, int64_t) {
-    const DocumentAttention attention(in, log_sums_AT, options.seq_len);
+    const DocumentAttention attention(in, log_sums_AT, options.scores, options.seq_len);
     for (int64_t task = next++; task < tasks; task = next++) {
       const int64_t document = task / kv_heads;
       body(attention, starts[document], starts[document + 1] - starts[document], task % kv_heads);
@@ -166,7 +193,7 @@ void ForEachDocument(const Qkv& in, const at::Tensor& log_sums_AT, const Attenti
 Attended CpuKernels::Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const {
   RECORD_USER_SCOPE("Attend");
   if (!options.can_fuse()) return Kernels::Attend(in, options, with_backward);
-  Attended attended{.out_TAD = in[0].new_empty(in[0].sizes())};
+  Attended attended{.out_TAD = in[0].new_empty({in[0].size(0), in[0].size(1), in[2].size(2)})};
   const at::Tensor log_sums_AT = at::empty({in[0].size(1), in[0].size(0)}, at::kFloat);
   ForEachDocument(in, log_sums_AT, options, [&](const DocumentAttention& attention, auto... place) {
     attention.Forward(place..., attended.out_TAD);

@@ -96,7 +96,7 @@ NormGradients CpuKernels::NormalizeBackward(NormKind kind, const at::Tensor& dy,
 
 at::Tensor CpuKernels::Activate(ActivationKind kind, const at::Tensor& x_NW) const {
   RECORD_USER_SCOPE("Activate");
-  at::Tensor y_NF = x_NW.new_empty({x_NW.size(0), x_NW.size(1) / (kind == ActivationKind::kSwiGlu ? 2 : 1)});
+  at::Tensor y_NF = x_NW.new_empty({x_NW.size(0), x_NW.size(1) / (IsGated(kind) ? 2 : 1)});
   const auto activate = [&](int64_t row, Fp32Rows& x, Fp32Rows& y) {
     loops::Activate(kind, x.Read(row), y.width(), y.Blank(row));
     y.Commit(row);

@@ -262,7 +262,7 @@ class TeamKernels : public Kernels {
   }
 
   static std::array<at::Tensor, 2> GateAndValue(ActivationKind kind, const at::Tensor& x_NW) {
-    if (kind != ActivationKind::kSwiGlu) return {x_NW, at::Tensor()};
+    if (!IsGated(kind)) return {x_NW, at::Tensor()};
     return {x_NW.slice(1, 0, x_NW.size(1) / 2), x_NW.slice(1, x_NW.size(1) / 2)};
   }
 

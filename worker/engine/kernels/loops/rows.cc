@@ -129,7 +129,7 @@ void Activate(ActivationKind kind, const float* x, int64_t size, float* out) {
   const Gate gate(kind);
   Sweep(size, [&](auto at) HWY_ATTR {
     const Vec y = at(x) * gate.Share(at(x));
-    at.Store(kind == ActivationKind::kSwiGlu ? y * at(x + size) : y, out);
+    at.Store(IsGated(kind) ? y * at(x + size) : y, out);
   });
 }
 
@@ -138,7 +138,7 @@ void ActivateBackward(ActivationKind kind, const float* dy, const float* x, int6
   Sweep(size, [&](auto at) HWY_ATTR {
     const Vec share = gate.Share(at(x));
     const Vec d_gate = at(dy) * gate.Slope(at(x), share);
-    if (kind != ActivationKind::kSwiGlu) return at.Store(d_gate, dx);
+    if (!IsGated(kind)) return at.Store(d_gate, dx);
     at.Store(d_gate * at(x + size), dx);
     at.Store(at(dy) * at(x) * share, dx + size);
   });

@@ -17,6 +17,9 @@
 namespace muster {
 namespace {
 
+// Where no kernel takes a window, this many queries share a mask.
+constexpr int64_t kQueriesInMask = 512;
+
 at::Tensor HeadsFirst(const at::Tensor& x_TAD, int64_t length) {
   return x_TAD.unflatten(0, {-1, length}).transpose(1, 2);
 }
@@ -36,7 +39,7 @@ std::vector<int64_t> DocumentLengths(const AttentionOptions& options) {
 
 // Documents of one length. On a GPU, LibTorch takes cuDNN's kernel where it can, unless it must be deterministic: then
 // it takes FlashAttention 2 with its ordered backward, or in fp32 the memory-efficient kernel.
-at::Tensor FusedAttention(const Qkv& in, int64_t length) {
+at::Tensor FusedAttention(const Qkv& in, int64_t length, std::optional<double> scale) {
   const int64_t heads = in[0].size(1);
   // CUDA's fp32 kernel lacks grouped heads, and LibTorch would fall back to an unfused one.
   const bool repeat = !in[0].is_cpu() && in[0].scalar_type() == at::kFloat;
@@ -44,8 +47,36 @@ at::Tensor FusedAttention(const Qkv& in, int64_t length) {
   const at::Tensor v = repeat ? ForEachQueryHead(in[2], heads) : in[2];
   return TokensFirst(at::scaled_dot_product_attention(HeadsFirst(in[0], length), HeadsFirst(k, length),
                                                       HeadsFirst(v, length), /*attn_mask=*/{}, /*dropout_p=*/0,
-                                                      /*is_causal=*/true, /*scale=*/{},
+                                                      /*is_causal=*/true, scale,
                                                       /*enable_gqa=*/k.size(1) != heads));
+}
+
+// The queries are the last tokens of those that the keys hold.
+at::Tensor MaskedAttention(const Qkv& in, const ScoreRule& rule) {
+  const int64_t fresh = in[0].size(0);
+  const int64_t all = in[1].size(0);
+  const at::Tensor allowed = at::ones({fresh, all}, in[0].options().dtype(at::kBool)).tril_(all - fresh);
+  if (rule.window > 0) allowed.triu_(all - fresh + 1 - rule.window);
+  // CUDA's kernel for masks lacks grouped heads.
+  const int64_t heads = in[0].is_cpu() ? in[1].size(1) : in[0].size(1);
+  return TokensFirst(at::scaled_dot_product_attention(
+      HeadsFirst(in[0], fresh), HeadsFirst(ForEachQueryHead(in[1], heads), all),
+      HeadsFirst(ForEachQueryHead(in[2], heads), all), allowed, /*dropout_p=*/0, /*is_causal=*/false, rule.scale,
+      /*enable_gqa=*/heads != in[0].size(1)));
+}
+
+// Under a window, each block of queries meets only the keys near it.
+at::Tensor OneDocumentAttention(const Qkv& in, const ScoreRule& rule) {
+  const int64_t length = in[0].size(0);
+  if (rule.FirstKey(length - 1) == 0) return FusedAttention(in, length, rule.scale);
+  std::vector<at::Tensor> outputs;
+  for (int64_t first = 0; first < length; first += kQueriesInMask) {
+    const int64_t end = std::min(length, first + kQueriesInMask);
+    const int64_t key = rule.FirstKey(first);
+    outputs.push_back(
+        MaskedAttention({in[0].slice(0, first, end), in[1].slice(0, key, end), in[2].slice(0, key, end)}, rule));
+  }
+  return at::cat(outputs);
 }
 
 bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
@@ -55,17 +86,23 @@ bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
 at::Tensor VariableLengthAttention(const Qkv& in, const AttentionOptions& options) {
   const at::Tensor& starts = options.document_starts_D;
   const int64_t longest = std::ranges::max(DocumentLengths(options));
+  std::optional<int64_t> keys_before, keys_after;
+  if (options.scores.window > 0) {
+    keys_before = options.scores.window - 1;
+    keys_after = 0;
+  }
   return std::get<0>(at::_flash_attention_forward(in[0], in[1], in[2], starts, starts, longest, longest,
-                                                  /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false));
+                                                  /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false,
+                                                  options.scores.scale, keys_before, keys_after));
 }
 
 // One call for each document skips the masked blocks altogether.
-at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& lengths) {
+at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& lengths, const ScoreRule& rule) {
   const auto q = in[0].split_with_sizes(lengths);
   const auto k = in[1].split_with_sizes(lengths);
   const auto v = in[2].split_with_sizes(lengths);
   std::vector<at::Tensor> outputs;
-  for (size_t i = 0; i < lengths.size(); ++i) outputs.push_back(FusedAttention({q[i], k[i], v[i]}, lengths[i]));
+  for (size_t i = 0; i < lengths.size(); ++i) outputs.push_back(OneDocumentAttention({q[i], k[i], v[i]}, rule));
   return at::cat(outputs);
 }
 
@@ -74,14 +111,17 @@ at::Tensor ForbiddenPairs(const AttentionOptions& options) {
   const at::Tensor column_B1S1 =
       at::arange(options.document_starts.back(), starts.options()).view({-1, 1, options.seq_len, 1});
   const at::Tensor document_B1S1 = at::bucketize(column_B1S1, starts, /*out_int32=*/true, /*right=*/true);
-  return (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
+  const at::Tensor forbidden = (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
+  if (options.scores.window > 0) forbidden.logical_or_(column_B1S1 - options.scores.window >= column_B1S1.mT());
+  return forbidden;
 }
 
 at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
   const int64_t length = options.seq_len;
   const int64_t heads = in[0].size(1);
   // Scaling both operands keeps their product inside fp16's range.
-  const double scale = std::pow(static_cast<double>(in[0].size(2)), -0.25);
+  const std::optional<double>& given = options.scores.scale;
+  const double scale = given ? std::sqrt(*given) : std::pow(static_cast<double>(in[0].size(2)), -0.25);
   const at::Tensor q = HeadsFirst(in[0] * scale, length);
   const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
@@ -99,9 +139,21 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
 at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
   if (!options.can_fuse()) return UnfusedAttention(in, options, input_type);
   const int64_t rows = in[0].size(0) / options.seq_len;
-  if (std::ssize(options.document_starts) == rows + 1) return FusedAttention(in, options.seq_len);
+  if (std::ssize(options.document_starts) == rows + 1 && options.scores.FirstKey(options.seq_len - 1) == 0) {
+    return FusedAttention(in, options.seq_len, options.scores.scale);
+  }
   if (HasVariableLengthKernel(in[0])) return VariableLengthAttention(in, options);
-  return AttentionByDocument(in, DocumentLengths(options));
+  return AttentionByDocument(in, DocumentLengths(options), options.scores);
+}
+
+// LibTorch's fused kernels take heads of one width, so the narrower ones are filled up with zeros.
+at::Tensor AttentionOfAnyWidths(Qkv in, AttentionOptions options, at::ScalarType input_type) {
+  const int64_t head_dim = in[0].size(2);
+  const int64_t value_dim = in[2].size(2);
+  if (head_dim == value_dim) return AnyAttention(in, options, input_type);
+  options.scores.scale = options.scores.scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
+  for (at::Tensor& x : in) x = at::constant_pad_nd(x, {0, std::max(head_dim, value_dim) - x.size(2)});
+  return AnyAttention(in, options, input_type).narrow(2, 0, value_dim).contiguous();
 }
 
 // Autograd would hand a GPU's work to a thread of its own, and wake this one when it has queued it.
@@ -120,7 +172,8 @@ Attended Kernels::Attend(const Qkv& in, const AttentionOptions& options, bool wi
   const c10::AutoGradMode recording(with_backward);
   Qkv leaves = {in[0].detach(), in[1].detach(), in[2].detach()};
   for (at::Tensor& leaf : leaves) leaf.set_requires_grad(with_backward);
-  const at::Tensor out = AnyAttention({Widen(leaves[0]), Widen(leaves[1]), Widen(leaves[2])}, options, type).to(type);
+  const at::Tensor out =
+      AttentionOfAnyWidths({Widen(leaves[0]), Widen(leaves[1]), Widen(leaves[2])}, options, type).to(type);
   Attended attended{.out_TAD = out.detach()};
   if (with_backward) {
     attended.backward = [leaves, out](const at::Tensor& dy_TAD, const Qkv& into) {
@@ -131,14 +184,8 @@ Attended Kernels::Attend(const Qkv& in, const AttentionOptions& options, bool wi
   return attended;
 }
 
-at::Tensor Kernels::AttendToPast(const Qkv& in) const {
-  const int64_t fresh = in[0].size(0);
-  const int64_t all = in[1].size(0);
-  const at::Tensor allowed = at::ones({fresh, all}, in[0].options().dtype(at::kBool)).tril_(all - fresh);
-  const at::Tensor out = at::scaled_dot_product_attention(
-      HeadsFirst(Widen(in[0]), fresh), HeadsFirst(Widen(in[1]), all), HeadsFirst(Widen(in[2]), all), allowed,
-      /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{}, /*enable_gqa=*/true);
-  return TokensFirst(out).to(in[0].scalar_type());
+at::Tensor Kernels::AttendToPast(const Qkv& in, const ScoreRule& scores) const {
+  return MaskedAttention({Widen(in[0]), Widen(in[1]), Widen(in[2])}, scores).to(in[0].scalar_type());
 }
 
 }  // namespace muster

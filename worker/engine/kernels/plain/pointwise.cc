@@ -73,7 +73,8 @@ at::Tensor Kernels::Activate(ActivationKind kind, const at::Tensor& x_NW) const 
   const at::Tensor x = Fp32(x_NW);
   if (kind == ActivationKind::kFastGelu) return (x * kFastGeluSlope).sigmoid_().mul_(x).to(x_NW.scalar_type());
   const auto halves = x.chunk(2, 1);
-  return at::silu(halves[0]).mul_(halves[1]).to(x_NW.scalar_type());
+  const at::Tensor gate = kind == ActivationKind::kGeGlu ? at::gelu(halves[0], "tanh") : at::silu(halves[0]);
+  return gate.mul_(halves[1]).to(x_NW.scalar_type());
 }
 
 at::Tensor Kernels::ActivateBackward(ActivationKind kind, const at::Tensor& dy_NF, const at::Tensor& x_NW) const {
@@ -85,8 +86,13 @@ at::Tensor Kernels::ActivateBackward(ActivationKind kind, const at::Tensor& dy_N
   const at::Tensor dx = at::empty_like(x);
   const auto halves = x.chunk(2, 1);
   auto d_halves = dx.chunk(2, 1);
-  at::silu_backward_out(d_halves[0], dy * halves[1], halves[0]);
-  at::mul_out(d_halves[1], dy, at::silu(halves[0]));
+  if (kind == ActivationKind::kGeGlu) {
+    at::gelu_backward_out(d_halves[0], dy * halves[1], halves[0], "tanh");
+    at::mul_out(d_halves[1], dy, at::gelu(halves[0], "tanh"));
+  } else {
+    at::silu_backward_out(d_halves[0], dy * halves[1], halves[0]);
+    at::mul_out(d_halves[1], dy, at::silu(halves[0]));
+  }
   return dx.to(x_NW.scalar_type());
 }
 
