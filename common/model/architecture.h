@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 namespace muster {
@@ -72,6 +73,23 @@ struct MoeConfig {
   bool operator==(const MoeConfig&) const = default;
 };
 
+// What trains, if not all of the model does.
+struct Tuning {
+  // Globs over the names of tensors.
+  std::vector<std::string> freeze;
+  // Of LoRA's adapters. Above 0, the model's own tensors are all frozen.
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+  // The patterns of the matrices that have adapters.
+  std::set<std::string> targets;
+  // Under LoRA, the vocabulary's rows from this one on train too. 0: none does.
+  int64_t first_new_token = 0;
+
+  bool freezes() const { return rank > 0 || !freeze.empty(); }
+  bool operator==(const Tuning&) const = default;
+};
+
 struct Architecture {
   int layers = 0;
   int64_t hidden = 0;
@@ -115,6 +133,7 @@ struct Architecture {
   std::optional<int64_t> rope_dim;
   bool rope_interleaved = false;
   std::optional<LatentConfig> latent;
+  Tuning tuning;
 
   int64_t RopeDim() const { return rope_dim.value_or(head_dim); }
   double AttentionScale() const { return attention_scale.value_or(1 / std::sqrt(static_cast<double>(head_dim))); }

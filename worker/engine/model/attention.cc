@@ -13,11 +13,11 @@ class JointProjection : public QkvProjection {
  public:
   explicit JointProjection(const Scope& scope) : qkv_(Linear::ColumnParallel(scope, {"q", "k", "v"})) {}
 
-  Outputs forward(const at::Tensor& x_TH, const Pass& /*pass*/) const override { return {qkv_.forward(x_TH)}; }
+  Outputs forward(const at::Tensor& x_TH, const Pass& pass) const override { return {qkv_.forward(x_TH, pass)}; }
 
-  at::Tensor backward(const Outputs& d, const Outputs& /*outputs*/, const at::Tensor& x_TH, const Pass& /*pass*/,
+  at::Tensor backward(const Outputs& d, const Outputs& /*outputs*/, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const override {
-    return qkv_.backward(d[0], x_TH, gradients);
+    return qkv_.backward(d[0], x_TH, gradients, pass);
   }
 
  private:
@@ -49,15 +49,15 @@ class Attention : public Branch {
 
   Result forward(const at::Tensor& x_TH, const Pass& pass, RecomputeMode recompute) override {
     const QkvProjection::Outputs projected = projection_->forward(x_TH, pass);
-    // With no norm to come first, the heads turn in place.
+    // With no norm to come before that, the heads turn in place.
     if (turns_first_) ApplyRope(Parts(projected), pass, Turn::kForward);
     const Attended mixed = Mix(Parts(projected), pass, /*with_backward=*/recompute == RecomputeMode::kNone);
-    return {.output = out_.forward(mixed.out_TAD.flatten(1)),
+    return {.output = out_.forward(mixed.out_TAD.flatten(1), pass),
             .backward = [this, &pass, projected, kept = mixed.backward ? mixed : Attended()](
                             const at::Tensor& dy, const at::Tensor& x, WeightGradients& gradients) {
               const Qkv qkv = Parts(projected);
               const Attended mixed = kept.backward ? kept : Mix(qkv, pass, /*with_backward=*/true);
-              const at::Tensor d_mixed = out_.backward(dy, mixed.out_TAD.flatten(1), gradients);
+              const at::Tensor d_mixed = out_.backward(dy, mixed.out_TAD.flatten(1), gradients, pass);
               QkvProjection::Outputs d;
               for (const at::Tensor& output : projected) d.push_back(at::empty_like(output));
               const Qkv d_qkv = Parts(d);
@@ -101,7 +101,7 @@ class Attention : public Branch {
     for (size_t i = 0; i < head_norms_.size(); ++i) qkv[i] = head_norms_[i].forward(qkv[i]);
     if (!turns_first_) ApplyRope(qkv, pass, Turn::kForward);
     if (pass.cache != nullptr) return {.out_TAD = Decode(qkv, *pass.cache)};
-    AttentionOptions options{.seq_len = pass.rows.seq_len,
+    AttentionOptions options{.row_starts = pass.rows.row_starts,
                              .document_starts = pass.rows.document_starts,
                              .document_starts_D = pass.rows.document_starts_D,
                              .softmax_in_input_type = softmax_in_compute_type_};

@@ -34,7 +34,7 @@ class ExpertRouter {
         selection_bias_(scope.Declare(Role::kSelectionBias)) {}
 
   Routing forward(const at::Tensor& x_TH) const {
-    const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat));
+    const at::Tensor logits_TE = logits_.forward(x_TH.to(at::kFloat), {});
     Routing routing{.scores_TE = config_.sigmoid ? logits_TE.sigmoid() : logits_TE.softmax(1)};
     const at::Tensor appeal_TE = selection_bias_ ? routing.scores_TE + selection_bias_.value() : routing.scores_TE;
     routing.choices_TK = std::get<1>(InBestGroups(appeal_TE).topk(config_.top_k));
@@ -54,7 +54,7 @@ class ExpertRouter {
     if (config_.balance_loss_weight > 0 && axis_.leads()) d_scores_TE.add_(BalanceLossGradient(routing, pass));
     const at::Tensor d_logits_TE = config_.sigmoid ? at::sigmoid_backward(d_scores_TE, scores_TE)
                                                    : at::_softmax_backward_data(d_scores_TE, scores_TE, 1, at::kFloat);
-    return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients);
+    return logits_.backward(d_logits_TE, x_TH.to(at::kFloat), gradients, {});
   }
 
  private:
@@ -69,17 +69,18 @@ class ExpertRouter {
 
   // For each row: experts * sum over e of (e's share of the choices) * (e's mean share of the scores).
   at::Tensor BalanceLossGradient(const Routing& routing, const Pass& pass) const {
-    const int64_t length = pass.rows.seq_len;
-    const at::Tensor scores_BSE = routing.scores_TE.unflatten(0, {-1, length});
-    const at::Tensor picks_BSE =
-        at::zeros_like(routing.scores_TE).scatter_(1, routing.choices_TK, 1).view_as(scores_BSE);
-    const at::Tensor slope_B1E =
-        picks_BSE.sum(1, /*keepdim=*/true) *
-        (static_cast<double>(config_.experts) / static_cast<double>(config_.top_k * length * length));
-    slope_B1E.slice(0, pass.rows.real_rows).zero_();
-    const at::Tensor shares_BSE = scores_BSE / (scores_BSE.sum(2, /*keepdim=*/true) + kSumFloor);
-    pass.totals->balance_loss.add_((slope_B1E * shares_BSE).sum(at::kDouble));
-    return ShareBackward(slope_B1E * (config_.balance_loss_weight * pass.balance_weight), scores_BSE).flatten(0, 1);
+    const TokenBatch& rows = pass.rows;
+    const at::Tensor& scores_TE = routing.scores_TE;
+    const at::Tensor picks_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, 1);
+    // Each row's sums gather at its first token.
+    const at::Tensor row_picks_TE =
+        at::zeros_like(scores_TE).index_add_(0, rows.row_start_T, picks_TE).index_select(0, rows.row_start_T);
+    const at::Tensor pairs_T = (rows.row_length_T.square() * config_.top_k).to(at::kDouble);
+    const at::Tensor slope_TE = row_picks_TE * (config_.experts / pairs_T).to(at::kFloat).unsqueeze(1);
+    slope_TE.slice(0, rows.real_tokens).zero_();
+    const at::Tensor shares_TE = scores_TE / (scores_TE.sum(1, /*keepdim=*/true) + kSumFloor);
+    pass.totals->balance_loss.add_((slope_TE * shares_TE).sum(at::kDouble));
+    return ShareBackward(slope_TE * (config_.balance_loss_weight * pass.balance_weight), scores_TE);
   }
 
   MoeConfig config_;
@@ -95,6 +96,7 @@ class MixtureOfExperts : public Branch {
       : config_(scope.model.moe),
         axis_(scope.axis()),
         group_(&scope.mesh.experts()),
+        adapters_drop_(scope.model.tuning.dropout > 0),
         router_(scope),
         experts_(scope.Inside("experts.@")) {
     if (config_.shared_experts > 0) shared_ = std::make_unique<FeedForward>(scope.Inside("shared"));
@@ -105,7 +107,12 @@ class MixtureOfExperts : public Branch {
     const Dispatch dispatch(*group_, routing.choices_TK, pass.rows, config_);
     const Kernels& kernels = KernelsFor(x_TH);
     const at::Tensor input = dispatch.Out(x_TH.index_select(0, dispatch.token_N));
-    const Result routed = experts_.Apply(input, recompute, dispatch.expert_rows);
+    LinearRows rows;
+    rows.experts = dispatch.expert_rows;
+    if (adapters_drop_ && pass.training) {
+      rows.ids_T = dispatch.Out(pass.rows.token_ids_T.index_select(0, dispatch.token_N));
+    }
+    const Result routed = experts_.Apply(input, recompute, rows);
     const at::Tensor y_NH = dispatch.Back(routed.output);
     const Result shared = shared_ ? shared_->forward(x_TH, pass, recompute) : Result();
 
@@ -126,6 +133,7 @@ class MixtureOfExperts : public Branch {
   MoeConfig config_;
   TensorAxis axis_;
   Group* group_;
+  bool adapters_drop_;
   ExpertRouter router_;
   FeedForward experts_;
   std::unique_ptr<FeedForward> shared_;

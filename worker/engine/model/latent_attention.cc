@@ -28,27 +28,27 @@ class LatentProjection : public QkvProjection {
     if (latent.q_rank > 0) q_norm_.emplace(scope.Inside("q_a_norm"), NormKind::kRms, kLatentNormEps);
   }
 
-  Outputs forward(const at::Tensor& x_TH, const Pass& /*pass*/) const override {
-    const at::Tensor latents_TW = compress_.forward(x_TH);
+  Outputs forward(const at::Tensor& x_TH, const Pass& pass) const override {
+    const at::Tensor latents_TW = compress_.forward(x_TH, pass);
     const auto [q_latent, kv_latent, rotated] = Split(latents_TW);
-    const at::Tensor kv_TAW = ByHead(keys_and_values_.forward(kv_norm_.forward(kv_latent)));
+    const at::Tensor kv_TAW = ByHead(keys_and_values_.forward(kv_norm_.forward(kv_latent), pass));
     const at::Tensor k_TAD =
         at::cat({kv_TAW.narrow(2, 0, unrotated_), rotated.unsqueeze(1).expand({-1, heads_, -1})}, 2);
-    return {queries_.forward(q_norm_ ? q_norm_->forward(q_latent) : x_TH), k_TAD.flatten(1),
+    return {queries_.forward(q_norm_ ? q_norm_->forward(q_latent) : x_TH, pass), k_TAD.flatten(1),
             kv_TAW.narrow(2, unrotated_, config_.value_dim).contiguous().flatten(1), latents_TW};
   }
 
-  at::Tensor backward(const Outputs& d, const Outputs& outputs, const at::Tensor& x_TH, const Pass& /*pass*/,
+  at::Tensor backward(const Outputs& d, const Outputs& outputs, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const override {
     const auto [q_latent, kv_latent, rotated] = Split(outputs[3]);
     const auto [d_q_latent, d_kv_latent, d_rotated] = Split(d[3]);
     const at::Tensor dk_TAD = ByHead(d[1]);
     const at::Tensor d_kv_TW = at::cat({dk_TAD.narrow(2, 0, unrotated_), ByHead(d[2])}, 2).flatten(1);
     d_rotated.copy_(dk_TAD.narrow(2, unrotated_, rotated_).sum(1, /*keepdim=*/false, at::kFloat));
-    d_kv_latent.copy_(ExpandBackward(keys_and_values_, kv_norm_, d_kv_TW, kv_latent, gradients));
-    if (q_norm_) d_q_latent.copy_(ExpandBackward(queries_, *q_norm_, d[0], q_latent, gradients));
-    const at::Tensor dx_TH = compress_.backward(d[3], x_TH, gradients);
-    return q_norm_ ? dx_TH : dx_TH.add_(queries_.backward(d[0], x_TH, gradients));
+    d_kv_latent.copy_(ExpandBackward(keys_and_values_, kv_norm_, d_kv_TW, kv_latent, pass, gradients));
+    if (q_norm_) d_q_latent.copy_(ExpandBackward(queries_, *q_norm_, d[0], q_latent, pass, gradients));
+    const at::Tensor dx_TH = compress_.backward(d[3], x_TH, gradients, pass);
+    return q_norm_ ? dx_TH : dx_TH.add_(queries_.backward(d[0], x_TH, gradients, pass));
   }
 
  private:
@@ -61,8 +61,8 @@ class LatentProjection : public QkvProjection {
   at::Tensor ByHead(const at::Tensor& x_TW) const { return x_TW.unflatten(1, {heads_, -1}); }
 
   static at::Tensor ExpandBackward(const Linear& map, const Norm& norm, const at::Tensor& dy, const at::Tensor& latent,
-                                   WeightGradients& gradients) {
-    return norm.backward(map.backward(dy, norm.forward(latent), gradients), latent, /*counts=*/true, gradients);
+                                   const Pass& pass, WeightGradients& gradients) {
+    return norm.backward(map.backward(dy, norm.forward(latent), gradients, pass), latent, /*counts=*/true, gradients);
   }
 
   int64_t heads_;

@@ -3,7 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "tests/stand_in/stand_in.h"
-#include "tests/worker/engine/train/fixtures.h"
+#include "tests/worker/engine/model/shapes.h"
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/device/host_copy.h"
 
@@ -54,6 +54,15 @@ TEST(GpuStepTest, SoDoesOneWithLambRecomputeAndAnExpertsCapacity) {
   config.model.moe.capacity_factor = 1.1;
   config.model.moe.balance_loss_weight = 0.05;
   ExpectOneSynchronization(config, {.data = 2});
+}
+
+TEST(GpuStepTest, SoDoesOneWithWindowsLatentsOrNormsAcrossRanks) {
+  for (const auto& [name, model] : NewerShapes()) {
+    TrainConfig config = GpuJob(/*sparse=*/false);
+    config.model = model;
+    config.model.hidden = 24;
+    ExpectOneSynchronization(config, {.tensor = 2});
+  }
 }
 
 TEST(GpuStepTest, GroupedExpertsGiveTheGradientsOfTheCpu) {

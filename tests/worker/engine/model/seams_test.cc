@@ -1,4 +1,4 @@
-// The ways to extend the model: frozen weights, another loss, and a branch with no backward of its own.
+// The ways to extend the model: another loss, and a branch with no backward of its own.
 
 #include "tests/worker/engine/train/fixtures.h"
 #include "worker/engine/model/autograd_branch.h"
@@ -7,69 +7,27 @@
 namespace muster {
 namespace {
 
-using WholeTensors = std::map<std::string, at::Tensor>;
-
-WholeTensors FirstGradients(const TrainConfig& config, const Layout& layout) {
-  return RunExperiment({.config = config, .rows = RandomRows(config), .steps = 1}, layout).gradients;
+// Half the square of the one row's summed log-probability, so a token's weight depends on the rest of its row.
+LossValue SquaredRowLoss(const at::Tensor& log_probs_N, const TokenBatch& /*rows*/) {
+  const at::Tensor sum = log_probs_N.sum(0, /*keepdim=*/true);
+  return {sum.square().to(at::kDouble) / 2, -sum.expand_as(log_probs_N).contiguous()};
 }
 
-// Plain loops, because ATen's threads would not survive the next fork.
-double LargestDifference(const at::Tensor& values, const at::Tensor& reference, double factor) {
-  double largest = 0;
-  for (int64_t i = 0; i < values.numel(); ++i) {
-    const double difference = values.const_data_ptr<float>()[i] - factor * reference.const_data_ptr<float>()[i];
-    largest = std::max(largest, std::isnan(difference) ? 1 : std::abs(difference));
-  }
-  return largest;
-}
-
-TEST(FrozenTest, AFrozenWeightHasNoStateAndTheOthersLearnAsBefore) {
-  TrainConfig config = SmallJob();
-  config.model.tie_embeddings = true;
-  const WholeTensors all = FirstGradients(config, {});
-  const std::set<std::string> frozen = {"embedding.weight", "layers.1.mlp.gate.weight", "layers.1.mlp.up.weight",
-                                        "layers.2.attention_norm.weight"};
-  config.compute.frozen = frozen;
-  for (const Layout& layout : {Layout(), Layout{.data = 2, .tensor = 2, .zero = 3},
-                               Layout{.data = 2, .pipeline = 2, .zero = 1, .schedule = ScheduleKind::kZeroBubble}}) {
-    for (const auto& [name, gradient] : FirstGradients(config, layout)) {
-      EXPECT_LT(LargestDifference(gradient, all.at(name), frozen.contains(name) ? 0 : 1), 1e-6) << name;
-    }
-  }
-  const auto count_state = [](const TrainConfig& job) {
-    return Trainer(job, Layout(), 0).State(Trainer::Part::kHeld).size();
-  };
-  TrainConfig unfrozen = config;
-  unfrozen.compute.frozen.clear();
-  EXPECT_EQ(count_state(config), count_state(unfrozen) - 3 * frozen.size());
-}
-
-TEST(FrozenTest, HalfOfAGemmIsRefused) {
-  TrainConfig config = SmallJob();
-  config.compute.frozen = {"layers.0.attention.k.weight"};
-  EXPECT_THAT([&] { Trainer(config, Layout(), 0); },
-              testing::ThrowsMessage<c10::Error>(testing::HasSubstr("freeze both or neither")));
-}
-
-// Half the square of each sample's summed log-probability, so a token's weight depends on the rest of its sample.
-LossValue SquaredSampleLoss(const at::Tensor& log_probs_T, const at::Tensor& supervised_T, int64_t seq_len) {
-  const at::Tensor sums_B1 = log_probs_T.view({-1, seq_len}).sum(1, /*keepdim=*/true);
-  return {sums_B1.square().sum(at::kDouble) / 2, (supervised_T.view({-1, seq_len}) * -sums_B1).flatten()};
-}
-
-TEST(LossTest, ALossOfWholeSamplesFollowsTheChainRule) {
+TEST(LossTest, ALossOfWholeRowsFollowsTheChainRule) {
   TrainConfig config = SmallJob();
   config.batch.global_batch = config.batch.micro_batch = 1;
   const Experiment plain{.config = config, .rows = RandomRows(config), .steps = 1};
   const Trace entropy = RunExperiment(plain, {});
-  const double summed = entropy.steps[0].loss * static_cast<double>(plain.rows.count_targets(0));
+  const auto targets = static_cast<double>(plain.rows.measure(0).targets);
+  const double summed = entropy.steps[0].loss * targets;
 
   Experiment squared = plain;
-  squared.config.loss = {.compute = SquaredSampleLoss, .couples_tokens = true};
+  squared.config.loss = {.compute = SquaredRowLoss, .of_rows = true};
   const Trace trace = RunExperiment(squared, {.tensor = 2});
-  EXPECT_NEAR(trace.steps[0].loss, entropy.steps[0].loss * summed / 2, 1e-5 * trace.steps[0].loss);
+  EXPECT_NEAR(trace.steps[0].loss, summed * summed / 2, 1e-5 * trace.steps[0].loss);
   for (const auto& [name, gradient] : trace.gradients) {
-    EXPECT_LT(LargestDifference(gradient, entropy.gradients.at(name), summed), 1e-5 * summed) << name;
+    EXPECT_LT(LargestDifference(gradient, entropy.gradients.at(name), summed * targets), 1e-5 * summed * targets)
+        << name;
   }
 }
 

@@ -30,8 +30,7 @@ at::Tensor ForEachQueryHead(const at::Tensor& x_TGD, int64_t heads) {
   return x_TGD.unsqueeze(2).expand({-1, -1, heads / x_TGD.size(1), -1}).flatten(1, 2);
 }
 
-std::vector<int64_t> DocumentLengths(const AttentionOptions& options) {
-  const std::vector<int64_t>& starts = options.document_starts;
+std::vector<int64_t> LengthsOf(const std::vector<int64_t>& starts) {
   std::vector<int64_t> lengths;
   for (size_t i = 1; i < starts.size(); ++i) lengths.push_back(starts[i] - starts[i - 1]);
   return lengths;
@@ -85,7 +84,7 @@ bool HasVariableLengthKernel(const at::Tensor& q_TAD) {
 
 at::Tensor VariableLengthAttention(const Qkv& in, const AttentionOptions& options) {
   const at::Tensor& starts = options.document_starts_D;
-  const int64_t longest = std::ranges::max(DocumentLengths(options));
+  const int64_t longest = std::ranges::max(LengthsOf(options.document_starts));
   std::optional<int64_t> keys_before, keys_after;
   if (options.scores.window > 0) {
     keys_before = options.scores.window - 1;
@@ -106,18 +105,19 @@ at::Tensor AttentionByDocument(const Qkv& in, const std::vector<int64_t>& length
   return at::cat(outputs);
 }
 
-at::Tensor ForbiddenPairs(const AttentionOptions& options) {
+at::Tensor ForbiddenPairs(const AttentionOptions& options, Range tokens, int64_t length) {
   const at::Tensor& starts = options.document_starts_D;
   const at::Tensor column_B1S1 =
-      at::arange(options.document_starts.back(), starts.options()).view({-1, 1, options.seq_len, 1});
+      at::arange(tokens.start, tokens.start + tokens.size, starts.options()).view({-1, 1, length, 1});
   const at::Tensor document_B1S1 = at::bucketize(column_B1S1, starts, /*out_int32=*/true, /*right=*/true);
   const at::Tensor forbidden = (column_B1S1 < column_B1S1.mT()).logical_or_(document_B1S1 != document_B1S1.mT());
   if (options.scores.window > 0) forbidden.logical_or_(column_B1S1 - options.scores.window >= column_B1S1.mT());
   return forbidden;
 }
 
-at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
-  const int64_t length = options.seq_len;
+// `in` is those `tokens` of all, which are rows of one length.
+at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type, Range tokens,
+                            int64_t length) {
   const int64_t heads = in[0].size(1);
   // Scaling both operands keeps their product inside fp16's range.
   const std::optional<double>& given = options.scores.scale;
@@ -126,9 +126,9 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
   at::Tensor weights_BASS =
-      scores.masked_fill(ForbiddenPairs(options), -std::numeric_limits<float>::infinity()).softmax(-1);
+      scores.masked_fill(ForbiddenPairs(options, tokens, length), -std::numeric_limits<float>::infinity()).softmax(-1);
   if (options.dropout.rate > 0) {
-    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA, length).flatten();
+    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA.narrow(0, tokens.start, tokens.size), length).flatten();
     const at::Tensor ones = at::ones({ids.numel(), length}, weights_BASS.options());
     weights_BASS = weights_BASS * KernelsFor(ones).Dropout(options.dropout, ones, ids, {}, {}).view_as(scores);
   }
@@ -136,14 +136,29 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   return TokensFirst(at::matmul(weights_BASS.to(v.scalar_type()), v));
 }
 
+bool AreEqual(const std::vector<int64_t>& lengths) { return std::ranges::min(lengths) == std::ranges::max(lengths); }
+
+at::Tensor UnfusedByRow(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
+  const std::vector<int64_t> lengths = LengthsOf(options.row_starts);
+  if (AreEqual(lengths)) return UnfusedAttention(in, options, input_type, {0, in[0].size(0)}, lengths[0]);
+  const std::array rows = {in[0].split_with_sizes(lengths), in[1].split_with_sizes(lengths),
+                           in[2].split_with_sizes(lengths)};
+  std::vector<at::Tensor> outputs;
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    outputs.push_back(UnfusedAttention({rows[0][i], rows[1][i], rows[2][i]}, options, input_type,
+                                       {options.row_starts[i], lengths[i]}, lengths[i]));
+  }
+  return at::cat(outputs);
+}
+
 at::Tensor AnyAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type) {
-  if (!options.can_fuse()) return UnfusedAttention(in, options, input_type);
-  const int64_t rows = in[0].size(0) / options.seq_len;
-  if (std::ssize(options.document_starts) == rows + 1 && options.scores.FirstKey(options.seq_len - 1) == 0) {
-    return FusedAttention(in, options.seq_len, options.scores.scale);
+  if (!options.can_fuse()) return UnfusedByRow(in, options, input_type);
+  const std::vector<int64_t> lengths = LengthsOf(options.document_starts);
+  if (AreEqual(lengths) && options.scores.FirstKey(lengths[0] - 1) == 0) {
+    return FusedAttention(in, lengths[0], options.scores.scale);
   }
   if (HasVariableLengthKernel(in[0])) return VariableLengthAttention(in, options);
-  return AttentionByDocument(in, DocumentLengths(options), options.scores);
+  return AttentionByDocument(in, lengths, options.scores);
 }
 
 // LibTorch's fused kernels take heads of one width, so the narrower ones are filled up with zeros.
