@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/formats/config_json.h"
 #include "common/formats/model_tensors.h"
+#include "common/formats/plain_specs.h"
 #include "common/job/resolve_model.h"
 #include "google/protobuf/text_format.h"
 #include "tests/support/scratch.h"
@@ -52,6 +53,8 @@ TEST_F(ModelTest, PresetsHaveThePublishedParameterCounts) {
       {"preset: 'pengcheng-7b'", 6'632'292'352},
       {"preset: 'pengcheng-7b' vocab: 125952", 6'943'457'280},
       {"preset: 'hy-mt2-30b-a3b'", 30'064'719'872},
+      {"preset: 'hy-mt2-1.8b'", 1'791'080'448},
+      {"preset: 'hy-mt2-7b'", 7'504'568'320},
       {"family: FAMILY_GPT2 layers: 12 hidden: 768 heads: 12 vocab: 50257 max_positions: 1024", 124'439'808},
       {"layers: 32 hidden: 4096 heads: 32 vocab: 32000", 6'738'415'616},
   };
@@ -82,12 +85,14 @@ TEST_F(ModelTest, ExplicitKeysWinOverAPresetAndDerivedOnesFollowThem) {
 TEST_F(ModelTest, EveryFamilySetsEveryKeyAndResolvingAgainChangesNothing) {
   for (int family = 1; family <= v1::Family_MAX; ++family) {
     const v1::ModelSpec model =
-        Resolve(absl::StrCat("family: ", family, " layers: 3 hidden: 8 heads: 2 moe { experts: 3 }"));
+        Resolve(absl::StrCat("family: ", family, " layers: 7 hidden: 8 heads: 2 moe { experts: 3 }"));
     EXPECT_EQ(diagnostics_, "");
     for (const google::protobuf::Message* section :
          std::vector<const google::protobuf::Message*>{&model, &model.moe()}) {
       for (int index = 0; index < section->GetDescriptor()->field_count(); ++index) {
         const auto* field = section->GetDescriptor()->field(index);
+        // The release's specs lack the later keys, so their absence has a meaning.
+        if (field->number() > (section == &model ? 29 : 11)) continue;
         const bool optional = field->name() == "preset" || field->name() == "from" || field->name() == "rope_scaling";
         EXPECT_NE(section->GetReflection()->HasField(*section, field), optional) << field->name();
       }
@@ -110,6 +115,20 @@ TEST_F(ModelTest, FaultsGiveTheKeyTheValueAndTheFix) {
       {sizes + "heads: 2 final_norm: FINAL_NORM_BEFORE_TOP_QUERY", "model.final_norm"},
       {sizes + "heads: 2 family: FAMILY_GPT2 rope_scaling {}", "model.rope_scaling: has no effect"},
       {sizes + "heads: 2 rope_scaling { low_freq_factor: 4 }", "high_freq_factor: 4 must be above"},
+      {sizes + "heads: 2 rope_scaling { type: ROPE_TYPE_YARN low_freq_factor: 2 }",
+       "low_freq_factor: has no effect under the type yarn"},
+      {sizes + "heads: 2 rope_scaling { type: ROPE_TYPE_YARN beta_slow: 40 }", "beta_fast: 32 must be at least"},
+      {sizes + "heads: 2 rope_scaling { type: ROPE_TYPE_LONGROPE short_factors: [1, 2, 3] long_factors: 1 }",
+       "long_factors: has 1 values; give one for each of the 3"},
+      {sizes + "heads: 2 rope_dim: 8", "model.rope_dim: 8 must be even, and at most model.head_dim, which is 6"},
+      {sizes + "heads: 2 no_rope_layers: 2", "model.no_rope_layers: names block 2"},
+      {sizes + "heads: 2 full_attention_layers: 1", "model.full_attention_layers: has no effect without a window"},
+      {sizes + "heads: 2 qk_norm_place: QK_NORM_PLACE_HEAD", "model.qk_norm_place: has no effect"},
+      {sizes + "heads: 2 kv_heads: 1 latent {}", "model.kv_heads: must be 2, as model.heads is, in latent attention"},
+      {sizes + "heads: 2 moe { experts: 6 groups: 2 }", "model.moe.top_groups: is missing"},
+      {sizes + "heads: 2 moe { experts: 6 groups: 4 top_groups: 1 }", "model.moe.groups: 4 does not divide"},
+      {sizes + "heads: 2 moe { experts: 6 top_k: 3 groups: 3 top_groups: 1 }",
+       "3 is more than the 2 experts in the top"},
       {sizes + "heads: 2 moe {}", "model.moe.experts: is missing"},
       {sizes + "heads: 2 moe { experts: 2 top_k: 3 }", "model.moe.top_k: 3 is more than the 2 experts"},
       {sizes + "heads: 2 moe { experts: 2 dense_layers: 2 }", "model.moe.dense_layers: 2 leaves none"},
@@ -146,14 +165,59 @@ TEST_F(ModelTest, AnAbsentKeyMeansWhatItMeansToTransformers) {
   EXPECT_EQ(hunyuan.moe().dense_layers(), 2);
 }
 
+TEST_F(ModelTest, WeightsSayWhatTheirModelLacksAndTheFamilyAddsNothingToThem) {
+  dir_.Write("model.safetensors", "");
+  Must(ReadConfig("smollm3", R"("num_key_value_heads": 3, "no_rope_layers": [1, 1, 1, 1])"));
+  const std::string from = absl::StrCat("from: '", dir_.path().string(), "' ");
+  EXPECT_THAT(Resolve(from, "tokenizer: 'bytes'").no_rope_layers(), testing::IsEmpty());
+  EXPECT_FALSE(Resolve(from + "family: FAMILY_MISTRAL", "tokenizer: 'bytes'").has_sliding_window());
+
+  Must(ReadConfig("smollm3", R"("num_key_value_heads": 3, "no_rope_layer_interval": 2,
+                                "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 9})"));
+  EXPECT_THAT(Resolve(from, "tokenizer: 'bytes'").no_rope_layers(), testing::ElementsAre(1, 3));
+  EXPECT_THAT(Resolve(from + "layers: 3", "tokenizer: 'bytes'").no_rope_layers(), testing::ElementsAre(1));
+  EXPECT_THAT(Resolve(from + "no_rope_layers: 0", "tokenizer: 'bytes'").no_rope_layers(), testing::ElementsAre(0));
+  EXPECT_EQ(
+      Resolve(from + "rope_scaling { type: ROPE_TYPE_LINEAR }", "tokenizer: 'bytes'").rope_scaling().ShortDebugString(),
+      "factor: 8 type: ROPE_TYPE_LINEAR");
+}
+
+TEST_F(ModelTest, AWindowCostsOnlyThePairsInsideIt) {
+  const auto attention_flops = [&](std::string_view keys) {
+    const ModelDescription model(ToArchitecture(Resolve(absl::StrCat("layers: 2 hidden: 8 heads: 2 ", keys))));
+    return model.FlopsPerToken(1000) - model.FlopsPerToken(0);
+  };
+  const double whole = attention_flops("");
+  EXPECT_EQ(attention_flops("sliding_window: 1000"), whole);
+  // The pairs outside it make a triangle with 0.9 of the side.
+  EXPECT_DOUBLE_EQ(attention_flops("sliding_window: 100"), whole * (1 - 0.9 * 0.9));
+  EXPECT_DOUBLE_EQ(attention_flops("sliding_window: 100 full_attention_layers: 0"), whole * (1 - 0.9 * 0.9 / 2));
+}
+
 TEST_F(ModelTest, RefusesWhatItCannotComputeByName) {
   struct Case {
     std::string model_type, keys, reason;
   };
   const std::vector<Case> cases = {
-      {"mistral", R"("a": 1)", R"(model_type is "mistral", but Muster supports only llama, gpt2)"},
+      {"gemma2", R"("a": 1)", R"(model_type is "gemma2", but Muster supports only llama, gpt2)"},
       {"llama", R"("hidden_act": "relu")", "hidden_act"},
-      {"llama", R"("rope_scaling": {"rope_type": "yarn"})", R"(rope_scaling.rope_type is "yarn")"},
+      {"llama", R"("rope_scaling": {"rope_type": "dynamic", "alpha": 9})", R"(rope_scaling.rope_type is "dynamic")"},
+      {"llama", R"("rope_scaling": {"type": "longrope", "short_factor": 1})", "rope_scaling.short_factor is 1"},
+      {"hunyuan_v1_dense", R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"(rope_scaling.type is "dynamic")"},
+      {"hunyuan_v1_dense", R"("use_cla": true)", "use_cla"},
+      {"mistral", R"("layer_types": ["sliding_attention", "full_attention"])", "layer_types"},
+      {"mixtral", R"("router_jitter_noise": 0.01)", "router_jitter_noise"},
+      {"gemma3_text", R"("final_logit_softcapping": 30)", "final_logit_softcapping"},
+      {"gemma3_text", R"("use_bidirectional_attention": true)", "use_bidirectional_attention"},
+      {"gemma3_text", R"("layer_types": ["full_attention"])", "for each of the 4 blocks"},
+      {"gemma3_text", R"("sliding_window_pattern": 0)", "sliding_window_pattern is 0"},
+      {"gemma3_text", R"("sliding_window": null)", "sliding_window is null"},
+      {"gemma3_text", R"("rope_parameters": {"sliding_attention": {"rope_type": "yarn"}})",
+       "sliding_attention: rope_type"},
+      {"phi3", R"("rope_scaling": {"type": "linear", "factor": 2})", R"(rope_scaling.type is "linear")"},
+      {"olmo2", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
+      {"deepseek_v3", R"("scoring_func": "softmax")", "scoring_func"},
+      {"deepseek_v3", R"("moe_layer_freq": 2)", "moe_layer_freq"},
       {"llama", R"("rope_scaling": {"rope_type": "llama3"})", "rope_scaling.factor is null"},
       {"llama", R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},

@@ -58,6 +58,8 @@ class Embedding : public Layer {
   explicit Embedding(const Scope& scope)
       : axis_(scope.axis()),
         table_(scope),
+        // Rounded to the compute type, as Gemma's was in its training.
+        scale_(at::scalar_tensor(scope.model.embedding_scale, scope.compute.type).item<double>()),
         positions_(scope.Declare(Role::kPositionTable)),
         dropout_(scope.DropoutAt("embedding.dropout", scope.model.dropout)) {}
 
@@ -69,15 +71,17 @@ class Embedding : public Layer {
     Result result;
     result.output = LookUp(pass.rows.tokens_T).Then([=, this](const at::Tensor& words) {
       if (table_.new_rows) words.add_(table_.new_rows.value().index_select(0, new_row_T).masked_fill_(old_T1, 0));
+      if (scale_ != 1) words.mul_(scale_);
       return drop(positions_ ? words.add_(positions_.value().index_select(0, positions)) : words);
     });
     result.backward = [=, this, tokens = pass.rows.tokens_T](const at::Tensor& dy, WeightGradients& gradients) {
       const at::Tensor d_sum = drop(dy);
       if (positions_ && axis_.counts_stream()) AddRowGradients(positions_, positions, d_sum, gradients);
+      const at::Tensor d_words = scale_ != 1 ? d_sum * scale_ : d_sum;
       if (table_.new_rows && axis_.counts_stream()) {
-        AddRowGradients(table_.new_rows, new_row_T, d_sum.masked_fill(old_T1, 0), gradients);
+        AddRowGradients(table_.new_rows, new_row_T, d_words.masked_fill(old_T1, 0), gradients);
       }
-      if (table_.own_rows.trainable()) LookUpBackward(d_sum, tokens, gradients);
+      if (table_.own_rows.trainable()) LookUpBackward(d_words, tokens, gradients);
       return Pending();
     };
     return result;
@@ -101,6 +105,7 @@ class Embedding : public Layer {
 
   TensorAxis axis_;
   VocabularyTable table_;
+  double scale_;
   Weight positions_;
   DropoutSite dropout_;
 };

@@ -62,6 +62,7 @@ TEST_P(FormulaTest, Activations) {
   const at::Tensor cubic = std::sqrt(2 / M_PI) * (leaf + 0.044715 * leaf.pow(3));
   const std::map<ActivationKind, at::Tensor> formulas = {
       {ActivationKind::kSwiGlu, at::silu(leaf.slice(1, 0, 43)) * leaf.slice(1, 43)},
+      {ActivationKind::kGeGlu, at::gelu(leaf.slice(1, 0, 43), "tanh") * leaf.slice(1, 43)},
       {ActivationKind::kGelu, leaf / 2 * (1 + cubic.tanh())},
       {ActivationKind::kFastGelu, leaf * (1.702 * leaf).sigmoid()}};
   for (const auto& [kind, expected] : formulas) {
@@ -110,6 +111,43 @@ TEST_P(FormulaTest, AttentionStaysInsideEachDocument) {
       const auto expected_grads = torch::autograd::grad({expected}, leaves, {dy.to(at::kDouble)});
       for (int i = 0; i < 3; ++i) EXPECT_TRUE(Close(grads[i], expected_grads[i], type_)) << i;
     }
+  }
+}
+
+TEST_P(FormulaTest, AttentionKeepsToItsWindowWithAnyScaleAndWidthOfValues) {
+  struct Case {
+    std::vector<int64_t> starts;
+    int64_t window, value_dim;
+    bool unfused = false;
+  };
+  // The longest takes more than one mask, and several blocks of queries that start inside it.
+  for (const auto& [starts, window, value_dim, unfused] :
+       {Case{{0, 11, 22}, 1, 8}, {{0, 4, 5, 22}, 4, 16}, {{0, 4, 5, 22}, 4, 3, true}, {{0, 530}, 70, 5}}) {
+    const int64_t tokens = starts.back();
+    const Qkv in = {Random({tokens, 2, 8}, type_), Random({tokens, 1, 8}, type_),
+                    Random({tokens, 1, value_dim}, type_)};
+    const std::vector leaves = {Leaf(in[0]), Leaf(in[1]), Leaf(in[2])};
+    const at::Tensor allowed = at::zeros({tokens, tokens}, leaves[0].options());
+    for (size_t i = 1; i < starts.size(); ++i) {
+      allowed.slice(0, starts[i - 1], starts[i]).slice(1, starts[i - 1], starts[i]).fill_(1);
+    }
+    const at::Tensor scores = at::einsum("tad,sd->ats", {leaves[0], leaves[1].squeeze(1)}) * 0.25;
+    const at::Tensor weights = (scores + allowed.tril().triu(1 - window).log()).softmax(2);
+    // With one key to meet, queries and keys have no gradient but rounding.
+    const int first_checked = window == 1 ? 2 : 0;
+    const at::Tensor expected = at::einsum("ats,sd->tad", {weights, leaves[2].squeeze(1)});
+    const at::Tensor dy = Random(expected.sizes(), type_);
+
+    AttentionOptions options = PackedDocuments(tokens, starts, TestDevice());
+    options.softmax_in_input_type = unfused;
+    options.scores = {.window = window, .scale = 0.25};
+    const Attended found = kernels_.Attend(in, options, true);
+    EXPECT_TRUE(Close(found.out_TAD, expected, type_)) << window;
+    const Qkv grads = {at::empty_like(in[0]), at::empty_like(in[1]), at::empty_like(in[2])};
+    found.backward(dy, grads);
+    const auto expected_grads = torch::autograd::grad({expected}, leaves, {dy.to(at::kDouble)});
+    for (int i = first_checked; i < 3; ++i)
+      EXPECT_TRUE(Close(grads[i], expected_grads[i], type_)) << window << " " << i;
   }
 }
 

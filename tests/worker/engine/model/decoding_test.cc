@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "tests/worker/engine/train/fixtures.h"
+#include "tests/worker/engine/model/shapes.h"
 #include "worker/engine/model/sampler.h"
 
 namespace muster {
@@ -9,12 +9,14 @@ namespace {
 TEST(DecodingTest, TheCacheGivesTheLogitsOfTheWholeSequence) {
   TrainConfig pangu = SmallJob();
   pangu.model.learned_positions = pangu.model.top_query = true;
-  for (const TrainConfig& config : {SmallJob(), pangu}) {
+  std::vector configs = {SmallJob(), pangu};
+  for (const auto& [name, model] : NewerShapes()) configs.emplace_back(SmallJob()).model = model;
+  for (const TrainConfig& config : configs) {
     WithTrainers(config, {}, [](Trainer& trainer) {
       const std::vector<int32_t> tokens = {0, 5, 52, 0, 17, 9, 30};
       KeyValueCache once;
       const at::Tensor expected = trainer.Logits(tokens, 0, once);
-      KeyValueCache cache;
+      KeyValueCache cache{.text_length = std::ssize(tokens)};
       std::vector<at::Tensor> parts;
       for (const auto& [first, count] : {std::pair{0, 3}, {3, 1}, {4, 2}, {6, 1}}) {
         parts.push_back(trainer.Logits(std::span(tokens).subspan(first, count), first, cache));
