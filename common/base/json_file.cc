@@ -1,6 +1,9 @@
 #include "common/base/json_file.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -58,6 +61,44 @@ std::string DescribeJsonFault(std::string_view text, size_t at) {
   return absl::StrCat("line ", std::ranges::count(before, '\n') + 1, ": ", Quoted(rest), " ", cause);
 }
 
+// Python writes these bare, which is no JSON. transformers reads that, and writes them as {"__float__": "NaN"}.
+constexpr std::string_view kFloatTag = "__float__";
+constexpr std::array<std::pair<std::string_view, double>, 3> kNonFiniteNames = {{
+    {"Infinity", std::numeric_limits<double>::infinity()},
+    {"-Infinity", -std::numeric_limits<double>::infinity()},
+    {"NaN", std::numeric_limits<double>::quiet_NaN()},
+}};
+
+std::string TagNonFiniteNumbers(std::string_view text) {
+  std::string tagged;
+  size_t copied = 0;
+  bool quoted = false;
+  for (size_t i = 0, tags = 0; i < text.size() && tags <= kMaxJsonValues; ++i) {
+    if (text[i] == '"') quoted = !quoted;
+    if (quoted && text[i] == '\\') ++i;
+    if (quoted || (text[i] != 'I' && text[i] != '-' && text[i] != 'N')) continue;
+    for (const auto& [name, value] : kNonFiniteNames) {
+      if (!text.substr(i).starts_with(name)) continue;
+      absl::StrAppend(&tagged, text.substr(copied, i - copied), "{\"", kFloatTag, "\":\"", name, "\"}");
+      copied = i + name.size();
+      i = copied - 1;
+      ++tags;
+      break;
+    }
+  }
+  return tagged.append(text.substr(copied));
+}
+
+void ReadTaggedNumbers(nlohmann::json& tree) {
+  if (!tree.is_structured()) return;
+  for (const auto& [name, value] : kNonFiniteNames) {
+    if (!tree.is_object() || tree.size() != 1 || JsonAt(tree, kFloatTag) != name) continue;
+    tree = value;
+    return;
+  }
+  for (nlohmann::json& item : tree) ReadTaggedNumbers(item);
+}
+
 }  // namespace
 
 absl::StatusOr<nlohmann::json> ParseJson(std::string_view text, size_t most_values) {
@@ -82,10 +123,17 @@ absl::StatusOr<std::string> ReadJsonText(const std::filesystem::path& file) {
 
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& file) {
   ASSIGN_OR_RETURN(const std::string text, ReadJsonText(file));
+  return ParseJsonObject(text, file.string());
+}
+
+absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view name) {
   absl::StatusOr<nlohmann::json> object = ParseJson(text);
-  if (!object.ok()) return WithContext(object.status(), file.string());
+  const bool tags = !object.ok() || text.find(kFloatTag) != std::string_view::npos;
+  if (!object.ok()) object = ParseJson(TagNonFiniteNumbers(text));
+  if (!object.ok()) return WithContext(object.status(), name);
+  if (tags) ReadTaggedNumbers(*object);
   if (object->is_object()) return object;
-  return absl::InvalidArgumentError(absl::StrCat(file.string(), " does not hold a JSON object"));
+  return absl::InvalidArgumentError(absl::StrCat(name, " does not hold a JSON object"));
 }
 
 const nlohmann::json& JsonAt(const nlohmann::json& object, std::string_view key) {

@@ -19,7 +19,9 @@ absl::StatusOr<nlohmann::json> ParseJson(std::string_view text, size_t most_valu
 
 // The text of a file in a Hugging Face folder, as UTF-8 whatever its encoding.
 absl::StatusOr<std::string> ReadJsonText(const std::filesystem::path& file);
+// These two also take Infinity and NaN, as Python and transformers write them. `name` is for errors.
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& file);
+absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view name);
 
 // Null if `object` lacks the key, or is no object.
 const nlohmann::json& JsonAt(const nlohmann::json& object, std::string_view key);

@@ -53,6 +53,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kLlama3Ro
 absl::Status RefuseKey(std::string_view key, const json& value, std::string_view supported) {
   constexpr size_t kLongestQuote = 100;
   std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  if (value.is_number() && text == "null") text = absl::StrCat(value.get<double>());
   if (text.size() > kLongestQuote) text = text.substr(0, kLongestQuote) + "...";
   return absl::InvalidArgumentError(absl::StrCat(key, " is ", text, ", but Muster supports only ", supported));
 }

@@ -3,6 +3,12 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -16,6 +22,7 @@
 #include "common/base/outside_files.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/run_assets.h"
 #include "common/formats/safetensors.h"
 #include "common/formats/tokenizer_files.h"
 
@@ -137,26 +144,52 @@ class FolderTensors {
   absl::flat_hash_map<std::string, Entry> entries_;
 };
 
-absl::StatusOr<std::string> FirstRowBytes(const StoredWeight& weight) {
+absl::StatusOr<StoredWeight> FindStoredHead(const FolderTensors& stored, const ModelTensor& embedding) {
+  return stored.Find({{.pattern = "head.weight", .shape = embedding.shape}});
+}
+
+// A tied table may be stored under either of its names, or both.
+absl::StatusOr<StoredWeight> FindTiedTable(const FolderTensors& stored, const ModelTensor& embedding) {
+  absl::StatusOr<StoredWeight> table = stored.Find(embedding);
+  absl::StatusOr<StoredWeight> head = FindStoredHead(stored, embedding);
+  if (!head.ok() || !absl::IsNotFound(table.status())) return table;
+  head->name = embedding.name();
+  return head;
+}
+
+ModelTensor EmbeddingTableOf(const v1::ModelSpec& model) {
+  return {{.pattern = "embedding.weight", .shape = {model.vocab(), model.hidden()}}};
+}
+
+absl::StatusOr<std::string> ReadStoredElements(const StoredWeight& weight, int64_t first, int64_t count) {
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(weight.file, O_RDONLY));
-  std::string bytes(weight.shape.back() * BytesPerElement(weight.type), '\0');
-  RETURN_IF_ERROR(ReadAt(fd, weight.byte_offset, bytes, weight.file));
+  std::string bytes(count * BytesPerElement(weight.type), '\0');
+  RETURN_IF_ERROR(ReadAt(fd, weight.byte_offset + first * BytesPerElement(weight.type), bytes, weight.file));
   return bytes;
 }
 
-// A tied table may be stored under either of its names, or both. Two that differ are not one table.
-absl::StatusOr<StoredWeight> FindTiedTable(const FolderTensors& stored, const ModelTensor& embedding) {
-  absl::StatusOr<StoredWeight> table = stored.Find(embedding);
-  absl::StatusOr<StoredWeight> head = stored.Find({{.pattern = "head.weight", .shape = embedding.shape}});
-  if (!head.ok()) return table;
-  head->name = embedding.name();
-  if (absl::IsNotFound(table.status())) return head;
-  if (!table.ok() || table->type != head->type) return table;
-  ASSIGN_OR_RETURN(const std::string table_row, FirstRowBytes(*table));
-  ASSIGN_OR_RETURN(const std::string head_row, FirstRowBytes(*head));
-  if (table_row == head_row) return table;
-  return absl::InvalidArgumentError(
-      "its head differs from its embedding table, so tie_word_embeddings in config.json should be false");
+float StoredElement(std::string_view type, const std::string& bytes, int64_t index) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, &bytes[index * BytesPerElement(type)], BytesPerElement(type));
+  if (type == "F16") return static_cast<float>(std::bit_cast<_Float16>(static_cast<uint16_t>(bits)));
+  return std::bit_cast<float>(type == "BF16" ? bits << 16 : bits);
+}
+
+// Two of different types may differ by the rounding of either 16-bit type.
+absl::StatusOr<bool> HoldSameValues(const StoredWeight& one, const StoredWeight& other) {
+  constexpr int64_t kBlockElements = int64_t{1} << 20;
+  const int64_t elements = one.shape.front() * one.shape.back();
+  for (int64_t first = 0; first < elements; first += kBlockElements) {
+    const int64_t count = std::min(kBlockElements, elements - first);
+    ASSIGN_OR_RETURN(const std::string ones, ReadStoredElements(one, first, count));
+    ASSIGN_OR_RETURN(const std::string others, ReadStoredElements(other, first, count));
+    if (one.type == other.type && ones != others) return false;
+    for (int64_t at = 0; one.type != other.type && at < count; ++at) {
+      const float value = StoredElement(one.type, ones, at);
+      if (std::abs(value - StoredElement(other.type, others, at)) > std::abs(value) * 0x1p-7F + 0x1p-24F) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -174,6 +207,8 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
     RETURN_IF_ERROR(WithContext(CheckStoredModel(folder.config.model), (folder.path / kManifestFile).string()));
     if (spec.data().has_tokenizer()) folder.config.data.set_tokenizer(spec.data().tokenizer());
     if (spec.data().has_eod_id()) folder.config.data.set_eod_id(spec.data().eod_id());
+    folder.assets = FindAssets(folder.path);
+    if (!folder.assets.empty()) PointAtAssets(folder.assets, &folder.config.data);
     return folder;
   }
   if (!PathExists(path / kConfigFile)) {
@@ -202,11 +237,45 @@ absl::Status CheckTokenizerIsThere(const WeightsFolder& folder) {
                                           ", which is no longer there; put a copy of it at that path"));
 }
 
+v1::Precision SourcePrecision(const WeightsFolder& folder) {
+  if (folder.manifest) {
+    return SourcePrecision(folder.assets.empty() ? "" : ReadJsonText(folder.assets / kConfigFile).value_or(""));
+  }
+  // Norms and routers, and sometimes the tables, are kept wider than the rest.
+  std::map<std::string, int64_t> elements_of_type;
+  for (const StoredWeight& weight : LocateWeights(folder, folder.config.model).value_or(std::vector<StoredWeight>())) {
+    elements_of_type[weight.type] += std::reduce(weight.shape.begin(), weight.shape.end(), int64_t{1}, std::multiplies());
+  }
+  const auto most = std::ranges::max_element(elements_of_type, {}, [](const auto& entry) { return entry.second; });
+  if (most == elements_of_type.end() || most->first == "F32") return v1::PRECISION_FP32;
+  return most->first == "BF16" ? v1::PRECISION_BF16 : v1::PRECISION_FP16;
+}
+
+v1::ModelSpec ModelAsStored(const WeightsFolder& folder, v1::ModelSpec model) {
+  model.set_vocab(std::min(model.vocab(), folder.config.model.vocab()));
+  return model;
+}
+
+absl::Status CheckTiedHead(const WeightsFolder& folder, const v1::ModelSpec& model) {
+  if (!model.tie_embeddings() || !folder.config.model.tie_embeddings()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const FolderTensors stored, FolderTensors::Read(folder, model.moe().experts()));
+  const ModelTensor embedding = EmbeddingTableOf(ModelAsStored(folder, model));
+  const absl::StatusOr<StoredWeight> table = stored.Find(embedding);
+  const absl::StatusOr<StoredWeight> head = FindStoredHead(stored, embedding);
+  if (!table.ok() || !head.ok()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const bool same, HoldSameValues(*table, *head));
+  if (same) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      folder.path.string(),
+      ": its head differs from its embedding table, so tie_word_embeddings in config.json should be false; change it "
+      "there, or set model.tie_embeddings to false"));
+}
+
 absl::StatusOr<std::vector<StoredWeight>> LocateWeights(const WeightsFolder& folder, const v1::ModelSpec& model) {
   ASSIGN_OR_RETURN(const FolderTensors stored, FolderTensors::Read(folder, model.moe().experts()));
   std::vector<StoredWeight> weights;
   std::vector<std::string> problems;
-  for (const ModelTensor& tensor : ModelTensors(model)) {
+  for (const ModelTensor& tensor : ModelTensors(ModelAsStored(folder, model))) {
     const bool tied =
         tensor.pattern == "embedding.weight" && model.tie_embeddings() && folder.config.model.tie_embeddings();
     absl::StatusOr<StoredWeight> weight = tied ? FindTiedTable(stored, tensor) : stored.Find(tensor);
@@ -235,7 +304,7 @@ absl::Status CheckCheckpointHolds(const WeightsFolder& folder, const v1::ModelSp
     }
   }
   std::vector<std::string> problems;
-  for (const ModelTensor& tensor : ModelTensors(model)) {
+  for (const ModelTensor& tensor : ModelTensors(ModelAsStored(folder, model))) {
     const std::string name = tensor.name();
     const auto found = tensors.find(name);
     if (found == tensors.end()) {

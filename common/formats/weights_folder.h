@@ -1,4 +1,4 @@
-// What `model.from` may name: a checkpoint, an output_dir, or a Hugging Face folder. Only headers are read here.
+// What `model.from` may name: a checkpoint, an output_dir, or a Hugging Face folder.
 #pragma once
 
 #include <cstdint>
@@ -25,12 +25,20 @@ struct WeightsFolder {
   ModelConfig config;
   // Present for a checkpoint.
   std::optional<v1::Manifest> manifest;
+  // The copy of its run's assets, which the paths of `config.data` then name. Empty if there is none.
+  std::filesystem::path assets;
 };
 
 absl::StatusOr<WeightsFolder> DescribeWeights(const std::filesystem::path& path);
 
 // NOT_FOUND, with the fix, if the weights were trained with a tokenizer that cannot be had.
 absl::Status CheckTokenizerIsThere(const WeightsFolder& folder);
+
+// The type of most of a Hugging Face folder's weights. For a checkpoint, that of the folder that its run began with.
+v1::Precision SourcePrecision(const WeightsFolder& folder);
+
+// A model may have a larger vocabulary than the folder, and its tables then grow. This one has the folder's.
+v1::ModelSpec ModelAsStored(const WeightsFolder& folder, v1::ModelSpec model);
 
 // Where a safetensors file holds one tensor of the model.
 struct StoredWeight {
@@ -49,7 +57,10 @@ struct StoredWeight {
 // Finds each of the model's tensors in a Hugging Face folder. One that is missing or misshapen is INVALID_ARGUMENT.
 absl::StatusOr<std::vector<StoredWeight>> LocateWeights(const WeightsFolder& folder, const v1::ModelSpec& model);
 
-// The same check for a checkpoint.
+// INVALID_ARGUMENT if a Hugging Face folder stores a tied table under both its names, and the two differ anywhere.
+absl::Status CheckTiedHead(const WeightsFolder& folder, const v1::ModelSpec& model);
+
+// As LocateWeights checks, for a checkpoint.
 absl::Status CheckCheckpointHolds(const WeightsFolder& folder, const v1::ModelSpec& model);
 
 }  // namespace muster

@@ -117,6 +117,14 @@ class EngineServer : public v1::EngineService::Service {
     return ToGrpc(pin.status());
   }
 
+  grpc::Status ExchangeAssets(grpc::ServerContext* context, const v1::AssetsRequest* request,
+                              v1::RunAssets* response) override {
+    absl::StatusOr<v1::RunAssets> assets = ServeExchangeAssets(tasks_, files_, *context, *request);
+    if (!assets.ok()) return ToGrpc(assets.status());
+    *response = *std::move(assets);
+    return grpc::Status::OK;
+  }
+
  private:
   // Shared by the engines that read one snapshot at once, so that it is fetched once.
   struct Opening {

@@ -1,6 +1,7 @@
 #include "worker/agent/link/staging_calls.h"
 
 #include <chrono>
+#include <functional>
 #include <future>
 #include <memory>
 #include <string>
@@ -11,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/formats/remote.h"
 #include "worker/agent/process/confinement.h"
+#include "worker/agent/storage/assets_folder.h"
 #include "worker/agent/storage/claims.h"
 #include "worker/agent/storage/mirror_inputs.h"
 #include "worker/agent/storage/object_files.h"
@@ -83,6 +85,46 @@ absl::StatusOr<v1::InputPin> ExchangePinFile(storage::FileSystem& local, const v
   return request.pin();
 }
 
+absl::StatusOr<v1::RunAssets> ExchangeAssetsFolder(storage::FileSystem& local, const v1::AssetsRequest& request) {
+  const std::string& output_dir = request.output_dir();
+  RETURN_IF_ERROR(storage::CheckOutputDirName(output_dir));
+  storage::FileSystem& files = storage::FilesAt(output_dir, local);
+  ASSIGN_OR_RETURN(const auto rights, OwnerRights::Take(request.owner(), output_dir));
+  const Assets given(request.assets().files().begin(), request.assets().files().end());
+  // A fork reads those of its parent.
+  if (!given.empty() || !IsRemote(output_dir)) {
+    RETURN_IF_ERROR(storage::CheckHolder(files, output_dir, request.job_id()).status());
+  }
+  v1::RunAssets answer;
+  if (!given.empty()) {
+    RETURN_IF_ERROR(storage::WriteAssetsFolder(files, output_dir, given));
+    return answer;
+  }
+  ASSIGN_OR_RETURN(const Assets stored, storage::ReadAssetsFolder(files, output_dir));
+  answer.mutable_files()->insert(stored.begin(), stored.end());
+  return answer;
+}
+
+// Repeats `attempt` on a thread of its own while the storage is unavailable.
+template <typename Answer>
+absl::StatusOr<Answer> WaitOutStorage(TaskGroup& tasks, const grpc::ServerContext& context,
+                                      std::function<absl::StatusOr<Answer>()> attempt) {
+  const auto promise = std::make_shared<std::promise<absl::StatusOr<Answer>>>();
+  auto outcome = promise->get_future();
+  const Task task = tasks.Start([promise, attempt = std::move(attempt)](const std::stop_token& stop) {
+    absl::StatusOr<Answer> answer = attempt();
+    for (Backoff backoff(Seconds(0.2), Seconds(5));
+         absl::IsUnavailable(answer.status()) && SleepFor(backoff.Next(), stop);) {
+      answer = attempt();
+    }
+    promise->set_value(std::move(answer));
+  });
+  while (outcome.wait_for(kStorageCallPeriod) != std::future_status::ready) {
+    if (context.IsCancelled()) return absl::CancelledError();
+  }
+  return outcome.get();
+}
+
 }  // namespace
 
 absl::Status ServeStageCheckpoint(TaskGroup& tasks, const std::filesystem::path& cache_dir,
@@ -131,20 +173,12 @@ absl::StatusOr<v1::Profile> ServeSaveProfile(TaskGroup& tasks, storage::FileSyst
 
 absl::StatusOr<v1::InputPin> ServeExchangePin(TaskGroup& tasks, storage::FileSystem& files,
                                               const grpc::ServerContext& context, const v1::PinRequest& request) {
-  const auto answer = std::make_shared<std::promise<absl::StatusOr<v1::InputPin>>>();
-  auto outcome = answer->get_future();
-  const Task task = tasks.Start([answer, &files, request](const std::stop_token& stop) {
-    absl::StatusOr<v1::InputPin> pin = ExchangePinFile(files, request);
-    for (Backoff backoff(Seconds(0.2), Seconds(5));
-         absl::IsUnavailable(pin.status()) && SleepFor(backoff.Next(), stop);) {
-      pin = ExchangePinFile(files, request);
-    }
-    answer->set_value(std::move(pin));
-  });
-  while (outcome.wait_for(kStorageCallPeriod) != std::future_status::ready) {
-    if (context.IsCancelled()) return absl::CancelledError();
-  }
-  return outcome.get();
+  return WaitOutStorage<v1::InputPin>(tasks, context, [&files, request] { return ExchangePinFile(files, request); });
+}
+
+absl::StatusOr<v1::RunAssets> ServeExchangeAssets(TaskGroup& tasks, storage::FileSystem& files,
+                                                  const grpc::ServerContext& context, const v1::AssetsRequest& request) {
+  return WaitOutStorage<v1::RunAssets>(tasks, context, [&files, request] { return ExchangeAssetsFolder(files, request); });
 }
 
 }  // namespace muster::agent

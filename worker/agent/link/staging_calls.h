@@ -22,4 +22,7 @@ absl::StatusOr<v1::Profile> ServeSaveProfile(TaskGroup& tasks, storage::FileSyst
 absl::StatusOr<v1::InputPin> ServeExchangePin(TaskGroup& tasks, storage::FileSystem& files,
                                               const grpc::ServerContext& context, const v1::PinRequest& request);
 
+absl::StatusOr<v1::RunAssets> ServeExchangeAssets(TaskGroup& tasks, storage::FileSystem& files,
+                                                  const grpc::ServerContext& context, const v1::AssetsRequest& request);
+
 }  // namespace muster::agent

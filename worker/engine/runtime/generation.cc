@@ -185,15 +185,34 @@ v1::PinRequest Generation::PinRequest(const v1::InputPin* pin) const {
   return request;
 }
 
-absl::StatusOr<v1::InputPin> Generation::ExchangePin(const v1::InputPin* pin) {
-  const v1::PinRequest request = PinRequest(pin);
-  v1::InputPin stored;
-  const absl::Status status = Call([&](grpc::ClientContext* context) {
+absl::Status Generation::CallStorage(const std::function<grpc::Status(grpc::ClientContext*)>& call) {
+  return Call([&](grpc::ClientContext* context) {
     context->set_deadline(std::chrono::system_clock::now() + std::chrono::minutes(10));
-    auto answer = std::async(std::launch::async, [&] { return stub_->ExchangePin(context, request, &stored); });
+    auto answer = std::async(std::launch::async, call, context);
     while (answer.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) monitor_.Count();
     return answer.get();
   });
+}
+
+absl::StatusOr<v1::RunAssets> Generation::ExchangeAssets(const std::string& output_dir,
+                                                         const std::map<std::string, std::string>& files) {
+  v1::AssetsRequest request;
+  request.set_output_dir(output_dir);
+  request.set_job_id(assignment_.generation().job_id());
+  *request.mutable_owner() = assignment_.confinement().owner();
+  request.mutable_assets()->mutable_files()->insert(files.begin(), files.end());
+  v1::RunAssets stored;
+  const absl::Status status =
+      CallStorage([&](grpc::ClientContext* context) { return stub_->ExchangeAssets(context, request, &stored); });
+  RETURN_IF_ERROR(WithContext(status, "run-assets in " + output_dir));
+  return stored;
+}
+
+absl::StatusOr<v1::InputPin> Generation::ExchangePin(const v1::InputPin* pin) {
+  const v1::PinRequest request = PinRequest(pin);
+  v1::InputPin stored;
+  const absl::Status status =
+      CallStorage([&](grpc::ClientContext* context) { return stub_->ExchangePin(context, request, &stored); });
   RETURN_IF_ERROR(WithContext(status, "inputs.json in output_dir"));
   return stored;
 }

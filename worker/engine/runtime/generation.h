@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -58,10 +59,14 @@ class Generation : public KeyStore, public std::enable_shared_from_this<Generati
   // The pin in output_dir, after writing `pin` there unless it is null. The wait for the storage counts as progress.
   absl::StatusOr<v1::InputPin> ExchangePin(const v1::InputPin* pin);
   v1::PinRequest PinRequest(const v1::InputPin* pin) const;
+  // Writes `files` as the assets of that run. With none, it reads them. It waits as ExchangePin does.
+  absl::StatusOr<v1::RunAssets> ExchangeAssets(const std::string& output_dir,
+                                               const std::map<std::string, std::string>& files);
 
  private:
   absl::Status Call(const std::function<grpc::Status(grpc::ClientContext*)>& call);
   absl::Status Call(grpc::ClientContext& context, const std::function<grpc::Status(grpc::ClientContext*)>& call);
+  absl::Status CallStorage(const std::function<grpc::Status(grpc::ClientContext*)>& call);
   // For what only the end of the generation can refuse.
   void CallCoordinator(const std::function<grpc::Status(grpc::ClientContext*)>& call);
   v1::SnapshotSourceRequest RequestFor(const v1::SnapshotSource& source) const;

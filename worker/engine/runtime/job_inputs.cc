@@ -98,6 +98,7 @@ void JobInputs::ReadPin(Generation& generation) {
   if (pin_.job_id() == generation.assignment().generation().job_id()) return;
   run_is_new_ = generation.FindSources().may_start_fresh();
   if (run_is_new_) pin_.Clear();
+  if (!run_is_new_) pin_.set_assets(JobAssets::FindSaved(generation));
   // Each job may evaluate on what it likes.
   pin_.clear_eval();
 }
@@ -110,7 +111,9 @@ void JobInputs::PinAnew(Generation& generation, Group& world) {
   if (world.index() == 0) {
     // With no training to lose, it is better that the job be mended.
     if (run_is_new_) ThrowIfError(eval);
+    const std::string assets = assets_.Settle(generation, pin_.assets());
     pin_ = ValueOrThrow(MakePin(generation.spec(), train_, eval_, pin_));
+    pin_.set_assets(assets);
     pin_.set_job_id(generation.assignment().generation().job_id());
     int64_t left = kBytesHashedAtOnce;
     HashBlocks(pin_, generation.assignment().mirror_dir(), [&](int64_t bytes) {
@@ -136,8 +139,8 @@ absl::Status JobInputs::OpenOnce(Generation& generation, DataUse use) {
                                  generation.monitor().Count();
                                  return !generation.monitor().aborted();
                                }};
-  absl::StatusOr<OpenedData> opened =
-      OpenAsPinned(generation.spec(), use, use == DataUse::kTrain ? pin_.train() : pin_.eval(), options);
+  const v1::JobSpec spec = assets_.SpecWith(generation, pin_.assets());
+  absl::StatusOr<OpenedData> opened = OpenAsPinned(spec, use, use == DataUse::kTrain ? pin_.train() : pin_.eval(), options);
   generation.monitor().Tick();
   if (!opened.ok()) return opened.status();
   kept = *std::move(opened);
@@ -170,7 +173,10 @@ void JobInputs::Confirm(Generation& generation, Trainer& trainer, Restored& rest
                     restored.scalars.step()));
   }
   if (pin_is_new_) {
-    if (generation.rank() == 0) ValueOrThrow(generation.ExchangePin(&pin_));
+    if (generation.rank() == 0) {
+      assets_.Save(generation);
+      ValueOrThrow(generation.ExchangePin(&pin_));
+    }
     // No worker may keep a pin that output_dir lacks.
     trainer.mesh().world().Sum<int64_t>({0});
   }

@@ -8,6 +8,7 @@
 
 #include "worker/engine/data/input_pin.h"
 #include "worker/engine/runtime/generation.h"
+#include "worker/engine/runtime/job_assets.h"
 #include "worker/engine/runtime/restore.h"
 #include "worker/engine/runtime/step_loop.h"
 #include "worker/engine/runtime/worker_link.h"
@@ -17,11 +18,12 @@ namespace muster {
 // It outlives generations, as do the files that it has opened. All ranks call Open and Confirm, in that order.
 class JobInputs {
  public:
-  explicit JobInputs(WorkerLink& link) : link_(link) {}
+  explicit JobInputs(WorkerLink& link) : link_(link), assets_(link) {}
 
   // Throws FatalError if data.train is not what the run began with. A fault in data.eval only leaves that out.
   JobRows Open(Generation& generation, Group& world);
-  // Throws FatalError unless the restored state came from these inputs. A new pin is in output_dir when it returns.
+  // Throws FatalError unless the restored state came from these inputs. A new pin is in output_dir when it returns,
+  // and so are the run's assets.
   void Confirm(Generation& generation, Trainer& trainer, Restored& restored);
   // At the end of a generation.
   void StopHashing() { hashing_.request_stop(); }
@@ -38,6 +40,7 @@ class JobInputs {
   void ConfirmFirstState(const v1::JobSpec& spec, Trainer& trainer, const v1::TrainerState& scalars);
 
   WorkerLink& link_;
+  JobAssets assets_;
   v1::InputPin pin_;
   // `pin_` was made in this generation.
   bool pin_is_new_ = false;

@@ -17,6 +17,7 @@
 #include "common/formats/safetensors.h"
 #include "common/formats/weights_folder.h"
 #include "worker/engine/weights/float_types.h"
+#include "worker/engine/weights/grown_tables.h"
 
 namespace muster {
 namespace {
@@ -201,14 +202,16 @@ absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const v1::ModelSpec& model) 
 absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const WeightsFolder& folder, const v1::ModelSpec& model) {
   if (!folder.manifest) {
     ASSIGN_OR_RETURN(std::vector<StoredWeight> weights, LocateWeights(folder, model));
-    return std::make_unique<ImportSource>(std::move(weights));
+    RETURN_IF_ERROR(CheckTiedHead(folder, model));
+    return GrowTables(std::make_unique<ImportSource>(std::move(weights)), ModelAsStored(folder, model), model);
   }
   ASSIGN_OR_RETURN(Fd hold, HoldCheckpoint(folder.path));
   RETURN_IF_ERROR(CheckCheckpointHolds(folder, model));
   absl::flat_hash_set<std::string> names;
   for (const ModelTensor& tensor : ModelTensors(model)) names.insert(tensor.name());
-  return std::make_unique<ShardSource>(folder.path, *folder.manifest, std::move(hold),
+  auto stored = std::make_unique<ShardSource>(folder.path, *folder.manifest, std::move(hold),
                                        [&](const std::string& name) { return names.contains(name); });
+  return GrowTables(std::move(stored), ModelAsStored(folder, model), model);
 }
 
 Slice FromProto(const v1::Slice& slice) {
