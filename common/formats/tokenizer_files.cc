@@ -18,6 +18,7 @@
 #include "common/base/outside_files.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "muster/v1/job.pb.h"
 
 // Like the JSON library, the readers in this file throw; DescribeTokenizer turns that into a status.
 namespace muster {
@@ -354,6 +355,19 @@ TokenizerDescription DescribeSentencePiece(const fs::path& path, const json& con
   return description;
 }
 
+// By their text.
+absl::flat_hash_map<std::string, int32_t> VocabularyOf(const TokenizerDescription& description) {
+  absl::flat_hash_map<std::string, int32_t> ids;
+  if (const auto* bpe = std::get_if<BpeDescription>(&description.model)) {
+    for (int32_t id = 0; id < std::ssize(bpe->pieces); ++id) ids.emplace(bpe->pieces[id], id);
+    return ids;
+  }
+  sentencepiece::SentencePieceProcessor processor;
+  if (!processor.LoadFromSerializedProto(std::get<SentencePieceDescription>(description.model).model).ok()) return ids;
+  for (int32_t id = 0; id < processor.GetPieceSize(); ++id) ids.emplace(processor.IdToPiece(id), id);
+  return ids;
+}
+
 }  // namespace
 
 std::optional<fs::path> FindTokenizerFile(const fs::path& folder) {
@@ -380,6 +394,27 @@ absl::StatusOr<TokenizerDescription> DescribeTokenizer(const std::string& tokeni
     const std::string_view cause = absl::StripPrefix(error.what(), tokenizer + ": ");
     return absl::InvalidArgumentError(absl::StrCat("cannot use the tokenizer ", tokenizer, ": ", cause));
   }
+}
+
+absl::StatusOr<TokenizerDescription> DescribeTokenizer(const v1::DataSpec& data) {
+  ASSIGN_OR_RETURN(TokenizerDescription description, DescribeTokenizer(data.tokenizer()));
+  if (data.added_tokens().empty()) return description;
+  if (data.tokenizer() == kBytesTokenizer) {
+    return absl::InvalidArgumentError("`bytes` takes no data.added_tokens; remove them, or name a tokenizer");
+  }
+  const auto vocabulary = VocabularyOf(description);
+  absl::flat_hash_set<std::string> added;
+  for (const AddedToken& token : description.added) added.insert(token.text);
+  for (const std::string& text : data.added_tokens()) {
+    if (text.empty() || text.size() > kLongestAddedToken) {
+      return absl::InvalidArgumentError(absl::StrCat("data.added_tokens has ", Quoted(text), "; a token takes 1 to ",
+                                                     kLongestAddedToken, " bytes"));
+    }
+    if (!added.insert(text).second) continue;
+    const auto piece = vocabulary.find(text);
+    description.added.push_back({text, piece == vocabulary.end() ? description.size++ : piece->second});
+  }
+  return description;
 }
 
 }  // namespace muster

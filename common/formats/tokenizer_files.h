@@ -13,6 +13,10 @@
 
 namespace muster {
 
+namespace v1 {
+class DataSpec;
+}
+
 // Ids 0 to 255 are bytes, and 256 ends a document.
 inline constexpr std::string_view kBytesTokenizer = "bytes";
 inline constexpr int32_t kBytesEndToken = 256;
@@ -99,5 +103,9 @@ std::vector<std::filesystem::path> TokenizerSources(const std::string& tokenizer
 
 // Of a resolved data.tokenizer. Every error is INVALID_ARGUMENT and names the file.
 absl::StatusOr<TokenizerDescription> DescribeTokenizer(const std::string& tokenizer);
+
+// The same with data.added_tokens at the end of `added`, as special tokens. As in transformers, one that the vocabulary
+// has already keeps its id, and the others take those from the file's `size` on.
+absl::StatusOr<TokenizerDescription> DescribeTokenizer(const v1::DataSpec& data);
 
 }  // namespace muster

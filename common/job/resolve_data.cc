@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
+#include "common/formats/chat_format.h"
 #include "common/formats/data_files.h"
 #include "common/formats/megatron.h"
 #include "common/formats/tokenizer_files.h"
@@ -56,7 +57,7 @@ absl::StatusOr<TokenizerDescription> ResolveTokenizer(v1::DataSpec* data) {
     }
     data->set_tokenizer(file->string());
   }
-  return DescribeTokenizer(data->tokenizer());
+  return DescribeTokenizer(*data);
 }
 
 // Token files need no tokenizer, so `bytes` beside them alone says nothing of their ids.

@@ -1,15 +1,10 @@
 // Completes and checks the `data` section, without reading the corpus.
 #pragma once
 
-#include <string_view>
-
 #include "common/job/keys/diagnostics.h"
 #include "muster/v1/job.pb.h"
 
 namespace muster {
-
-// Stands for a turn's text in the formats of data.chat.
-inline constexpr std::string_view kChatContent = "{content}";
 
 // Paths are absolute already, the tokenizer's too. Sets `tokenizer` (to `bytes` or a file) and `eod_id`, and checks
 // that each entry matches readable files. Returns the tokenizer's size, or 0 if it cannot be read.

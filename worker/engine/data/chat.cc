@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "common/job/resolve_data.h"
+#include "common/formats/chat_format.h"
 #include "worker/engine/tokenizer/unicode.h"
 
 namespace muster {

@@ -117,7 +117,7 @@ absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) 
     return absl::InvalidArgumentError(
         absl::StrFormat("the job has no step %d; choose one from 1 to %d", request.step(), steps));
   }
-  ASSIGN_OR_RETURN(const auto tokenizer, LoadTokenizer(spec.data().tokenizer()));
+  ASSIGN_OR_RETURN(const auto tokenizer, LoadTokenizer(spec.data()));
   v1::ShowDataResult result;
   result.set_step(request.step());
   std::vector<int32_t> tokens(spec.data().seq_len());

@@ -155,7 +155,7 @@ absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& 
   RETURN_IF_ERROR(outcome);
   if (!tokenizer) {
     absl::StatusOr<std::unique_ptr<Tokenizer>> loaded;
-    run_aside(1, [&] { loaded = LoadTokenizer(data.tokenizer()); }, [&] { outcome.Update(on_progress(0)); });
+    run_aside(1, [&] { loaded = LoadTokenizer(data); }, [&] { outcome.Update(on_progress(0)); });
     RETURN_IF_ERROR(outcome);
     ASSIGN_OR_RETURN(tokenizer, std::move(loaded));
   }

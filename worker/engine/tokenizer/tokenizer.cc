@@ -2,6 +2,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "muster/v1/job.pb.h"
 
 namespace muster {
 namespace {
@@ -30,11 +31,18 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids) const {
 }
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::string& resolved_data_tokenizer) {
-  ASSIGN_OR_RETURN(const TokenizerDescription description, DescribeTokenizer(resolved_data_tokenizer));
+  v1::DataSpec data;
+  data.set_tokenizer(resolved_data_tokenizer);
+  return LoadTokenizer(data);
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const v1::DataSpec& resolved) {
+  ASSIGN_OR_RETURN(const TokenizerDescription description, DescribeTokenizer(resolved));
   if (std::holds_alternative<std::monostate>(description.model)) return std::make_unique<BytesTokenizer>();
   auto tokenizer = std::holds_alternative<BpeDescription>(description.model) ? MakeBpeTokenizer(description)
                                                                              : MakeSentencePieceTokenizer(description);
-  RETURN_IF_ERROR(WithContext(tokenizer.status(), "cannot use the tokenizer " + resolved_data_tokenizer));
+  RETURN_IF_ERROR(WithContext(tokenizer.status(), "cannot use the tokenizer " + resolved.tokenizer()));
+  (*tokenizer)->added_tokens_ = description.added;
   return tokenizer;
 }
 

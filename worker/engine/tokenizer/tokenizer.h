@@ -36,6 +36,9 @@ class Tokenizer {
   // One more than the highest id.
   int size() const { return static_cast<int>(decoded_.size()); }
 
+  // The added tokens, which are never cut up.
+  const std::vector<AddedToken>& added() const { return added_tokens_; }
+
   // The id that transformers would put before a prompt.
   std::optional<int32_t> prompt_start() const { return prompt_start_; }
 
@@ -44,10 +47,17 @@ class Tokenizer {
   std::vector<std::string> decoded_;
   bool drop_first_space_ = false;
   std::optional<int32_t> prompt_start_;
+
+ private:
+  friend absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const v1::DataSpec& resolved);
+
+  std::vector<AddedToken> added_tokens_;
 };
 
 // Every error is INVALID_ARGUMENT.
 absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const std::string& resolved_data_tokenizer);
+// With data.added_tokens.
+absl::StatusOr<std::unique_ptr<Tokenizer>> LoadTokenizer(const v1::DataSpec& resolved);
 
 // For a description whose model is of that kind.
 absl::StatusOr<std::unique_ptr<Tokenizer>> MakeBpeTokenizer(const TokenizerDescription& description);
