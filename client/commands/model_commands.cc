@@ -39,13 +39,15 @@ struct ModelArguments {
 
   InferenceOptions inference;
   std::string to;
-  std::string precision = "fp32";
+  std::optional<std::string> precision;
   int64_t max_file_bytes = 5'000'000'000;
   std::optional<int64_t> seq_len;
 
   std::vector<std::string> prompts;
   std::string prompt_file;
-  int64_t max_tokens = 100;
+  bool chat = false;
+  std::optional<std::string> system;
+  std::optional<int64_t> max_tokens;
   std::optional<int64_t> top_k, end_token, seed;
   std::optional<double> temperature, top_p;
   double frequency_penalty = 0, presence_penalty = 0;
@@ -96,10 +98,12 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   if (IsRemote(arguments.to))
     return absl::InvalidArgumentError("--to: give a local folder, and copy that to the bucket");
   wanted->set_to(AbsolutePath(arguments.to, ".").string());
-  const auto* field = v1::ExportRequest::descriptor()->FindFieldByNumber(v1::ExportRequest::kPrecisionFieldNumber);
-  const absl::StatusOr<FieldValue> precision = ParseValue(*field, arguments.precision);
-  RETURN_IF_ERROR(WithContext(precision.status(), "--precision"));
-  PutValue(wanted, *field, *precision);
+  if (arguments.precision) {
+    const auto* field = v1::ExportRequest::descriptor()->FindFieldByNumber(v1::ExportRequest::kPrecisionFieldNumber);
+    const absl::StatusOr<FieldValue> precision = ParseValue(*field, *arguments.precision);
+    RETURN_IF_ERROR(WithContext(precision.status(), "--precision"));
+    PutValue(wanted, *field, *precision);
+  }
   wanted->set_max_file_bytes(arguments.max_file_bytes);
   ASSIGN_OR_RETURN(const std::string weights, LocateWeights(arguments.inference.weights, common));
   ASSIGN_OR_RETURN(*wanted->mutable_checkpoint(),
@@ -130,6 +134,7 @@ absl::StatusOr<v1::JobSpec> LoadForInference(InferenceOptions options, const Com
 
 absl::Status Evaluate(const ModelArguments& arguments, const CommonArguments& common) {
   InferenceOptions options = arguments.inference;
+  options.use = InferenceOptions::Use::kScore;
   if (arguments.seq_len) options.sets.push_back(StrCat("data.seq_len=", *arguments.seq_len));
   v1::ToolRequest request;
   ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), LoadForInference(options, common));
@@ -168,13 +173,17 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
   if (arguments.top_p == 0.0) return absl::InvalidArgumentError("--top-p: 0 leaves no token; use a share above 0");
   v1::ToolRequest request;
   v1::GenerateRequest* wanted = request.mutable_generate();
-  ASSIGN_OR_RETURN(*wanted->mutable_spec(), LoadForInference(arguments.inference, common));
+  InferenceOptions options = arguments.inference;
+  if (arguments.chat) options.use = InferenceOptions::Use::kChat;
+  ASSIGN_OR_RETURN(*wanted->mutable_spec(), LoadForInference(options, common));
   if (const int vocab = wanted->spec().model().vocab(); arguments.end_token >= vocab) {
     return absl::InvalidArgumentError(
         StrCat("--end-token: ", *arguments.end_token, " is not below the model's vocabulary of ", vocab));
   }
   wanted->mutable_prompts()->Add(prompts.begin(), prompts.end());
-  wanted->set_max_tokens(arguments.max_tokens);
+  wanted->set_chat(arguments.chat);
+  if (arguments.system) wanted->set_system(*arguments.system);
+  wanted->set_max_tokens(arguments.max_tokens.value_or(arguments.chat ? 512 : 100));
   wanted->set_temperature(arguments.temperature.value_or(arguments.top_k || arguments.top_p || arguments.seed ? 1 : 0));
   wanted->set_top_k(arguments.top_k.value_or(0));
   wanted->set_top_p(arguments.top_p.value_or(1));
@@ -187,7 +196,11 @@ absl::Status Generate(const ModelArguments& arguments, const CommonArguments& co
   if (common.json) PrintJson(response.generate());
   for (int i = 0; !common.json && i < response.generate().samples_size(); ++i) {
     const auto& sample = response.generate().samples(i);
-    Print(StrCat(i == 0 ? "" : "\n---\n\n", sample.prompt(), sample.text()));
+    Print(StrCat(i == 0 ? "" : "\n---\n\n", arguments.chat ? "" : sample.prompt(), sample.text()));
+    if (arguments.chat && sample.stopped_by() == "max_tokens") {
+      std::fflush(stdout);
+      Note(StrCat("The answer is cut at ", wanted->max_tokens(), " tokens; raise --max-tokens for the rest."));
+    }
     if (sample.stopped_by() == "max_positions") {
       std::fflush(stdout);
       Note(StrCat("The text stops at the model's ", wanted->spec().model().max_positions(), " positions."));
@@ -214,13 +227,15 @@ void AddModelCommands(CLI::App& app) {
   CLI::App* write =
       AddCommand(app, "export", "Writes a model as a Hugging Face folder",
                  {"muster export runs/shakespeare --to shakespeare-hf --precision bf16"}, WithArguments(args, Export));
-  CLI::App* eval = AddCommand(app, "eval", "Measures a model's loss and perplexity on some text",
-                              {"muster eval runs/shakespeare --data valid.txt",
-                               "muster eval models/gpt2 --data valid.jsonl --seq-len 512 --set data.column=body"},
-                              WithArguments(args, Evaluate));
+  CLI::App* eval = AddCommand(
+      app, "eval", "Measures a model's loss and perplexity on some text",
+      {"muster eval runs/shakespeare --data valid.txt", "muster eval runs/tuned --set model.from=models/base",
+       "muster eval models/gpt2 --data valid.jsonl --seq-len 512 --set data.column=body"},
+      WithArguments(args, Evaluate));
   CLI::App* generate =
-      AddCommand(app, "generate", "Continues a prompt",
+      AddCommand(app, "generate", "Continues a prompt, or answers it",
                  {"muster generate runs/shakespeare --prompt ROMEO:",
+                  "muster generate runs/tuned --chat --prompt 'Why is the sky blue?'",
                   "muster generate models/gpt2 --prompt-file prompts.txt --temperature 0.8 --top-p 0.95 --seed 7"},
                  WithArguments(args, Generate));
   for (CLI::App* command : {write, eval, generate}) {
@@ -232,20 +247,28 @@ void AddModelCommands(CLI::App& app) {
   }
 
   write->add_option("--to", args->to, "Where to write it")->type_name("FOLDER")->required();
-  write->add_option("--precision", args->precision, "fp32, bf16 or fp16. Default: fp32")->type_name("TYPE");
+  write
+      ->add_option("--precision", args->precision,
+                   "fp32, bf16 or fp16. Default: the type that the weights first came in")
+      ->type_name("TYPE");
   write->add_option("--max-file-size", args->max_file_bytes, "Of each weights file. Default: 5GB")
       ->type_name("SIZE")
       ->transform(SizeInBytes());
 
-  eval->add_option("--data", args->inference.eval_files, "Files, folders or globs to score")
-      ->type_name("FILE")
-      ->required();
+  eval->add_option("--data", args->inference.eval_files,
+                   "Files, folders or globs to score. Default: those that the run evaluated on")
+      ->type_name("FILE");
   eval->add_option("--seq-len", args->seq_len, "Tokens in a row. Default: the run's own, or up to 1024")
       ->transform(from_one);
 
   OneWordEach(generate->add_option("--prompt", args->prompts, "The text to continue. May be repeated"));
   generate->add_option("--prompt-file", args->prompt_file, "Prompts, parted by blank lines")->type_name("FILE");
-  generate->add_option("--max-tokens", args->max_tokens, "New tokens for each prompt. Default: 100")
+  CLI::Option* chat =
+      generate->add_flag("--chat", args->chat, "Answers each prompt as a user's turn, in the model's chat format");
+  generate->add_option("--system", args->system, "A system message to put before each prompt")
+      ->type_name("TEXT")
+      ->needs(chat);
+  generate->add_option("--max-tokens", args->max_tokens, "New tokens for each prompt. Default: 100, or 512 with --chat")
       ->transform(from_one);
   generate
       ->add_option("--temperature", args->temperature,
@@ -260,7 +283,7 @@ void AddModelCommands(CLI::App& app) {
       ->transform(penalty);
   generate->add_option("--presence-penalty", args->presence_penalty, "Lowers a token's logit once it has appeared")
       ->transform(penalty);
-  generate->add_option("--end-token", args->end_token, "The id to stop at. Default: the end of a document")
+  generate->add_option("--end-token", args->end_token, "The id to stop at. Default: each of the model's end tokens")
       ->transform(from_zero);
   generate->add_option("--seed", args->seed, "Decides the draws. Default: 0")->transform(WholeNumber(0));
 

@@ -250,6 +250,12 @@ absl::Status ReadOwnSection(const json& own, ModelConfig* result) {
   if (const json& tokenizer = JsonAt(own, "tokenizer"); tokenizer == kBytesTokenizer)
     result->data.set_tokenizer(kBytesTokenizer);
   if (const json& id = JsonAt(own, "eod_id"); id.is_number_unsigned()) result->data.set_eod_id(id.get<int>());
+  if (const json& id = JsonAt(own, "bos_id"); id.is_number_integer()) result->data.set_bos_id(id.get<int>());
+  if (own.contains("chat")) {
+    RETURN_IF_ERROR(WithContext(FromJson(JsonAt(own, "chat").dump(), result->data.mutable_chat()), "muster.chat"));
+    // A folder may name no file outside itself.
+    result->data.mutable_chat()->clear_jinja();
+  }
   if (!own.contains("model")) return absl::OkStatus();
   RETURN_IF_ERROR(WithContext(FromJson(JsonAt(own, "model").dump(), &result->model), "muster.model"));
   FillModelDefaults(&result->model);
@@ -307,6 +313,8 @@ json ModelConfigJson(const ModelConfig& config) {
   json own = {{"format_version", kOwnConfigVersion}};
   if (config.data.tokenizer() == kBytesTokenizer) own["tokenizer"] = kBytesTokenizer;
   if (config.data.has_eod_id()) own["eod_id"] = config.data.eod_id();
+  if (config.data.has_bos_id()) own["bos_id"] = config.data.bos_id();
+  if (config.data.chat().ByteSizeLong() > 0) own["chat"] = json::parse(ToJson(config.data.chat()));
   json result = {{"model_type", kOwnModelType}};
   if (config.format != nullptr) {
     result = OutsideModelJson(config.model, *config.format);

@@ -18,7 +18,8 @@ struct ModelConfig {
   v1::ModelSpec model;
   // Null if transformers has no class for the model. Its tensors then have the engine's names.
   const OutsideFormat* format = nullptr;
-  // What transformers has no key for: `eod_id`, and `tokenizer` if that is `bytes`. Only exports have them.
+  // What transformers has no key for: `eod_id`, `bos_id`, `tokenizer` if that is `bytes`, and `chat` if the format's
+  // markers are ordinary text. Only exports have them.
   v1::DataSpec data;
 };
 

@@ -30,7 +30,8 @@ enum class RemoteInput {
   // A tokenizer's file, with those beside it that describe it, or its folder.
   kTokenizer,
   // model.from or fork_from: a Hugging Face folder, a checkpoint, or an output_dir, which gives its newest checkpoint.
-  // A checkpoint's remote tokenizer comes too, and the mirrored manifest names that copy.
+  // A checkpoint's run-assets come too. Without those its remote tokenizer does, which the mirrored manifest then
+  // names.
   kWeights,
 };
 

@@ -28,9 +28,9 @@ using nlohmann::json;
 constexpr size_t kMaxAssetsBytes = 192 << 20;
 constexpr size_t kMaxAssetFiles = 64;
 
-constexpr std::array<std::string_view, 5> kAssetsBesideTokenizer = {
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", kDefaultTemplateFile,
-    kGenerationConfigFile};
+constexpr std::array<std::string_view, 5> kAssetsBesideTokenizer = {"tokenizer_config.json", "special_tokens_map.json",
+                                                                    "added_tokens.json", kDefaultTemplateFile,
+                                                                    kGenerationConfigFile};
 // Other forms of a folder's own tokenizer, which some converters read.
 constexpr std::array<std::string_view, 3> kOtherTokenizerForms = {kSentencePieceFile, "vocab.json", "merges.txt"};
 
@@ -112,18 +112,20 @@ std::string_view DtypeName(v1::Precision precision) {
   return precision == v1::PRECISION_BF16 ? "bfloat16" : precision == v1::PRECISION_FP16 ? "float16" : "float32";
 }
 
-v1::Precision SourcePrecision(std::string_view config_text) {
+RunOrigin ParseRunOrigin(std::string_view config_text) {
   const json config = ParseJson(config_text).value_or(json());
+  RunOrigin origin{.chats = JsonAt(config, "trained_on_chats") == true};
   for (const v1::Precision precision : {v1::PRECISION_BF16, v1::PRECISION_FP16}) {
-    if (JsonAt(config, "dtype") == DtypeName(precision)) return precision;
+    if (JsonAt(config, "dtype") == DtypeName(precision)) origin.precision = precision;
   }
-  return v1::PRECISION_FP32;
+  return origin;
 }
 
-void SetSourcePrecision(v1::Precision precision, Assets& assets) {
+void SetRunOrigin(const RunOrigin& origin, Assets& assets) {
   std::string& text = assets[std::string(kConfigFile)];
   json config = ParseJson(text).value_or(json::object());
-  config["dtype"] = DtypeName(precision);
+  config["dtype"] = DtypeName(origin.precision);
+  config["trained_on_chats"] = origin.chats;
   text = config.dump(2) + "\n";
 }
 
@@ -144,7 +146,8 @@ fs::path FindAssets(const fs::path& checkpoint) {
 
 void PointAtAssets(const fs::path& copy, v1::DataSpec* data) {
   if (data->has_tokenizer() && data->tokenizer() != kBytesTokenizer) {
-    data->set_tokenizer((copy / (data->tokenizer().ends_with(".json") ? kTokenizerJsonFile : kSentencePieceFile)).string());
+    data->set_tokenizer(
+        (copy / (data->tokenizer().ends_with(".json") ? kTokenizerJsonFile : kSentencePieceFile)).string());
   }
   if (data->chat().has_jinja()) data->mutable_chat()->set_jinja((copy / kJobTemplateFile).string());
 }

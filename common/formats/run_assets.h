@@ -36,9 +36,16 @@ absl::StatusOr<Assets> CollectAssets(const v1::DataSpec& data, std::filesystem::
 // Of those that decide the tokens.
 std::string DigestOfAssets(const Assets& assets);
 
-// The type in which the weights that the run started from were stored. It is fp32 unless it has been set.
-v1::Precision SourcePrecision(std::string_view config_text);
-void SetSourcePrecision(v1::Precision precision, Assets& assets);
+// What the copy's config.json says of the run, which its job does not.
+struct RunOrigin {
+  // The type in which the weights that it began with were stored.
+  v1::Precision precision = v1::PRECISION_FP32;
+  // It trains on conversations, or a run that it began from did.
+  bool chats = false;
+};
+RunOrigin ParseRunOrigin(std::string_view config_text);
+void SetRunOrigin(const RunOrigin& origin, Assets& assets);
+
 // As config.json spells it.
 std::string_view DtypeName(v1::Precision precision);
 

@@ -21,8 +21,8 @@
 #include "common/base/json_file.h"
 #include "common/base/outside_files.h"
 #include "common/base/status.h"
+#include "common/formats/chat_format.h"
 #include "common/formats/checkpoint_folder.h"
-#include "common/formats/run_assets.h"
 #include "common/formats/safetensors.h"
 #include "common/formats/tokenizer_files.h"
 
@@ -192,7 +192,29 @@ absl::StatusOr<bool> HoldSameValues(const StoredWeight& one, const StoredWeight&
   return true;
 }
 
+// Every job has a chat format written out. It says nothing of the weights if it is only the default that went unused.
+v1::DataSpec DataKeysOfWeights(const v1::DataSpec& trained, bool chats) {
+  v1::DataSpec data;
+  if (trained.has_tokenizer()) data.set_tokenizer(trained.tokenizer());
+  if (trained.has_eod_id()) data.set_eod_id(trained.eod_id());
+  if (trained.has_bos_id()) data.set_bos_id(trained.bos_id());
+  *data.mutable_added_tokens() = trained.added_tokens();
+  v1::ChatSpec chat = trained.chat();
+  if (!chats && !chat.has_jinja() && !HasChatParts(chat) && chat.template_() == v1::CHAT_TEMPLATE_CHATML) return data;
+  if (!NamesChatFormat(chat)) return data;
+  chat.clear_train_on();
+  chat.clear_truncate();
+  chat.clear_date();
+  chat.set_add_markers(chat.add_markers());
+  *data.mutable_chat() = std::move(chat);
+  return data;
+}
+
 }  // namespace
+
+bool NamesChatFormat(const v1::ChatSpec& chat) {
+  return chat.has_template_() || chat.has_jinja() || HasChatParts(chat);
+}
 
 absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
   WeightsFolder folder{.path = path};
@@ -205,9 +227,8 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
     folder.config.model.clear_preset();
     folder.config.model.clear_from();
     RETURN_IF_ERROR(WithContext(CheckStoredModel(folder.config.model), (folder.path / kManifestFile).string()));
-    if (spec.data().has_tokenizer()) folder.config.data.set_tokenizer(spec.data().tokenizer());
-    if (spec.data().has_eod_id()) folder.config.data.set_eod_id(spec.data().eod_id());
     folder.assets = FindAssets(folder.path);
+    folder.config.data = DataKeysOfWeights(spec.data(), OriginOf(folder).chats);
     if (!folder.assets.empty()) PointAtAssets(folder.assets, &folder.config.data);
     return folder;
   }
@@ -220,6 +241,11 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
   ASSIGN_OR_RETURN(folder.config, ReadModelConfig(path / kConfigFile));
   if (const auto tokenizer = FindTokenizerFile(path); tokenizer && !folder.config.data.has_tokenizer()) {
     folder.config.data.set_tokenizer(tokenizer->string());
+  }
+  // `bytes` has no folder for a template to come with.
+  v1::DataSpec& data = folder.config.data;
+  if (data.tokenizer() == kBytesTokenizer && !NamesChatFormat(data.chat()) && PathExists(path / kDefaultTemplateFile)) {
+    data.mutable_chat()->set_jinja((path / kDefaultTemplateFile).string());
   }
   return folder;
 }
@@ -237,18 +263,22 @@ absl::Status CheckTokenizerIsThere(const WeightsFolder& folder) {
                                           ", which is no longer there; put a copy of it at that path"));
 }
 
-v1::Precision SourcePrecision(const WeightsFolder& folder) {
+RunOrigin OriginOf(const WeightsFolder& folder) {
   if (folder.manifest) {
-    return SourcePrecision(folder.assets.empty() ? "" : ReadJsonText(folder.assets / kConfigFile).value_or(""));
+    return folder.assets.empty() ? RunOrigin() : ParseRunOrigin(ReadJsonText(folder.assets / kConfigFile).value_or(""));
   }
+  RunOrigin origin{.chats = NamesChatFormat(folder.config.data.chat())};
   // Norms and routers, and sometimes the tables, are kept wider than the rest.
   std::map<std::string, int64_t> elements_of_type;
   for (const StoredWeight& weight : LocateWeights(folder, folder.config.model).value_or(std::vector<StoredWeight>())) {
-    elements_of_type[weight.type] += std::reduce(weight.shape.begin(), weight.shape.end(), int64_t{1}, std::multiplies());
+    elements_of_type[weight.type] +=
+        std::reduce(weight.shape.begin(), weight.shape.end(), int64_t{1}, std::multiplies());
   }
   const auto most = std::ranges::max_element(elements_of_type, {}, [](const auto& entry) { return entry.second; });
-  if (most == elements_of_type.end() || most->first == "F32") return v1::PRECISION_FP32;
-  return most->first == "BF16" ? v1::PRECISION_BF16 : v1::PRECISION_FP16;
+  if (most != elements_of_type.end() && most->first != "F32") {
+    origin.precision = most->first == "BF16" ? v1::PRECISION_BF16 : v1::PRECISION_FP16;
+  }
+  return origin;
 }
 
 v1::ModelSpec ModelAsStored(const WeightsFolder& folder, v1::ModelSpec model) {

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/formats/config_json.h"
 #include "common/formats/model_tensors.h"
+#include "common/formats/run_assets.h"
 #include "muster/v1/state.pb.h"
 
 namespace muster {
@@ -21,7 +22,7 @@ inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.j
 struct WeightsFolder {
   // For an output_dir, its newest checkpoint.
   std::filesystem::path path;
-  // Its `data` has the tokenizer and the end token that belong to the weights, as far as the folder tells.
+  // Its `data` has the tokenizer, the special tokens and the chat format of the weights, as far as the folder tells.
   ModelConfig config;
   // Present for a checkpoint.
   std::optional<v1::Manifest> manifest;
@@ -34,8 +35,11 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const std::filesystem::path& path)
 // NOT_FOUND, with the fix, if the weights were trained with a tokenizer that cannot be had.
 absl::Status CheckTokenizerIsThere(const WeightsFolder& folder);
 
-// The type of most of a Hugging Face folder's weights. For a checkpoint, that of the folder that its run began with.
-v1::Precision SourcePrecision(const WeightsFolder& folder);
+// That of a checkpoint's run. The precision of a Hugging Face folder is the type of most of its weights.
+RunOrigin OriginOf(const WeightsFolder& folder);
+
+// Whether it sets a template, a file or parts. That of a folder does if its weights were trained in that format.
+bool NamesChatFormat(const v1::ChatSpec& chat);
 
 // A model may have a larger vocabulary than the folder, and its tables then grow. This one has the folder's.
 v1::ModelSpec ModelAsStored(const WeightsFolder& folder, v1::ModelSpec model);

@@ -13,14 +13,17 @@
 #include "common/base/field_value.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "common/formats/chat_format.h"
 #include "common/formats/checkpoint_folder.h"
 #include "common/formats/remote.h"
+#include "common/formats/tokenizer_files.h"
 #include "common/formats/weights_folder.h"
 #include "common/job/check.h"
 #include "common/job/check_launch.h"
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/parsed_job.h"
+#include "common/job/resolve_assets.h"
 #include "common/job/resolve_data.h"
 #include "common/job/resolve_launch.h"
 #include "common/job/resolve_model.h"
@@ -142,7 +145,10 @@ void ResolveRest(v1::JobSpec* spec, Diagnostics* diagnostics) {
   const int tokenizer_size = ResolveData(spec->mutable_data(), diagnostics);
   const bool tokenizer_known = tokenizer_size > 0 && !tokenizer_unread;
   if (!tokenizer_known && !spec->model().has_vocab()) diagnostics->Mute("model.vocab");
-  CompleteModel(std::max(tokenizer_size, 1), spec->data().seq_len(), spec->mutable_model(), diagnostics);
+  // `bytes` may only stand beside token files, so it grows no table.
+  const bool keeps_table = spec->model().has_from() && spec->data().tokenizer() == kBytesTokenizer;
+  CompleteModel(keeps_table ? 1 : std::max(tokenizer_size, 1), spec->data().seq_len(), spec->mutable_model(),
+                diagnostics);
   if (tokenizer_known && !diagnostics->Doubts("model.vocab")) {
     CheckTokenIds(spec->data(), tokenizer_size, spec->model().vocab(), diagnostics);
   }
@@ -176,6 +182,19 @@ absl::StatusOr<std::vector<fs::path>> CheckpointsIn(const std::string& output_di
   return checkpoints;
 }
 
+// Returns the keys to put back once the job is resolved.
+v1::DataSpec UseAssetsOfAnyRun(ParsedJob* job, MirrorFetcher fetch) {
+  if (RunsCommand(job->spec) || job->diagnostics.Doubts("output_dir")) return {};
+  const std::vector<fs::path> own = CheckpointsIn(job->spec.output_dir(), fetch).value_or(std::vector<fs::path>());
+  if (!own.empty()) return StandInRunAssets(own.back(), /*continues=*/true, job, fetch);
+  if (!job->spec.has_fork_from()) return {};
+  const std::string& parent = job->spec.fork_from();
+  StandInRunAssets(
+      IsRemote(parent) ? fetch(parent, RemoteInput::kWeights, MirrorExtent::kForCheck).value_or("") : parent,
+      /*continues=*/false, job, fetch);
+  return {};
+}
+
 bool HoldsCheckpoints(const std::string& output_dir, MirrorFetcher fetch) {
   const auto checkpoints = CheckpointsIn(output_dir, fetch);
   return checkpoints.ok() && !checkpoints->empty();
@@ -188,6 +207,7 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
       HoldsCheckpoints(spec.output_dir(), fetch)) {
     job.diagnostics.Mute("fork_from");
   }
+  const v1::DataSpec assets_as_named = UseAssetsOfAnyRun(&job, fetch);
   MirrorRemoteInputs(&job, fetch);
   ResolveHostfile(&job);
   if (RunsCommand(spec)) {
@@ -202,6 +222,7 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
       if (const absl::Status forks = ResolveFork(&spec); !forks.ok()) job.diagnostics.Add("fork_from", forks.message());
     }
   }
+  if (assets_as_named.ByteSizeLong() > 0) spec.mutable_data()->MergeFrom(assets_as_named);
   if (!IsRemote(spec.output_dir())) CheckOutputDirCanExist(spec.output_dir(), &job.diagnostics);
   return ConcludeJob(std::move(job));
 }
@@ -218,20 +239,46 @@ absl::StatusOr<ParsedJob> Amend(const v1::JobSpec& spec, const std::vector<std::
   return ParseJob(std::move(document), sets, "/");
 }
 
-// How a checkpoint's run read its text, apart from the tokenizer and its end token, which come with the weights.
-absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights, MirrorFetcher fetch) {
+// How a checkpoint's run read its text, apart from what InheritTokenizer takes with the weights.
+v1::DataSpec DataKeysOf(const WeightsFolder& run, bool scores) {
+  const v1::DataSpec& trained = run.manifest->spec().data();
   v1::DataSpec data;
-  ASSIGN_OR_RETURN(const std::string folder,
-                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck) : weights);
-  const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(folder);
-  if (!checkpoint.ok()) return data;
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(*checkpoint));
-  const v1::DataSpec& trained = manifest.spec().data();
   data.set_seq_len(trained.seq_len());
   data.set_column(trained.column());
   data.set_reset_documents(trained.reset_documents());
-  *data.mutable_chat() = trained.chat();
+  if (scores && !trained.has_bos_id()) data.set_bos_id(-1);
+  v1::ChatSpec* chat = data.mutable_chat();
+  // Without assets it does not say whether it used its format.
+  if (run.assets.empty()) {
+    *chat = trained.chat();
+    chat->set_add_markers(trained.chat().add_markers());
+  }
+  chat->set_train_on(trained.chat().train_on());
+  chat->set_truncate(trained.chat().truncate());
+  if (trained.chat().has_date()) chat->set_date(trained.chat().date());
   return data;
+}
+
+// False if the run evaluated on nothing.
+bool TakeEvaluationOf(const v1::JobSpec& run, v1::JobSpec* spec) {
+  v1::DataSpec* data = spec->mutable_data();
+  *data->mutable_eval() = run.data().eval();
+  spec->mutable_eval()->set_max_rows(run.eval().max_rows());
+  if (!run.data().has_eval_fraction()) return !data->eval().empty();
+  *data->mutable_train() = run.data().train();
+  *data->mutable_weights() = run.data().weights();
+  data->set_eval_fraction(run.data().eval_fraction());
+  spec->set_seed(run.seed());
+  return true;
+}
+
+void CheckHasChatFormat(const v1::JobSpec& spec, Diagnostics* diagnostics) {
+  if (diagnostics->Doubts("model") || diagnostics->Doubts("data") || NamesChatFormat(spec.data().chat())) return;
+  const fs::path tokenizer = FindTokenizerFile(spec.data().tokenizer()).value_or(spec.data().tokenizer());
+  if (HasChatTemplate(tokenizer)) return;
+  diagnostics->Add("--chat",
+                   "this model has no chat format; leave the flag out, or name a format, as with "
+                   "--set data.chat.template=chatml");
 }
 
 }  // namespace
@@ -275,7 +322,19 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   v1::JobSpec spec;
   spec.set_name("inference");
   spec.mutable_model()->set_from(AbsolutePathOrUrl(options.weights, "."));
-  ASSIGN_OR_RETURN(*spec.mutable_data(), DataKeysOf(spec.model().from(), fetch));
+  const std::string weights = spec.model().from();
+  ASSIGN_OR_RETURN(const std::string local,
+                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck) : weights);
+  // ResolveSource reports one that cannot be read.
+  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(local);
+  const bool is_run = folder.ok() && folder->manifest;
+  const bool scores = options.use == InferenceOptions::Use::kScore;
+  if (is_run) *spec.mutable_data() = DataKeysOf(*folder, scores);
+  if (scores && folder.ok() && options.eval_files.empty() &&
+      !(is_run && TakeEvaluationOf(folder->manifest->spec(), &spec))) {
+    return absl::InvalidArgumentError(StrCat(
+        options.weights, " is not a run with data.eval or data.eval_fraction; name the text to score with --data"));
+  }
   for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePathOrUrl(file, "."));
   const std::vector<std::string_view> keys_that_matter = {
       "model.",           "data.tokenizer",       "data.seq_len", "data.column",
@@ -283,8 +342,13 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
       "resources.device", "train.micro_batch",    "eval.max_rows"};
   ASSIGN_OR_RETURN(ParsedJob job, Amend(spec, options.sets, keys_that_matter));
   for (const char* training_only : {"output_dir", "data.train", "train.steps"}) job.diagnostics.Mute(training_only);
+  // Other weights, such as those that the run began with, get the text as the run read it.
+  if (is_run && job.spec.model().from() != weights && !IsRemote(folder->config.data.tokenizer())) {
+    InheritTokenizer(*folder, job.spec.mutable_data(), &job.diagnostics);
+  }
   MirrorRemoteInputs(&job, fetch);
   ResolveSource(&job, fetch);
+  if (options.use == InferenceOptions::Use::kChat) CheckHasChatFormat(job.spec, &job.diagnostics);
   if (!job.spec.data().has_seq_len() && job.spec.model().has_max_positions()) {
     job.spec.mutable_data()->set_seq_len(std::min(job.spec.model().max_positions(), kLongestDefaultInferenceRow));
   }

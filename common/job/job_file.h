@@ -21,13 +21,17 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file, const
 absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec, MirrorFetcher fetch = FetchNothing);
 
 struct InferenceOptions {
+  enum class Use { kContinue, kChat, kScore };
+
   // A checkpoint, an output_dir or a Hugging Face folder. Relative paths start at the current folder.
   std::string weights;
+  // With none, a run is scored on its own data.eval, or on what data.eval_fraction held out.
   std::vector<std::string> eval_files;
   std::vector<std::string> sets;
+  Use use = Use::kContinue;
 };
 
-// The spec that `eval` and `generate` work from: fp32 on one rank, with no output_dir, data.train or length.
+// The spec that `eval` and `generate` work from: fp32 on one rank, with no output_dir or length.
 // Unless it was set, resources.threads_per_rank is absent, which means every core.
 absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options, MirrorFetcher fetch = FetchNothing);
 

@@ -15,7 +15,9 @@
 #include "common/formats/families.h"
 #include "common/formats/model_tensors.h"
 #include "common/formats/plain_specs.h"
+#include "common/formats/remote.h"
 #include "common/formats/weights_folder.h"
+#include "common/job/resolve_assets.h"
 
 namespace muster {
 namespace {
@@ -49,23 +51,11 @@ void FillUnsetKeys(v1::ModelSpec base, v1::ModelSpec* model) {
   *model = std::move(base);
 }
 
-void InheritTokenizer(const WeightsFolder& folder, v1::DataSpec* data, Diagnostics* diagnostics) {
-  const v1::DataSpec& inherited = folder.config.data;
-  if (!data->has_tokenizer()) {
-    if (const absl::Status there = CheckTokenizerIsThere(folder); !there.ok()) {
-      diagnostics->Add("data.tokenizer", absl::StrCat(there.message(), ", or set data.tokenizer"));
-      return;
-    }
-    if (inherited.has_tokenizer()) data->set_tokenizer(inherited.tokenizer());
-  }
-  if (!data->has_eod_id() && inherited.has_eod_id() && data->tokenizer() == inherited.tokenizer()) {
-    data->set_eod_id(inherited.eod_id());
-  }
-}
-
-absl::Status CheckSourceHolds(const v1::ModelSpec& model) {
-  ASSIGN_OR_RETURN(const WeightsFolder folder, DescribeWeights(model.from()));
-  return folder.manifest ? CheckCheckpointHolds(folder, model) : LocateWeights(folder, model).status();
+absl::Status CheckSourceHolds(const WeightsFolder& folder, const v1::ModelSpec& model) {
+  if (folder.manifest) return CheckCheckpointHolds(folder, model);
+  RETURN_IF_ERROR(LocateWeights(folder, model).status());
+  // A mirror may hold only the start of each file, so there the ranks compare.
+  return IsRemote(WithRemoteNames(folder.path.string())) ? absl::OkStatus() : CheckTiedHead(folder, model);
 }
 
 void CheckHeads(const v1::ModelSpec& model, Diagnostics* diagnostics) {
@@ -139,7 +129,10 @@ void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics) {
                                        model->layers(), folder->path.string(), held.layers()));
     }
     model->set_from(folder->path.string());
+    const bool names_vocab = model->has_vocab();
     FillUnsetKeys(held, model);
+    // CompleteModel sets it, since the tokenizer may need more.
+    if (!names_vocab) model->clear_vocab();
     InheritTokenizer(*folder, spec->mutable_data(), diagnostics);
   }
 
@@ -168,15 +161,19 @@ void CompleteModel(int tokenizer_size, int seq_len, v1::ModelSpec* model, Diagno
         absl::StrFormat("%d does not divide model.hidden, which is %d; use one of %s, or set model.head_dim",
                         model->heads(), model->hidden(), DivisorList(model->hidden())));
   }
-  if (!model->has_vocab()) model->set_vocab(tokenizer_size);
+  const bool has_source = model->has_from() && !diagnostics->Doubts("model.from");
+  const absl::StatusOr<WeightsFolder> source = has_source ? DescribeWeights(model->from()) : WeightsFolder();
+  if (!source.ok()) return diagnostics->Add("model.from", source.status().message());
+  if (!model->has_vocab()) model->set_vocab(std::max(tokenizer_size, source->config.model.vocab()));
   if (!model->has_max_positions()) model->set_max_positions(seq_len);
   FillModelDefaults(model);
 
   // CheckJob reports sizes that disagree, and no file can fit those.
   Diagnostics size_diagnostics;
   CheckModel(*model, &size_diagnostics);
-  if (!model->has_from() || !size_diagnostics.empty() || diagnostics->Doubts("model.from")) return;
-  if (const absl::Status holds = CheckSourceHolds(*model); !holds.ok()) diagnostics->Add("model.from", holds.message());
+  if (!has_source || !size_diagnostics.empty()) return;
+  if (const absl::Status holds = CheckSourceHolds(*source, *model); !holds.ok())
+    diagnostics->Add("model.from", holds.message());
 }
 
 void CheckModel(const v1::ModelSpec& model, Diagnostics* diagnostics) {

@@ -13,7 +13,8 @@ namespace muster {
 void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics);
 
 // Second pass, once the data is resolved. Sets every key that is left, apart from `preset`, `from`, `rope_scaling`
-// and `moe`. Checks that `from` holds each tensor in the right shape.
+// and `moe`. Checks that `from` holds each tensor in the right shape. An unset `vocab` is that of `from`, or the
+// tokenizer's size if that is larger.
 void CompleteModel(int tokenizer_size, int seq_len, v1::ModelSpec* model, Diagnostics* diagnostics);
 
 // Checks the sizes of a completed model against each other. Touches no file.

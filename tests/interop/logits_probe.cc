@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
   for (int i = 2; i < argc; ++i) tokens.push_back(std::stoi(argv[i]));
   muster::v1::JobSpec spec;
   spec.mutable_model()->set_from(argv[1]);
+  spec.mutable_data()->set_tokenizer("bytes");
   muster::Diagnostics diagnostics;
   muster::ApplyModelSource(&spec, &diagnostics);
   muster::CompleteModel(/*tokenizer_size=*/0, static_cast<int>(tokens.size()), spec.mutable_model(), &diagnostics);

@@ -16,7 +16,7 @@ set_source_files_properties(comm/gloo/gloo_transport.cc PROPERTIES
 muster_library(muster_data FLAVOUR service FOLDERS data tokenizer LIBRARIES muster_common dep::pcre2-8)
 set_source_files_properties(tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/bpe_tokenizer.cc
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
-muster_library(muster_weights FLAVOUR service FOLDERS weights LIBRARIES muster_common muster_state dep::torch_headers)
+muster_library(muster_weights FLAVOUR service FOLDERS weights LIBRARIES muster_data muster_state dep::torch_headers)
 
 muster_flavour(engine FLAGS -O1 LIBRARIES muster_contract dep::torch
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <spdlog/spdlog.h> <muster/v1/worker.grpc.pb.h>)

@@ -177,8 +177,10 @@ absl::StatusOr<v1::InputPin> ServeExchangePin(TaskGroup& tasks, storage::FileSys
 }
 
 absl::StatusOr<v1::RunAssets> ServeExchangeAssets(TaskGroup& tasks, storage::FileSystem& files,
-                                                  const grpc::ServerContext& context, const v1::AssetsRequest& request) {
-  return WaitOutStorage<v1::RunAssets>(tasks, context, [&files, request] { return ExchangeAssetsFolder(files, request); });
+                                                  const grpc::ServerContext& context,
+                                                  const v1::AssetsRequest& request) {
+  return WaitOutStorage<v1::RunAssets>(tasks, context,
+                                       [&files, request] { return ExchangeAssetsFolder(files, request); });
 }
 
 }  // namespace muster::agent

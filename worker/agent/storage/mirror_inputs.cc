@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -16,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/run_assets.h"
 #include "common/formats/save_point.h"
 
 namespace muster::storage {
@@ -53,12 +53,7 @@ std::string WithoutMegatronEnding(const std::string& url) {
 }
 
 bool DescribesTokenizer(std::string_view name) {
-  constexpr std::array<std::string_view, 12> kNames = {
-      "tokenizer.json",      "tokenizer.model",       "spiece.model",
-      "sentencepiece.model", "tokenizer_config.json", "special_tokens_map.json",
-      "added_tokens.json",   "chat_template.jinja",   "vocab.json",
-      "merges.txt",          "config.json",           "generation_config.json"};
-  return std::ranges::count(kNames, name) > 0;
+  return IsAssetName(name) || name == "spiece.model" || name == "sentencepiece.model";
 }
 
 class InputMirror {
@@ -99,6 +94,7 @@ class InputMirror {
       return file == url || (FolderOfUrl(file) == folder && DescribesTokenizer(LastPartOf(file)));
     };
     RETURN_IF_ERROR(Update(folder, listing, wanted, [](const Object&) { return true; }));
+    RETURN_IF_ERROR(NamedTemplates(folder, listing));
     return mirror_.PathOf(url);
   }
 
@@ -136,6 +132,30 @@ class InputMirror {
     return mirror_.Fetch(objects, whole);
   }
 
+  absl::Status NamedTemplates(const std::string& folder, const Listing& of_folder) {
+    const std::string url = absl::StrCat(folder, "/", kNamedTemplatesFolder);
+    ASSIGN_OR_RETURN(const Listing listing,
+                     std::ranges::count(of_folder.folders, url) > 0 ? ListFolder(url) : Listing());
+    const UrlFilter wanted = [&](const std::string& file) {
+      return file.starts_with(url) && IsAssetName(file.substr(folder.size() + 1));
+    };
+    return Update(url, listing, wanted, [](const Object&) { return true; });
+  }
+
+  // Returns whether the checkpoint's run has a copy.
+  absl::StatusOr<bool> AssetsOfRun(const std::string& checkpoint) {
+    const std::string run = RunOfCheckpoint(checkpoint);
+    if (!IsRemote(run)) return false;
+    const std::string url = absl::StrCat(run, "/", kAssetsFolder);
+    ASSIGN_OR_RETURN(const Listing listing, ListFolder(url));
+    const UrlFilter wanted = [&](const std::string& file) {
+      return FolderOfUrl(file) == url && IsAssetName(LastPartOf(file));
+    };
+    RETURN_IF_ERROR(Update(url, listing, wanted, [](const Object&) { return true; }));
+    RETURN_IF_ERROR(NamedTemplates(url, listing));
+    return ListsFile(listing, "config.json");
+  }
+
   absl::StatusOr<std::string> WeightsFolder(const std::string& url, const Listing& listing) {
     const UrlFilter wanted = [&](const std::string& file) {
       const std::string name = LastPartOf(file);
@@ -144,6 +164,7 @@ class InputMirror {
     };
     RETURN_IF_ERROR(Update(url, listing, wanted,
                            [&](const Object& object) { return !for_check_ || !object.url.ends_with(".safetensors"); }));
+    RETURN_IF_ERROR(NamedTemplates(url, listing));
     for (const Object& object : listing.objects) {
       if (LastPartOf(object.url) == kManifestFile) RETURN_IF_ERROR(ManifestWithTokenizer(object));
     }
@@ -152,9 +173,10 @@ class InputMirror {
 
   absl::Status ManifestWithTokenizer(const Object& object) {
     ASSIGN_OR_RETURN(std::string text, mirror_.Read(object));
+    ASSIGN_OR_RETURN(const bool has_assets, AssetsOfRun(FolderOfUrl(object.url)));
     // Whoever reads the copy says what is wrong with a manifest, or that its tokenizer is gone.
     absl::StatusOr<v1::Manifest> manifest = ParseManifest(text);
-    if (manifest.ok() && IsRemote(manifest->spec().data().tokenizer())) {
+    if (manifest.ok() && !has_assets && IsRemote(manifest->spec().data().tokenizer())) {
       const absl::StatusOr<std::string> tokenizer = Tokenizer(manifest->spec().data().tokenizer());
       if (tokenizer.ok()) {
         manifest->mutable_spec()->mutable_data()->set_tokenizer(*tokenizer);

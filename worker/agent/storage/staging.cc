@@ -70,7 +70,8 @@ struct Staging::State {
       }
       if (absl::IsNotFound(path.status())) {
         // A run that has state of its own no longer needs the weights. One that does need them says so itself.
-        if (input.kind == RemoteInput::kWeights) continue;
+        // It also has its own copy of the tokenizer and the template.
+        if (input.key != "data.train") continue;
         return WithContext(absl::InvalidArgumentError(path.status().message()), input.key);
       }
       RETURN_IF_ERROR(WithContext(path.status(), input.key));

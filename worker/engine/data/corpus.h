@@ -61,6 +61,7 @@ class Corpus {
   // One for each file.
   const std::vector<Content>& contents() const { return contents_; }
   uint64_t digest() const { return digest_; }
+  bool has_conversations() const { return conversations_ > 0; }
 
  private:
   // A stretch of the documents' tokens.

@@ -44,15 +44,15 @@ absl::Status PutAssetsInCache(const Assets& assets, const std::filesystem::path&
 }
 
 // A run that has no copy yet may have lost its first weights, which only leaves its exports in fp32.
-v1::Precision PrecisionOfFirstWeights(Generation& generation) {
+RunOrigin OriginOfFirstWeights(Generation& generation) {
   const v1::JobSpec& spec = generation.spec();
   const std::string& source = spec.has_fork_from() ? spec.fork_from() : spec.model().from();
   if (spec.has_fork_from() && IsRemote(source) && !RunOfCheckpoint(source).empty()) {
-    return SourcePrecision(ExchangeOrThrow(generation, RunOfCheckpoint(source))[std::string(kConfigFile)]);
+    return ParseRunOrigin(ExchangeOrThrow(generation, RunOfCheckpoint(source))[std::string(kConfigFile)]);
   }
-  if (source.empty()) return v1::PRECISION_FP32;
+  if (source.empty()) return {};
   const absl::StatusOr<WeightsFolder> folder = DescribeWeights(source);
-  return folder.ok() ? SourcePrecision(*folder) : v1::PRECISION_FP32;
+  return folder.ok() ? OriginOf(*folder) : RunOrigin();
 }
 
 }  // namespace
@@ -85,11 +85,13 @@ v1::JobSpec JobAssets::SpecWith(Generation& generation, const std::string& diges
   return spec;
 }
 
-std::string JobAssets::Settle(Generation& generation, const std::string& saved) {
+std::string JobAssets::Settle(Generation& generation, const std::string& saved, bool has_conversations) {
   unsaved_.clear();
   if (!saved.empty()) return saved;
   unsaved_ = ValueOrThrow(CollectAssets(generation.spec().data()));
-  SetSourcePrecision(PrecisionOfFirstWeights(generation), unsaved_);
+  RunOrigin origin = OriginOfFirstWeights(generation);
+  origin.chats |= has_conversations;
+  SetRunOrigin(origin, unsaved_);
   return DigestOfAssets(unsaved_);
 }
 

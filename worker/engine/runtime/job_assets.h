@@ -23,7 +23,7 @@ class JobAssets {
   v1::JobSpec SpecWith(Generation& generation, const std::string& digest);
 
   // For a new pin, on one rank: returns the digest of the run's assets, which are the job's own if `saved` is empty.
-  std::string Settle(Generation& generation, const std::string& saved);
+  std::string Settle(Generation& generation, const std::string& saved, bool has_conversations);
   // Copies them to output_dir, if Settle took the job's own.
   void Save(Generation& generation);
 

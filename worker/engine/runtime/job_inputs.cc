@@ -111,7 +111,8 @@ void JobInputs::PinAnew(Generation& generation, Group& world) {
   if (world.index() == 0) {
     // With no training to lose, it is better that the job be mended.
     if (run_is_new_) ThrowIfError(eval);
-    const std::string assets = assets_.Settle(generation, pin_.assets());
+    const bool chats = std::ranges::any_of(train_.data->corpora(), &Corpus::has_conversations);
+    const std::string assets = assets_.Settle(generation, pin_.assets(), chats);
     pin_ = ValueOrThrow(MakePin(generation.spec(), train_, eval_, pin_));
     pin_.set_assets(assets);
     pin_.set_job_id(generation.assignment().generation().job_id());
@@ -140,7 +141,8 @@ absl::Status JobInputs::OpenOnce(Generation& generation, DataUse use) {
                                  return !generation.monitor().aborted();
                                }};
   const v1::JobSpec spec = assets_.SpecWith(generation, pin_.assets());
-  absl::StatusOr<OpenedData> opened = OpenAsPinned(spec, use, use == DataUse::kTrain ? pin_.train() : pin_.eval(), options);
+  absl::StatusOr<OpenedData> opened =
+      OpenAsPinned(spec, use, use == DataUse::kTrain ? pin_.train() : pin_.eval(), options);
   generation.monitor().Tick();
   if (!opened.ok()) return opened.status();
   kept = *std::move(opened);

@@ -1,8 +1,13 @@
 #include <ATen/ATen.h>
 
-#include <optional>
+#include <algorithm>
+#include <filesystem>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "common/formats/chat_format.h"
+#include "worker/engine/data/chat_prompt.h"
+#include "worker/engine/data/end_tokens.h"
 #include "worker/engine/model/sampler.h"
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/tokenizer/tokenizer.h"
@@ -15,10 +20,21 @@ namespace {
 // The prompt goes through the model in pieces of this many tokens, which bounds the logits and the attention mask.
 constexpr size_t kPromptPiece = 256;
 
-std::vector<int32_t> EncodePrompt(const Tokenizer& tokenizer, const std::string& prompt, const v1::JobSpec& spec) {
+std::vector<int32_t> EncodeText(const Tokenizer& tokenizer, const std::string& prompt, const v1::DataSpec& data) {
   std::vector<int32_t> tokens = tokenizer.Encode(prompt);
-  const std::optional<int32_t> start = tokenizer.prompt_start();
-  if (start && (tokens.empty() || tokens.front() != *start)) tokens.insert(tokens.begin(), *start);
+  const int32_t start = data.has_bos_id() ? data.bos_id() : tokenizer.prompt_start().value_or(-1);
+  if (start >= 0 && (tokens.empty() || tokens.front() != start)) tokens.insert(tokens.begin(), start);
+  return tokens;
+}
+
+std::vector<int32_t> EncodePrompt(const Tokenizer& tokenizer, const std::string& prompt,
+                                  const v1::GenerateRequest& request) {
+  const v1::JobSpec& spec = request.spec();
+  std::vector<ChatMessage> messages;
+  if (request.has_system()) messages.push_back({"system", request.system()});
+  messages.push_back({"user", prompt});
+  std::vector<int32_t> tokens = request.chat() ? ValueOrThrow(EncodeChatPrompt(spec.data(), tokenizer, messages))
+                                               : EncodeText(tokenizer, prompt, spec.data());
   // In training, a document follows the end of the one before.
   if (tokens.empty()) tokens.push_back(spec.data().eod_id());
   if (std::ssize(tokens) > spec.model().max_positions()) {
@@ -28,11 +44,32 @@ std::vector<int32_t> EncodePrompt(const Tokenizer& tokenizer, const std::string&
   return tokens;
 }
 
-v1::GenerateResult::Sample Continue(Trainer& model, const Tokenizer& tokenizer, const v1::GenerateRequest& request,
-                                    int index) {
+struct Endings {
+  std::vector<int32_t> tokens;
+  // Of a chat format that ends a turn with ordinary text.
+  std::string text;
+};
+
+Endings FindEndings(const Tokenizer& tokenizer, const v1::GenerateRequest& request) {
+  if (request.has_end_token()) return {.tokens = {request.end_token()}};
+  const v1::DataSpec& data = request.spec().data();
+  Endings endings;
+  if (request.chat()) {
+    endings.tokens = ValueOrThrow(EndOfTurnTokens(data, tokenizer));
+    if (endings.tokens.empty()) endings.text = ValueOrThrow(ReadChatFormat(data)).end_of_turn;
+  }
+  const std::filesystem::path home = std::filesystem::path(data.tokenizer()).parent_path();
+  endings.tokens = ValueOrThrow(AllEndTokens(endings.tokens, data, home, request.spec().model().vocab()));
+  return endings;
+}
+
+v1::GenerateResult::Sample Continue(Trainer& model, const Tokenizer& tokenizer, const Endings& endings,
+                                    const v1::GenerateRequest& request, int index) {
   const v1::JobSpec& spec = request.spec();
-  const int32_t end_token = request.has_end_token() ? request.end_token() : spec.data().eod_id();
-  std::vector<int32_t> tokens = EncodePrompt(tokenizer, request.prompts(index), spec);
+  // A vocabulary may be padded beyond the tokenizer's ids.
+  int32_t known_ids = tokenizer.size();
+  for (const int32_t id : endings.tokens) known_ids = std::max(known_ids, id + 1);
+  std::vector<int32_t> tokens = EncodePrompt(tokenizer, request.prompts(index), request);
   v1::GenerateResult::Sample sample;
   sample.set_prompt(request.prompts(index));
   sample.mutable_prompt_tokens()->Assign(tokens.begin(), tokens.end());
@@ -58,19 +95,22 @@ v1::GenerateResult::Sample Continue(Trainer& model, const Tokenizer& tokenizer, 
       logits_TV = model.Logits(piece, static_cast<int64_t>(cached), cache);
       cached += piece.size();
     }
-    // A vocabulary may be padded beyond the tokenizer's ids.
-    const int32_t token = sampler.Next(logits_TV[-1].slice(0, 0, std::max(tokenizer.size(), end_token + 1)));
-    if (token == end_token) {
+    const int32_t token = sampler.Next(logits_TV[-1].slice(0, 0, known_ids));
+    if (std::ranges::count(endings.tokens, token) > 0) {
       sample.set_stopped_by("end_token");
       break;
     }
     tokens.push_back(token);
     sample.add_tokens(token);
+    if (!endings.text.empty() && absl::StrContains(tokenizer.Decode(sample.tokens()), endings.text)) {
+      sample.set_stopped_by("end_token");
+      break;
+    }
   }
   // Decoded with the prompt, since some tokenizers drop a space at the start of a text.
-  const std::string text = tokenizer.Decode(tokens);
-  sample.set_text(text.starts_with(decoded_prompt) ? text.substr(decoded_prompt.size())
-                                                   : tokenizer.Decode(sample.tokens()));
+  std::string text = tokenizer.Decode(tokens);
+  text = text.starts_with(decoded_prompt) ? text.substr(decoded_prompt.size()) : tokenizer.Decode(sample.tokens());
+  sample.set_text(endings.text.empty() ? text : text.substr(0, text.find(endings.text)));
   return sample;
 }
 
@@ -82,10 +122,12 @@ v1::GenerateResult Generate(const v1::GenerateRequest& request) {
     throw FatalError(
         absl::StrCat("--end-token is ", request.end_token(), ", but the model's ids are 0 to ", vocab - 1));
   }
-  const std::unique_ptr<Tokenizer> tokenizer = ValueOrThrow(LoadTokenizer(request.spec().data().tokenizer()));
+  const std::unique_ptr<Tokenizer> tokenizer = ValueOrThrow(LoadTokenizer(request.spec().data()));
+  const Endings endings = FindEndings(*tokenizer, request);
   const std::unique_ptr<Trainer> model = LoadForInference(request.spec());
   v1::GenerateResult result;
-  for (int i = 0; i < request.prompts_size(); ++i) *result.add_samples() = Continue(*model, *tokenizer, request, i);
+  for (int i = 0; i < request.prompts_size(); ++i)
+    *result.add_samples() = Continue(*model, *tokenizer, endings, request, i);
   return result;
 }
 

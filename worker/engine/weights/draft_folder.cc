@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -64,7 +65,8 @@ absl::StatusOr<std::unique_ptr<DraftFolder>> DraftFolder::Start(const fs::path& 
   }
   ASSIGN_OR_RETURN(const std::vector<fs::path> leftovers, FolderEntries(draft));
   for (const fs::path& file : leftovers) {
-    if (unlink(file.c_str()) != 0) return FileError("cannot remove", file);
+    fs::remove_all(file, error);
+    if (error) return absl::ErrnoToStatus(error.value(), "cannot remove " + file.string());
   }
   return std::make_unique<DraftFolder>(std::move(resolved), std::move(draft), std::move(lock));
 }
@@ -79,13 +81,16 @@ DraftFolder::~DraftFolder() {
 
 absl::Status DraftFolder::Stream(std::string_view name, absl::FunctionRef<absl::Status(AppendBytes append)> write) {
   const fs::path shown = target_ / name;
+  const fs::path folder = (draft_ / name).parent_path();
+  RETURN_IF_ERROR(MakeFolders(folder));
   ASSIGN_OR_RETURN(const Fd fd, OpenFile(draft_ / name, O_WRONLY | O_CREAT | O_EXCL));
   RETURN_IF_ERROR(write([&](std::string_view bytes) {
     bytes_ += std::ssize(bytes);
     return WriteAll(fd, bytes, shown);
   }));
   files_.emplace_back(name);
-  return SyncFile(fd, shown);
+  RETURN_IF_ERROR(SyncFile(fd, shown));
+  return folder == draft_ ? absl::OkStatus() : SyncFolderNames(folder);
 }
 
 absl::Status DraftFolder::Write(std::string_view name, std::string_view bytes) {
@@ -95,8 +100,11 @@ absl::Status DraftFolder::Write(std::string_view name, std::string_view bytes) {
 absl::Status DraftFolder::Publish() {
   if (draft_.parent_path() == target_) {
     RETURN_IF_ERROR(CheckHoldsOnlyDraft(target_));
-    for (const std::string& name : files_) {
-      if (rename((draft_ / name).c_str(), (target_ / name).c_str()) != 0)
+    std::set<fs::path> moved;
+    for (const fs::path file : files_) {
+      // A folder moves with its first file.
+      const fs::path name = *file.begin();
+      if (moved.insert(name).second && rename((draft_ / name).c_str(), (target_ / name).c_str()) != 0)
         return FileError("cannot write", target_ / name);
     }
     return SyncFolderNames(target_);

@@ -203,10 +203,12 @@ absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request) {
   const v1::ModelSpec& model = from->config.model;
   const OutsideFormat* format = ChooseOutsideFormat(model);
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenWeights(*from, model));
-  ASSIGN_OR_RETURN(const NamedTexts small_files, DescribingFiles(*from, format, request.precision()));
+  const v1::Precision precision =
+      request.precision() == v1::PRECISION_UNSPECIFIED ? OriginOf(*from).precision : request.precision();
+  ASSIGN_OR_RETURN(const NamedTexts small_files, DescribingFiles(*from, format, precision));
 
   ASSIGN_OR_RETURN(const std::unique_ptr<DraftFolder> folder, DraftFolder::Start(request.to()));
-  const std::vector<ExportedTensor> tensors = PlanTensors(model, format, request.precision());
+  const std::vector<ExportedTensor> tensors = PlanTensors(model, format, precision);
   const int64_t max_file_bytes = request.max_file_bytes() == 0 ? kDefaultFileBytes : request.max_file_bytes();
   RETURN_IF_ERROR(WriteWeightFiles(PlanFiles(tensors, max_file_bytes), *source, *folder));
   for (const auto& [name, text] : small_files) RETURN_IF_ERROR(folder->Write(name, text));

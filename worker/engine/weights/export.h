@@ -6,8 +6,9 @@
 
 namespace muster {
 
-// Holds one block of one tensor at a time. On any error `to` is left as it was. An unset precision is fp32, and an
-// unset file size is 5 GB; a tensor above that size gets a file of its own. A bad path is INVALID_ARGUMENT.
+// Holds one block of one tensor at a time. On any error `to` is left as it was. An unset precision is that of the
+// weights that the run began with. An unset file size is 5 GB; a tensor above that size gets a file of its own. A bad
+// path is INVALID_ARGUMENT.
 absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request);
 
 }  // namespace muster

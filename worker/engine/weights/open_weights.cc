@@ -210,7 +210,7 @@ absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const WeightsFolder& folder,
   absl::flat_hash_set<std::string> names;
   for (const ModelTensor& tensor : ModelTensors(model)) names.insert(tensor.name());
   auto stored = std::make_unique<ShardSource>(folder.path, *folder.manifest, std::move(hold),
-                                       [&](const std::string& name) { return names.contains(name); });
+                                              [&](const std::string& name) { return names.contains(name); });
   return GrowTables(std::move(stored), ModelAsStored(folder, model), model);
 }
 
