@@ -1,4 +1,4 @@
-// What `model.from` may name: a checkpoint, an output_dir, or a Hugging Face folder. Only headers are read here.
+// What `model.from` may name: a checkpoint, an output_dir, or a Hugging Face folder.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/formats/config_json.h"
 #include "common/formats/model_tensors.h"
+#include "common/formats/run_assets.h"
 #include "muster/v1/state.pb.h"
 
 namespace muster {
@@ -21,16 +22,27 @@ inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.j
 struct WeightsFolder {
   // For an output_dir, its newest checkpoint.
   std::filesystem::path path;
-  // Its `data` has the tokenizer and the end token that belong to the weights, as far as the folder tells.
+  // Its `data` has the tokenizer, the special tokens and the chat format of the weights, as far as the folder tells.
   ModelConfig config;
   // Present for a checkpoint.
   std::optional<v1::Manifest> manifest;
+  // The copy of its run's assets, which the paths of `config.data` then name. Empty if there is none.
+  std::filesystem::path assets;
 };
 
 absl::StatusOr<WeightsFolder> DescribeWeights(const std::filesystem::path& path);
 
 // NOT_FOUND, with the fix, if the weights were trained with a tokenizer that cannot be had.
 absl::Status CheckTokenizerIsThere(const WeightsFolder& folder);
+
+// That of a checkpoint's run. The precision of a Hugging Face folder is the type of most of its weights.
+RunOrigin OriginOf(const WeightsFolder& folder);
+
+// Whether it sets a template, a file or parts. That of a folder does if its weights were trained in that format.
+bool NamesChatFormat(const v1::ChatSpec& chat);
+
+// A model may have a larger vocabulary than the folder, and its tables then grow. This one has the folder's.
+v1::ModelSpec ModelAsStored(const WeightsFolder& folder, v1::ModelSpec model);
 
 // Where a safetensors file holds one tensor of the model.
 struct StoredWeight {
@@ -49,7 +61,10 @@ struct StoredWeight {
 // Finds each of the model's tensors in a Hugging Face folder. One that is missing or misshapen is INVALID_ARGUMENT.
 absl::StatusOr<std::vector<StoredWeight>> LocateWeights(const WeightsFolder& folder, const v1::ModelSpec& model);
 
-// The same check for a checkpoint.
+// INVALID_ARGUMENT if a Hugging Face folder stores a tied table under both its names, and the two differ anywhere.
+absl::Status CheckTiedHead(const WeightsFolder& folder, const v1::ModelSpec& model);
+
+// As LocateWeights checks, for a checkpoint.
 absl::Status CheckCheckpointHolds(const WeightsFolder& folder, const v1::ModelSpec& model);
 
 }  // namespace muster
