@@ -44,11 +44,11 @@ absl::Status ShowJobs(Connection& coordinator, bool json) {
     list.MergeFrom(page);
     request.set_after(page.next());
   } while (!request.after().empty());
-  Table table = {{"ID", "NAME", "OWNER", "PRIORITY", "STATE", "STEP", "LOSS", "SUBMITTED", "REASON"}};
+  Table table = {{"ID", "NAME", "OWNER", "PRIORITY", "STATE", "STEP", "LOSS", "EVAL LOSS", "SUBMITTED", "REASON"}};
   for (const v1::Job& job : list.jobs()) {
     table.push_back({job.id(), job.name(), job.owner(), StrCat(job.priority()), EnumName(job.state()), StepsOf(job),
-                     job.step() > 0 ? absl::StrFormat("%.4f", job.loss()) : "-", FormatTime(job.submit_time()),
-                     job.reason()});
+                     LossText(HasLoss(job), job.loss()), LossText(job.has_eval_loss(), job.eval_loss()),
+                     FormatTime(job.submit_time()), job.reason()});
   }
   json ? PrintJsonArray(list.jobs()) : PrintTable(table);
   return absl::OkStatus();

@@ -7,10 +7,12 @@
 #include "absl/strings/str_cat.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
+#include "client/local/mirrors.h"
 #include "client/ui/job_view.h"
 #include "client/ui/terminal.h"
 #include "common/base/status.h"
 #include "common/job/job_file.h"
+#include "common/job/step_samples.h"
 
 namespace muster::client {
 namespace {
@@ -38,8 +40,23 @@ absl::Status StopJob(const ControlArguments& arguments, Connection& coordinator,
   return absl::OkStatus();
 }
 
+absl::StatusOr<v1::Job> ContinueJob(const ControlArguments& arguments, Connection& coordinator) {
+  ASSIGN_OR_RETURN(const v1::Job before, coordinator.Call(&Stub::GetJob, JobNamed(arguments.job)));
+  ASSIGN_OR_RETURN(const v1::JobSpec stored, coordinator.Call(&Stub::GetJobSpec, JobNamed(before.id())));
+  v1::ContinueJobRequest request;
+  request.set_job(before.id());
+  ASSIGN_OR_RETURN(*request.mutable_spec(), AmendJob(stored, arguments.sets, FetchMirror));
+  if (const absl::Status continues = CheckOutputDirContinues(request.spec(), FetchMirror).status(); !continues.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat("output_dir: ", continues.message()));
+  }
+  RETURN_IF_ERROR(CheckSkipLiesAhead(WithMirroredCheckpoints(request.spec())));
+  return coordinator.Call(&Stub::ContinueJob, request);
+}
+
 absl::Status ResumeJob(const ControlArguments& arguments, Connection& coordinator, bool json) {
-  ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::ResumeJob, JobNamed(arguments.job)));
+  ASSIGN_OR_RETURN(const v1::Job job, arguments.sets.empty()
+                                          ? coordinator.Call(&Stub::ResumeJob, JobNamed(arguments.job))
+                                          : ContinueJob(arguments, coordinator));
   PrintJobBriefly(job, json);
   return absl::OkStatus();
 }
@@ -72,8 +89,10 @@ void AddControlCommands(CLI::App& app) {
                                          {"muster cancel shakespeare"}, WithArguments(args, StopJob<&Stub::CancelJob>));
   CLI::App* pause = AddConnectedCommand(app, "pause", "Saves a checkpoint and frees the job's slots",
                                         {"muster pause shakespeare"}, WithArguments(args, StopJob<&Stub::PauseJob>));
-  CLI::App* resume = AddConnectedCommand(app, "resume", "Continues a paused, failed or cancelled job",
-                                         {"muster resume shakespeare"}, WithArguments(args, ResumeJob));
+  CLI::App* resume =
+      AddConnectedCommand(app, "resume", "Continues a paused, failed or cancelled job",
+                          {"muster resume shakespeare", "muster resume shakespeare --set train.steps=3000"},
+                          WithArguments(args, ResumeJob));
   CLI::App* resize =
       AddConnectedCommand(app, "resize", "Moves a job to another layout, with no step lost",
                           {"muster resize shakespeare --set parallel.data=3",
@@ -86,6 +105,7 @@ void AddControlCommands(CLI::App& app) {
     AddNoWaitFlag(command, args->no_wait);
     AddTimeoutFlag(command, args->timeout);
   }
+  AddSetFlag(resume, args->sets, "Changes a key, or makes a completed job longer. May be repeated");
   AddSetFlag(resize, args->sets, "Changes a key of the layout. May be repeated")
       ->type_name("parallel.KEY=VALUE")
       ->required();

@@ -116,7 +116,7 @@ Table MetricsTable(const std::vector<v1::StepMetrics>& rows) {
   if (scaled) table[0].insert(table[0].end() - 1, "LOSS SCALE");
   for (const v1::StepMetrics& row : rows) {
     std::vector<std::string> cells = {StrCat(row.step()),
-                                      StrFormat("%.4f", row.loss()),
+                                      LossText(row.has_loss(), row.loss()),
                                       StrFormat("%.4g", row.grad_norm()),
                                       StrFormat("%.3e", row.lr()),
                                       StrCat(row.tokens()),
@@ -125,6 +125,9 @@ Table MetricsTable(const std::vector<v1::StepMetrics>& rows) {
     if (scaled) cells.push_back(StrCat(row.loss_scale()));
     std::string& notes = cells.emplace_back(row.overflow() ? "overflow, skipped  " : "");
     if (row.has_balance_loss()) absl::StrAppendFormat(&notes, "balance loss %.4f  ", row.balance_loss());
+    if (row.has_reward_margin()) {
+      absl::StrAppendFormat(&notes, "reward margin %.4f, accuracy %.2f  ", row.reward_margin(), row.reward_accuracy());
+    }
     if (row.has_eval_loss()) {
       absl::StrAppendFormat(&notes, "eval loss %.4f, perplexity %.2f", row.eval_loss(), row.eval_perplexity());
     }
@@ -180,11 +183,15 @@ absl::Status ShowEvents(const InspectArguments& arguments, Connection& coordinat
 
 absl::Status ShowCheckpoints(const InspectArguments& arguments, Connection& coordinator, bool json) {
   ASSIGN_OR_RETURN(const auto list, coordinator.Call(&Stub::ListCheckpoints, JobNamed(arguments.job)));
-  Table table = {{"STEP", "GENERATION", "SIZE", "TIME", "KEPT AS", "PATH"}};
+  Table table = {{"STEP", "GENERATION", "SIZE", "TIME", "EVAL LOSS", "KEPT AS", "PATH"}};
   for (const v1::Checkpoint& checkpoint : list.checkpoints()) {
-    const char* kept_as = checkpoint.last_good() ? "last good" : checkpoint.milestone() ? "milestone" : "-";
+    std::vector<std::string_view> kept_as;
+    if (checkpoint.best()) kept_as.emplace_back("best");
+    if (checkpoint.last_good()) kept_as.emplace_back("last good");
+    if (checkpoint.milestone()) kept_as.emplace_back("milestone");
     table.push_back({StrCat(checkpoint.step()), StrCat(checkpoint.generation()), FormatBytes(checkpoint.bytes()),
-                     FormatTime(checkpoint.time()), kept_as, checkpoint.path()});
+                     FormatTime(checkpoint.time()), LossText(checkpoint.has_eval_loss(), checkpoint.eval_loss()),
+                     kept_as.empty() ? "-" : absl::StrJoin(kept_as, ", "), checkpoint.path()});
   }
   json ? PrintJsonArray(list.checkpoints()) : PrintTable(table);
   return absl::OkStatus();

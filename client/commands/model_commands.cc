@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "client/commands/best_checkpoint.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
 #include "client/local/engine_tool.h"
@@ -84,7 +85,9 @@ absl::Status Verify(const ModelArguments& arguments, const CommonArguments& comm
 }
 
 // The CHECKPOINT argument as a path or URL. A job of the cluster stands for its output_dir.
-absl::StatusOr<std::string> LocateWeights(const std::string& argument, const CommonArguments& common) {
+absl::StatusOr<std::string> LocateWeights(const InferenceOptions& options, const CommonArguments& common) {
+  const std::string& argument = options.weights;
+  if (options.best) return LocateBestCheckpoint(argument, common);
   if (!MayNameJob(argument)) return AbsolutePathOrUrl(argument, ".");
   ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("folder", argument, common));
   return spec.output_dir();
@@ -101,7 +104,7 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   RETURN_IF_ERROR(WithContext(precision.status(), "--precision"));
   PutValue(wanted, *field, *precision);
   wanted->set_max_file_bytes(arguments.max_file_bytes);
-  ASSIGN_OR_RETURN(const std::string weights, LocateWeights(arguments.inference.weights, common));
+  ASSIGN_OR_RETURN(const std::string weights, LocateWeights(arguments.inference, common));
   ASSIGN_OR_RETURN(*wanted->mutable_checkpoint(),
                    IsRemote(weights) ? FetchMirror(weights, RemoteInput::kWeights, MirrorExtent::kWhole) : weights);
   // The engine reports a folder that cannot be read.
@@ -123,7 +126,7 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
 }
 
 absl::StatusOr<v1::JobSpec> LoadForInference(InferenceOptions options, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(options.weights, LocateWeights(options.weights, common));
+  ASSIGN_OR_RETURN(options.weights, LocateWeights(options, common));
   ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveForInference(options, FetchMirror));
   return FetchRemoteInputs(spec, FetchMirror);
 }
@@ -228,6 +231,7 @@ void AddModelCommands(CLI::App& app) {
         ->add_option("CHECKPOINT", args->inference.weights,
                      "A checkpoint, an output_dir or a job (its newest), or a Hugging Face folder")
         ->required();
+    command->add_flag("--best", args->inference.best, "Takes the run's checkpoint with the lowest evaluation loss");
     AddCoordinatorFlags(command);
   }
 

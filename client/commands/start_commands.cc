@@ -52,8 +52,13 @@ struct StartArguments {
 
 absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
   ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror));
-  if (const absl::Status continues = CheckOutputDirContinues(spec, FetchMirror); !continues.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", continues.message()));
+  const absl::StatusOr<bool> complete = CheckOutputDirContinues(spec, FetchMirror);
+  if (!complete.ok()) {
+    return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", complete.status().message()));
+  }
+  if (*complete) {
+    Note(absl::StrCat("The run in ", spec.output_dir(), " is already complete. Raise ",
+                      spec.train().has_steps() ? "train.steps" : "train.epochs", " to train on."));
   }
   RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(WithMirroredCheckpoints(spec)), job.file));
   return spec;

@@ -60,9 +60,9 @@ absl::Status StreamJob(Connection& coordinator, v1::WatchJobRequest request, con
 void PrintUpdate(const v1::WatchJobResponse& update, const v1::Job& before) {
   for (const v1::Event& event : update.events()) Print(Harmless(EventLine(event)));
   for (const v1::StepMetrics& row : update.metrics()) {
-    Print(absl::StrFormat("step %d  loss %.4f  grad norm %.4g  lr %.3e  %s%s%s", row.step(), row.loss(),
-                          row.grad_norm(), row.lr(), FormatDuration(row.step_seconds()),
-                          row.overflow() ? "  overflow, skipped" : "",
+    Print(absl::StrFormat("step %d  loss %s  grad norm %.4g  lr %.3e  %s%s%s", row.step(),
+                          LossText(row.has_loss(), row.loss()), row.grad_norm(), row.lr(),
+                          FormatDuration(row.step_seconds()), row.overflow() ? "  overflow, skipped" : "",
                           row.has_eval_loss() ? absl::StrFormat("  eval loss %.4f", row.eval_loss()) : ""));
   }
   const v1::Job& job = update.job();

@@ -30,7 +30,7 @@ std::string SpeedOf(const v1::Job& job) {
 
 std::string ProgressText(const v1::Job& job) {
   std::string text = StrCat("step ", StepsOf(job));
-  if (job.step() > 0) absl::StrAppendFormat(&text, "  loss %.4f", job.loss());
+  if (HasLoss(job)) absl::StrAppendFormat(&text, "  loss %.4f", job.loss());
   if (job.state() != v1::JOB_STATE_RUNNING) return StrCat(text, "  ", EnumName(job.state()));
   if (job.remaining_seconds() > 0) absl::StrAppend(&text, "  ", FormatDuration(job.remaining_seconds()), " left");
   if (job.tokens_per_second() > 0) absl::StrAppend(&text, "  ", SpeedOf(job));
@@ -64,7 +64,8 @@ Table JobFacts(const v1::Job& job) {
   const auto add = [&](bool known, std::string label, std::string value) {
     if (known) facts.push_back({"  " + std::move(label), std::move(value)});
   };
-  add(job.step() > 0, "Loss", StrFormat("%.4f, gradient norm %.4g", job.loss(), job.grad_norm()));
+  add(HasLoss(job), "Loss", StrFormat("%.4f, gradient norm %.4g", job.loss(), job.grad_norm()));
+  add(job.has_eval_loss(), "Eval loss", StrFormat("%.4f, after step %d", job.eval_loss(), job.eval_step()));
   add(job.loss_scale() > 1, "Loss scale", StrCat(job.loss_scale()));
   add(job.step_seconds() > 0, "Speed",
       StrCat(FormatDuration(job.step_seconds()), " a step", job.tokens_per_second() > 0 ? ", " + SpeedOf(job) : ""));
@@ -148,6 +149,8 @@ bool IsAtRest(const v1::Job& job) {
 std::string StepsOf(const v1::Job& job) {
   return job.total_steps() > 0 ? StrCat(job.step(), "/", job.total_steps()) : StrCat(job.step());
 }
+
+std::string LossText(bool known, double loss) { return known ? StrFormat("%.4f", loss) : "-"; }
 
 std::string JobHeadline(const v1::Job& job) {
   return Harmless(StrFormat("%s (%s) is %s at step %s%s%s", job.name(), job.id(), EnumName(job.state()), StepsOf(job),

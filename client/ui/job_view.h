@@ -18,6 +18,9 @@ bool IsAtRest(const v1::Job& job);
 
 // "120/200"
 std::string StepsOf(const v1::Job& job);
+// "-" where there is none.
+std::string LossText(bool known, double loss);
+inline bool HasLoss(const v1::Job& job) { return job.step() > job.empty_steps(); }
 // "tiny (job-79a8edada5) is PAUSED at step 120/200: the reason"
 std::string JobHeadline(const v1::Job& job);
 // "[###.......] step 60/200  loss 2.1043  1m10s left  8,120 tokens/s", for a terminal of this width.

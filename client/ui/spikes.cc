@@ -35,10 +35,10 @@ std::vector<v1::StepMetrics> FindSpikes(const std::vector<v1::StepMetrics>& rows
   std::vector<v1::StepMetrics> spikes;
   std::deque<double> before;
   for (const v1::StepMetrics& row : rows) {
+    if (!row.has_loss()) continue;
     const bool finite = std::isfinite(row.loss());
     if (!finite || StandsOut(row.loss(), before)) spikes.push_back(row);
-    // A step with no supervised token has a loss of 0.
-    if (finite && row.loss() != 0) before.push_back(row.loss());
+    if (finite) before.push_back(row.loss());
     if (before.size() > kSpikeWindow) before.pop_front();
   }
   return spikes;

@@ -28,6 +28,7 @@ Colour StateColour(v1::JobState state) {
 std::vector<ViewLine> SummaryLines(const v1::Job& job, int columns) {
   std::string facts = absl::StrCat("generation ", job.generation(), "  incidents ", job.incidents_size());
   if (job.last_checkpoint_step() > 0) absl::StrAppend(&facts, "  checkpoint ", job.last_checkpoint_step());
+  if (job.has_eval_loss()) absl::StrAppendFormat(&facts, "  eval loss %.4f", job.eval_loss());
   if (job.goodput() > 0) absl::StrAppendFormat(&facts, "  goodput %.1f%%", job.goodput() * 100);
   if (job.grad_norm() != 0) absl::StrAppendFormat(&facts, "  grad norm %.4g", job.grad_norm());
   if (job.loss_scale() > 1) absl::StrAppend(&facts, "  loss scale ", job.loss_scale());
@@ -75,7 +76,7 @@ void WatchView::Take(const v1::WatchJobResponse& update) {
   if (update.has_job()) job_ = update.job();
   for (const v1::StepMetrics& row : update.metrics()) {
     while (!losses_.empty() && losses_.back().step >= row.step()) losses_.pop_back();
-    losses_.push_back({row.step(), row.loss()});
+    if (row.has_loss()) losses_.push_back({row.step(), row.loss()});
   }
   events_.insert(events_.end(), update.events().begin(), update.events().end());
   while (events_.size() > kEventsKept) events_.pop_front();

@@ -1,7 +1,12 @@
 #include "common/formats/retention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/status.h"
+#include "common/formats/checkpoint_folder.h"
 
 namespace muster {
 namespace {
@@ -38,7 +43,32 @@ const StoredCheckpoint* MarkLastGood(std::vector<StoredCheckpoint>& history) {
   return good_is_recent || unaware == newest_first.end() ? nullptr : &*unaware;
 }
 
+// Losses on other data say nothing of each other, so only those on the data of the newest evaluation count.
+void MarkBest(std::vector<StoredCheckpoint>& history, int count) {
+  std::vector<StoredCheckpoint*> ranked;
+  for (StoredCheckpoint& one : history) {
+    if (one.description.has_eval_loss() && std::isfinite(one.description.eval_loss())) ranked.push_back(&one);
+  }
+  if (ranked.empty()) return;
+  const std::string newest = ranked.back()->eval_data;
+  std::erase_if(ranked, [&](const StoredCheckpoint* one) { return one->eval_data != newest; });
+  std::ranges::stable_sort(ranked, {}, [](const StoredCheckpoint* one) { return one->description.eval_loss(); });
+  for (StoredCheckpoint* one : ranked | std::views::take(std::max(count, 0))) one->description.set_best(true);
+}
+
 }  // namespace
+
+void StoredCheckpoint::TakeFrom(const v1::Manifest& manifest) {
+  const v1::JobSpec& spec = manifest.spec();
+  keep_every = spec.checkpoint().keep_every();
+  trend = manifest.state().loss_trend();
+  const v1::StepMetrics& row = manifest.state().last_metrics();
+  if (row.has_eval_loss()) description.set_eval_loss(row.eval_loss());
+  // Without their folders, since the files may move.
+  eval_data = absl::StrCat(spec.eval().max_rows());
+  for (const std::string& entry : spec.data().eval())
+    absl::StrAppend(&eval_data, "/", entry.substr(entry.rfind('/') + 1));
+}
 
 RetentionPlan PlanRetention(const std::map<v1::SavePoint, StoredCheckpoint>& stored, const v1::KeepCheckpoints& task) {
   std::vector<StoredCheckpoint> history;
@@ -58,11 +88,12 @@ RetentionPlan PlanRetention(const std::map<v1::SavePoint, StoredCheckpoint>& sto
         plan.listed.empty() && (newest == task.generation() || (newest < task.generation() && task.restored()));
     std::ranges::reverse(history);
     MarkMilestones(history, task.policy().keep_every());
+    MarkBest(history, task.policy().keep_best());
     const StoredCheckpoint* nearly_good = MarkLastGood(history);
     int newer = 0;
     for (const StoredCheckpoint& checkpoint : std::views::reverse(history)) {
       const v1::Checkpoint& one = checkpoint.description;
-      if (newer++ < task.policy().keep() || !plan.prunes || one.milestone() || one.last_good() ||
+      if (newer++ < task.policy().keep() || !plan.prunes || one.milestone() || one.last_good() || one.best() ||
           &checkpoint == nearly_good || Names(task.in_use(), one)) {
         plan.listed.push_back(one);
       }
@@ -70,6 +101,25 @@ RetentionPlan PlanRetention(const std::map<v1::SavePoint, StoredCheckpoint>& sto
   }
   std::ranges::reverse(plan.listed);
   return plan;
+}
+
+absl::StatusOr<std::string> FindBestCheckpoint(const std::filesystem::path& output_dir) {
+  ASSIGN_OR_RETURN(const std::vector<v1::SavePoint> points, ListMarkedCheckpoints(output_dir));
+  std::map<v1::SavePoint, StoredCheckpoint> stored;
+  for (const v1::SavePoint& point : points) {
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(CheckpointPath(output_dir, point));
+    if (absl::IsDataLoss(manifest.status()) || absl::IsNotFound(manifest.status())) continue;
+    RETURN_IF_ERROR(manifest.status());
+    stored[point].description.set_generation(point.generation());
+    stored[point].description.set_step(point.step());
+    stored[point].TakeFrom(*manifest);
+  }
+  v1::KeepCheckpoints task;
+  task.mutable_policy()->set_keep_best(1);
+  const RetentionPlan plan = PlanRetention(stored, task);
+  const auto best = std::ranges::find(plan.listed, true, &v1::Checkpoint::best);
+  if (best != plan.listed.end()) return CheckpointPath(output_dir, PointOf(*best)).string();
+  return absl::NotFoundError(absl::StrCat(output_dir.string(), " is not an output_dir with an evaluated checkpoint"));
 }
 
 }  // namespace muster

@@ -67,6 +67,7 @@ class JobRules {
     CheckAuto();
     CheckLength();
     CheckData();
+    CheckKeepBest();
     CheckArithmetic();
     CheckTensorAxis();
     CheckDataAxis();
@@ -151,6 +152,14 @@ class JobRules {
                                   "raise model.max_positions",
                                   data.seq_len(), model_.max_positions()));
     }
+  }
+
+  void CheckKeepBest() {
+    const int best = spec_.checkpoint().keep_best();
+    if (!Sound({"checkpoint.keep_best", "data.eval", "data.eval_fraction"}) || best == 0) return;
+    if (!spec_.data().eval().empty() || spec_.data().has_eval_fraction()) return;
+    diagnostics_->Add("checkpoint.keep_best",
+                      StrFormat("%d needs an evaluation loss; set data.eval or data.eval_fraction, or use 0", best));
   }
 
   void CheckArithmetic() {
@@ -294,47 +303,6 @@ void CheckModelSizes(const v1::ModelSpec& model, Diagnostics* diagnostics) {
   if (comparable) CheckModel(model, diagnostics);
 }
 
-std::string FormatWholeField(const Message& message, const FieldDescriptor& field) {
-  if (field.message_type() != nullptr) return CountValues(message, field) > 0 ? "given" : "absent";
-  if (!field.is_repeated()) return FormatValue(field, GetValue(message, field));
-  std::vector<std::string> values;
-  for (int i = 0; i < CountValues(message, field); ++i)
-    values.push_back(FormatValue(field, GetValue(message, field, i)));
-  return StrCat("[", absl::StrJoin(values, ", "), "]");
-}
-
-// An unset key counts as its default.
-void ListChanges(const Message& earlier, const Message& next, const std::string& section,
-                 std::vector<std::string>* changes) {
-  for (const FieldDescriptor* field : FieldsOf(*earlier.GetDescriptor())) {
-    const std::string key = SubKey(section, field->name());
-    const std::string was = FormatWholeField(earlier, *field);
-    const std::string is = FormatWholeField(next, *field);
-    if (was != is) {
-      changes->push_back(StrFormat("%s was %s and is now %s", key, was, is));
-    } else if (field->message_type() != nullptr && !field->is_repeated()) {
-      ListChanges(GetSection(earlier, *field), GetSection(next, *field), key, changes);
-    }
-  }
-}
-
-// The keys that a run keeps for life. Files may move, since the engine compares a fingerprint of their tokens.
-v1::JobSpec LastingKeys(const v1::JobSpec& spec) {
-  v1::JobSpec lasting;
-  lasting.set_seed(spec.seed());
-  v1::ModelSpec& model = *lasting.mutable_model() = spec.model();
-  model.clear_from();
-  model.clear_preset();
-  if (model.positions() != v1::POSITIONS_LEARNED && !model.top_query()) model.clear_max_positions();
-  v1::DataSpec& data = *lasting.mutable_data() = spec.data();
-  data.clear_train();
-  data.clear_eval();
-  data.clear_skip();
-  data.mutable_chat();
-  data.set_tokenizer(data.tokenizer().empty() || data.tokenizer() == "bytes" ? "bytes" : "a file");
-  return lasting;
-}
-
 }  // namespace
 
 absl::Status RefuseJob(std::vector<std::string> lines) {
@@ -373,27 +341,6 @@ absl::Status CheckJob(const v1::JobSpec& spec) {
   std::vector<std::string> lines;
   for (const Diagnostics::Fault& fault : diagnostics.list()) lines.push_back(StrCat(fault.key, ": ", fault.message));
   return RefuseJob(std::move(lines));
-}
-
-absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next) {
-  if (RunsCommand(next)) {
-    return absl::FailedPreconditionError(
-        StrCat(next.output_dir(), " holds the checkpoints of a model; choose another output_dir for a `command` job"));
-  }
-  std::vector<std::string> changes;
-  ListChanges(LastingKeys(earlier), LastingKeys(next), "", &changes);
-  if (changes.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      StrCat(next.output_dir(), " holds a run with another model, data or seed: ", absl::StrJoin(changes, "; "),
-             ". Put those keys back to continue it, or choose another output_dir"));
-}
-
-absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& next) {
-  std::vector<std::string> changes;
-  ListChanges(LastingKeys(earlier).model(), LastingKeys(next).model(), "model", &changes);
-  if (changes.empty()) return absl::OkStatus();
-  return absl::FailedPreconditionError(StrCat(next.fork_from(), " holds another model: ", absl::StrJoin(changes, "; "),
-                                              ". Put those keys back, or take only its weights with model.from"));
 }
 
 v1::Precision PrecisionOn(const v1::JobSpec& spec, bool gpu) {

@@ -19,12 +19,6 @@ void CheckJob(const v1::JobSpec& spec, Diagnostics* diagnostics);
 // INVALID_ARGUMENT with the first few dozen of these lines, each cut to a readable length.
 absl::Status RefuseJob(std::vector<std::string> lines);
 
-// FAILED_PRECONDITION, naming the keys, if `next` has another model, data or seed than the run that it would continue.
-absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next);
-
-// FAILED_PRECONDITION, naming the keys, unless `next` has the model of the run that it would fork from.
-absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& next);
-
 // The layout with another data degree, `zero_group` and `expert` lowered to divide it, and `min_data` to fit it.
 v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data);
 

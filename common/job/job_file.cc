@@ -18,12 +18,14 @@
 #include "common/formats/weights_folder.h"
 #include "common/job/check.h"
 #include "common/job/check_launch.h"
+#include "common/job/continuation.h"
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/parsed_job.h"
 #include "common/job/resolve_data.h"
 #include "common/job/resolve_launch.h"
 #include "common/job/resolve_model.h"
+#include "common/job/run_values.h"
 
 namespace muster {
 namespace {
@@ -35,6 +37,7 @@ using google::protobuf::Message;
 
 constexpr size_t kMaxJobFileBytes = 4 << 20;
 constexpr int kLongestDefaultInferenceRow = 1024;
+constexpr std::string_view kAutoOnlyAtStart = "chooses only when a job starts; set the layout that `muster plan` gives";
 
 // Adds every section but those whose absence has a meaning.
 void AddSections(Message* message) {
@@ -55,6 +58,13 @@ void WriteModelDefaults(v1::JobSpec* spec) {
   const bool given = spec->recovery().has_stop_seconds();
   WriteDeclaredDefaults(spec);
   if (!given && spec->has_recovery()) spec->mutable_recovery()->clear_stop_seconds();
+}
+
+// A pretrained model is damaged by the rate that suits a new one.
+double DefaultLr(const v1::JobSpec& spec) {
+  if (spec.has_dpo()) return 1e-6;
+  if (spec.has_lora()) return 2e-4;
+  return spec.model().has_from() ? 2e-5 : 1e-3;
 }
 
 void WriteJobDefaults(v1::JobSpec* spec) {
@@ -181,8 +191,64 @@ bool HoldsCheckpoints(const std::string& output_dir, MirrorFetcher fetch) {
   return checkpoints.ok() && !checkpoints->empty();
 }
 
+// A mirrored manifest names the mirror of its tokenizer.
+void PutUrlsBack(v1::JobSpec* spec) {
+  RewritePaths(spec, [](const std::string& /*key*/, const std::string& path) { return WithRemoteNames(path); });
+}
+
+// The newest that can be read, with the URLs of its job.
+absl::StatusOr<std::optional<v1::Manifest>> ManifestOfRun(const std::string& output_dir, MirrorFetcher fetch) {
+  ASSIGN_OR_RETURN(const std::vector<fs::path> checkpoints, CheckpointsIn(output_dir, fetch));
+  for (const fs::path& checkpoint : checkpoints | std::views::reverse) {
+    absl::StatusOr<v1::Manifest> manifest = ReadManifest(checkpoint);
+    // The job passes over a damaged checkpoint too, but not over one from a newer release.
+    if (absl::IsFailedPrecondition(manifest.status())) return manifest.status();
+    if (!manifest.ok()) continue;
+    PutUrlsBack(manifest->mutable_spec());
+    return *std::move(manifest);
+  }
+  return std::nullopt;
+}
+
+// What a fork of `checkpoint` takes from its parent.
+v1::JobSpec AsParentOfFork(v1::JobSpec parent, const std::string& checkpoint) {
+  parent.set_fork_from(checkpoint);
+  parent.clear_name();
+  parent.clear_output_dir();
+  parent.clear_profile();
+  // Every size is written out, and the first weights may be gone by now.
+  if (!NeedsFirstWeights(parent)) parent.mutable_model()->clear_from();
+  parent.mutable_model()->clear_preset();
+  return parent;
+}
+
+// What keeps a run from being read is reported later, by ResolveFork and CheckOutputDirContinues.
+void KeepValuesOfAnyRun(const std::vector<std::string>& sets, ParsedJob* job, MirrorFetcher fetch) {
+  const v1::JobSpec& spec = job->spec;
+  if (RunsCommand(spec) || job->diagnostics.Doubts("command") || job->diagnostics.Doubts("output_dir")) return;
+  if (const auto run = ManifestOfRun(spec.output_dir(), fetch).value_or(std::nullopt)) {
+    AddSections(&job->spec);
+    KeepValuesOfRun(run->spec(), sets, job);
+    return CheckFirstWeights(run->spec(), job);
+  }
+  if (!spec.has_fork_from()) return;
+  const absl::StatusOr<std::string> place =
+      IsRemote(spec.fork_from()) ? fetch(spec.fork_from(), RemoteInput::kWeights, MirrorExtent::kForCheck)
+                                 : spec.fork_from();
+  const absl::StatusOr<fs::path> checkpoint = place.ok() ? FindCheckpoint(*place) : place.status();
+  absl::StatusOr<v1::Manifest> parent = checkpoint.ok() ? ReadManifest(*checkpoint) : checkpoint.status();
+  if (!parent.ok()) return;
+  PutUrlsBack(parent->mutable_spec());
+  AddSections(&job->spec);
+  KeepValuesOfRun(AsParentOfFork(parent->spec(), spec.fork_from()), sets, job);
+}
+
 absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
   v1::JobSpec& spec = job.spec;
+  if (!RunsCommand(spec) && !spec.optimizer().has_lr()) spec.mutable_optimizer()->set_lr(DefaultLr(spec));
+  const v1::JobSpec unresolved = spec;
+  // The run has all that it needs of them, and they may be gone by now.
+  if (job.kept.contains("model.from") && !NeedsFirstWeights(spec)) spec.mutable_model()->clear_from();
   // A fork with checkpoints of its own no longer needs its parent's, which retention may have removed.
   if (spec.has_fork_from() && !RunsCommand(spec) && spec.fork_from() != spec.output_dir() &&
       HoldsCheckpoints(spec.output_dir(), fetch)) {
@@ -198,6 +264,8 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
   } else {
     ResolveSource(&job, fetch);
     ResolveRest(&spec, &job.diagnostics);
+    // A new fork may turn to other data.
+    RestoreKeptValues(unresolved, /*with_data=*/!spec.has_fork_from() || job.diagnostics.Doubts("fork_from"), &job);
     if (spec.has_fork_from() && !job.diagnostics.Doubts("fork_from") && !job.diagnostics.Doubts("model")) {
       if (const absl::Status forks = ResolveFork(&spec); !forks.ok()) job.diagnostics.Add("fork_from", forks.message());
     }
@@ -257,6 +325,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
   if (!job.spec.has_output_dir()) {
     job.spec.set_output_dir(AbsolutePath("runs/" + FolderNameFor(job.spec.name()), folder).string());
   }
+  KeepValuesOfAnyRun(sets, &job, fetch);
   return FinishJob(std::move(job), fetch);
 }
 
@@ -299,27 +368,38 @@ absl::StatusOr<v1::ParallelSpec> AmendLayout(const v1::JobSpec& spec, const std:
     return absl::InvalidArgumentError("a `command` job cannot be resized; submit it again with other `ranks`");
   }
   ASSIGN_OR_RETURN(ParsedJob job, Amend(spec, sets, {"parallel."}));
-  if (job.spec.parallel().auto_()) {
-    job.diagnostics.Add("parallel.auto", "chooses only when a job starts; set the layout that `muster plan` gives");
-  }
+  if (job.spec.parallel().auto_()) job.diagnostics.Add("parallel.auto", kAutoOnlyAtStart);
   WriteModelDefaults(&job.spec);
   CheckJob(job.spec, &job.diagnostics);
   RETURN_IF_ERROR(job.Report());
   return job.spec.parallel();
 }
 
+absl::StatusOr<v1::JobSpec> AmendJob(const v1::JobSpec& spec, const std::vector<std::string>& sets,
+                                     MirrorFetcher fetch) {
+  v1::JobSpec stored = spec;
+  // It follows from `ranks`.
+  if (RunsCommand(spec)) stored.clear_parallel();
+  ASSIGN_OR_RETURN(ParsedJob job, Amend(stored, sets, {""}));
+  if (job.spec.output_dir() != spec.output_dir()) {
+    job.diagnostics.Add("output_dir", "a job keeps its folder; go on in another with `muster fork`");
+    return job.Report();
+  }
+  if (job.spec.parallel().auto_()) job.diagnostics.Add("parallel.auto", kAutoOnlyAtStart);
+  if (!RunsCommand(spec)) {
+    KeepValuesOfJob(spec, sets, &job);
+    if (HoldsCheckpoints(spec.output_dir(), fetch)) CheckFirstWeights(spec, &job);
+  }
+  return FinishJob(std::move(job), fetch);
+}
+
 absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& checkpoint, int64_t step, int attempt,
                                     const std::vector<std::string>& sets, MirrorFetcher fetch) {
   const std::string parent_name = parent.name();
   const std::string parent_folder = parent.output_dir();
-  parent.set_fork_from(checkpoint);
-  parent.clear_name();
-  parent.clear_output_dir();
-  parent.clear_profile();
-  // Every size is written out, and the first weights may be gone by now.
-  parent.mutable_model()->clear_from();
-  parent.mutable_model()->clear_preset();
+  parent = AsParentOfFork(std::move(parent), checkpoint);
   ASSIGN_OR_RETURN(ParsedJob job, Amend(parent, sets, {""}));
+  KeepValuesOfJob(parent, sets, &job);
   const std::string suffix = StrCat("-fork-", step, attempt > 1 ? StrCat("-", attempt) : "");
   if (!job.spec.has_output_dir()) {
     const std::string beside = parent_folder.substr(0, parent_folder.rfind('/') + 1);
@@ -349,15 +429,11 @@ absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fe
   return spec;
 }
 
-absl::Status CheckOutputDirContinues(const v1::JobSpec& spec, MirrorFetcher fetch) {
-  ASSIGN_OR_RETURN(const std::vector<fs::path> checkpoints, CheckpointsIn(spec.output_dir(), fetch));
-  for (const fs::path& checkpoint : checkpoints | std::views::reverse) {
-    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(checkpoint);
-    if (manifest.ok()) return CheckContinuation(manifest->spec(), spec);
-    // The job passes over a damaged checkpoint too, but not over one from a newer release.
-    if (absl::IsFailedPrecondition(manifest.status())) return manifest.status();
-  }
-  return absl::OkStatus();
+absl::StatusOr<bool> CheckOutputDirContinues(const v1::JobSpec& spec, MirrorFetcher fetch) {
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> run, ManifestOfRun(spec.output_dir(), fetch));
+  if (!run) return false;
+  RETURN_IF_ERROR(CheckContinuation(*run, spec));
+  return LeavesNoStep(*run, spec);
 }
 
 }  // namespace muster

@@ -13,6 +13,7 @@
 namespace muster {
 
 // Reads YAML or JSON, applies each KEY=VALUE of `sets`, writes out the defaults and checks the result, files included.
+// If its output_dir holds a run, or it forks from one, that run's values go before the defaults.
 // INVALID_ARGUMENT has one line for each fault, with the file and line, the key, the value and the fix.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file, const std::vector<std::string>& sets,
                                         MirrorFetcher fetch = FetchNothing);
@@ -25,6 +26,8 @@ struct InferenceOptions {
   std::string weights;
   std::vector<std::string> eval_files;
   std::vector<std::string> sets;
+  // Of the run that `weights` names, the caller takes the checkpoint with the lowest evaluation loss.
+  bool best = false;
 };
 
 // The spec that `eval` and `generate` work from: fp32 on one rank, with no output_dir, data.train or length.
@@ -33,6 +36,10 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
 
 // The layout of a resolved job after each parallel.KEY=VALUE of `sets`, checked against the job. Touches no file.
 absl::StatusOr<v1::ParallelSpec> AmendLayout(const v1::JobSpec& spec, const std::vector<std::string>& sets);
+
+// A resolved job after each KEY=VALUE of `sets`, resolved again.
+absl::StatusOr<v1::JobSpec> AmendJob(const v1::JobSpec& spec, const std::vector<std::string>& sets,
+                                     MirrorFetcher fetch = FetchNothing);
 
 // A new job that goes on from `checkpoint` of a resolved one, with each KEY=VALUE of `sets` applied. By default it is
 // named after its parent and the step, with `attempt` added from 2 on, and its output_dir lies beside the parent's.
@@ -43,7 +50,8 @@ absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& check
 // The resolved job with whole local copies in place of its s3:// data, tokenizer and model.from, for a tool to read.
 absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch);
 
-// CheckContinuation against the newest readable checkpoint in the job's output_dir. OK if there is none.
-absl::Status CheckOutputDirContinues(const v1::JobSpec& spec, MirrorFetcher fetch = FetchNothing);
+// CheckContinuation against the newest readable checkpoint in the job's output_dir, if there is one. True: that run is
+// already complete.
+absl::StatusOr<bool> CheckOutputDirContinues(const v1::JobSpec& spec, MirrorFetcher fetch = FetchNothing);
 
 }  // namespace muster

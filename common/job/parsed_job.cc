@@ -286,6 +286,7 @@ absl::Status ParsedJob::Report() const {
                                                                  : StrCat(source, ":", line, ": ");
     std::string text =
         StrCat(place, WithRemoteNames(absl::StrReplaceAll(StrCat(fault.key, ": ", fault.message), aliases)));
+    if (kept.contains(fault.key.substr(0, fault.key.find('[')))) text += " (this key has the run's value)";
     if (seen.insert(text).second) by_line.emplace(line > 0 ? line : std::numeric_limits<int>::max(), std::move(text));
   }
   std::vector<std::string> report;

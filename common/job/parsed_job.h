@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct ParsedJob {
   std::map<std::string, int, std::less<>> lines;
   // Keys that were filled from others, and the key that the user wrote.
   std::map<std::string, std::string> aliases;
+  // Keys that have the value of the run which the job goes on with, or are absent as they are there.
+  std::set<std::string> kept;
 
   // OK, or INVALID_ARGUMENT with a line for each fault, in the order of the file.
   absl::Status Report() const;

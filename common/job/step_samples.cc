@@ -1,6 +1,7 @@
 #include "common/job/step_samples.h"
 
 #include <algorithm>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -30,20 +31,49 @@ std::vector<v1::Manifest> ManifestsOfRun(const v1::JobSpec& spec) {
   return manifests;
 }
 
+// That of the run's last checkpoint before `step`, or else of its start.
+v1::TrainerState StateBeforeStep(const v1::JobSpec& spec, int64_t step) {
+  const auto points = ListMarkedCheckpoints(spec.output_dir()).value_or(std::vector<v1::SavePoint>());
+  for (const v1::SavePoint& point : points | std::views::reverse) {
+    if (point.step() >= step) continue;
+    if (const auto manifest = ReadManifest(CheckpointPath(spec.output_dir(), point)); manifest.ok()) {
+      return manifest->state();
+    }
+  }
+  const absl::StatusOr<v1::Manifest> parent = NewestManifestAt(spec.fork_from());
+  return parent.ok() && parent->state().step() < step ? parent->state() : v1::TrainerState();
+}
+
 }  // namespace
+
+int64_t LastStepFrom(const v1::TrainerState& state, const v1::JobSpec& spec, std::optional<int64_t> samples) {
+  if (!samples) return spec.train().steps();
+  const int64_t batch = spec.train().global_batch();
+  return state.step() + (std::max<int64_t>(*samples - state.sample_cursor(), 0) + batch - 1) / batch;
+}
+
+int64_t LastStepOfRun(const v1::JobSpec& spec, std::optional<int64_t> samples) {
+  const std::vector<v1::Manifest> manifests = ManifestsOfRun(spec);
+  return LastStepFrom(manifests.empty() ? v1::TrainerState() : manifests.front().state(), spec, samples);
+}
 
 int64_t CursorBeforeStep(const v1::JobSpec& spec, int64_t step) {
   const int64_t batch = spec.train().global_batch();
-  const auto count_from = [&](const v1::TrainerState& known) {
-    const int64_t steps = std::clamp(step - 1 - known.step(), -kMaxSamples / batch, kMaxSamples / batch);
+  const auto count_from = [&](const v1::TrainerState& known, int64_t to) {
+    const int64_t steps = std::clamp(to - 1 - known.step(), -kMaxSamples / batch, kMaxSamples / batch);
     return std::min(known.sample_cursor(), kMaxSamples) + steps * batch;
   };
+  const v1::TrainerState before = StateBeforeStep(spec, step);
   for (const v1::Manifest& manifest : ManifestsOfRun(spec)) {
+    const v1::TrainerState& state = manifest.state();
     // A later checkpoint with another batch is of a later job.
-    if (manifest.state().step() >= step && manifest.spec().train().global_batch() != batch) continue;
-    if (const int64_t cursor = count_from(manifest.state()); cursor >= 0) return cursor;
+    if (state.step() >= step && manifest.spec().train().global_batch() != batch) continue;
+    // Counting back fails after a last step that was short, and counting on fails across a change of the batch.
+    const int64_t short_by = count_from(before, state.step() + 1) - state.sample_cursor();
+    if (short_by >= 0 && short_by < batch && state.step() >= step) break;
+    if (const int64_t cursor = count_from(state, step); cursor >= 0) return cursor;
   }
-  return count_from({});
+  return count_from(before, step);
 }
 
 v1::SampleRange SamplesOfSteps(const v1::JobSpec& spec, int64_t first_step, int64_t last_step) {

@@ -3,14 +3,22 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status.h"
-#include "muster/v1/job.pb.h"
+#include "muster/v1/state.pb.h"
 
 namespace muster {
 
+// The step at which a run that stands at `state` ends. `samples` is what train.epochs comes to, if that sets the
+// length. It reads nothing, and gives the same at every later step.
+int64_t LastStepFrom(const v1::TrainerState& state, const v1::JobSpec& spec, std::optional<int64_t> samples);
+
+// The same from the run's newest checkpoint, or else from its start.
+int64_t LastStepOfRun(const v1::JobSpec& spec, std::optional<int64_t> samples);
+
 // The samples used up before `step`. A run that was continued or forked may have changed train.global_batch, so this
-// counts from its newest checkpoint.
+// counts from the checkpoints around that step.
 int64_t CursorBeforeStep(const v1::JobSpec& spec, int64_t step);
 
 // From the first sample of one step to the last of another.

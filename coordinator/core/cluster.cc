@@ -10,6 +10,7 @@
 #include "common/base/text_file.h"
 #include "common/job/check.h"
 #include "common/job/command_deadlines.h"
+#include "common/job/continuation.h"
 #include "common/job/user_variables.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/detection.h"
@@ -39,6 +40,26 @@ constexpr int kMaxProfileSteps = 1000;
 absl::Status AlreadyEnded(const Job& job) {
   return absl::FailedPreconditionError(absl::StrCat(
       "job ", job.id(), " has ", job.status().state() == v1::JOB_STATE_COMPLETED ? "completed" : "failed"));
+}
+
+// The survey asks the same of the folder, but could only fail the job.
+absl::Status CheckSameRun(const Job& job, const v1::JobSpec& next) {
+  if (next.output_dir() != job.status().output_dir() || next.command().empty() == job.runs_command()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", job.id(), " keeps its output_dir, and whether it runs a `command`; submit a new job"));
+  }
+  const bool completed = job.status().state() == v1::JOB_STATE_COMPLETED;
+  if (job.runs_command()) return completed ? AlreadyEnded(job) : absl::OkStatus();
+  if (!job.record.has_committed() && job.record.restores().empty()) return absl::OkStatus();
+  if (!completed) return CheckContinuation(job.record.spec(), next);
+  v1::Manifest run;
+  *run.mutable_spec() = job.record.spec();
+  run.mutable_state()->set_step(job.status().step());
+  run.mutable_state()->set_total_steps(job.status().step());
+  RETURN_IF_ERROR(CheckContinuation(run, next));
+  if (!LeavesNoStep(run, next)) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", job.id(), " has completed; raise train.steps or train.epochs to train on"));
 }
 
 // With no node yet, the job waits for one as any other does.
@@ -172,8 +193,16 @@ absl::Status Cluster::CheckMayGoLive(const std::string& output_dir) const {
   return absl::OkStatus();
 }
 
+absl::Status Cluster::CheckMayRun(const v1::JobSpec& spec, bool as_admin) const {
+  RETURN_IF_ERROR(CheckJob(spec));
+  if (!as_admin) RETURN_IF_ERROR(CheckUserVariables(spec));
+  if (!as_admin && !spec.command().empty()) RETURN_IF_ERROR(CheckSomeNodeConfines(state_));
+  return CheckMayGoLive(spec.output_dir());
+}
+
 void Cluster::Enqueue(Job& job) {
-  Transition(state_, job, JobEvent::kEnqueue, job.status().reason());
+  const bool completed = job.status().state() == v1::JOB_STATE_COMPLETED;
+  Transition(state_, job, completed ? JobEvent::kExtend : JobEvent::kEnqueue, job.status().reason());
   job.output = {};
   job.fencing.confirmed = false;
   // It has nothing to lose there, so the folder may be made again.
@@ -197,10 +226,7 @@ absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::Subm
   }
   if (const auto* first = state_.index.SubmittedAs(caller.name, request.request_id())) return first->id;
   const v1::JobSpec& spec = request.spec();
-  RETURN_IF_ERROR(CheckJob(spec));
-  if (!caller.admin) RETURN_IF_ERROR(CheckUserVariables(spec));
-  if (!caller.admin && !spec.command().empty()) RETURN_IF_ERROR(CheckSomeNodeConfines(state_));
-  RETURN_IF_ERROR(CheckMayGoLive(spec.output_dir()));
+  RETURN_IF_ERROR(CheckMayRun(spec, caller.admin));
   if (state_.index.WithId(fresh_id) != nullptr)
     return absl::UnavailableError("the new job's id is taken; submit it again");
 
@@ -252,31 +278,70 @@ absl::StatusOr<std::string> Cluster::Pause(const Caller& caller, const std::stri
   return Stop(caller, job, v1::JOB_STATE_PAUSED);
 }
 
+void Cluster::GoOn(Job& job) {
+  JobRecord& record = job.record;
+  if (!job.live()) {
+    record.clear_device();
+    record.clear_platform_pinned();
+    job.queue.demand.reset();
+    DisownMemory(job);
+    Enqueue(job);
+  }
+  record.clear_budgets();
+  record.mutable_budgets()->set_best_step(job.status().step());
+  record.clear_closing();
+  job.status().clear_exit_status();
+  record.clear_rescue_tried();
+  job.output.closed = {};
+  SetGoal(state_, job, v1::JOB_STATE_UNSPECIFIED, "");
+}
+
 absl::StatusOr<std::string> Cluster::Resume(const Caller& caller, const std::string& job) {
   ASSIGN_OR_RETURN(Job * found, LookupOwn(caller, job));
-  JobRecord& record = found->record;
   if (found->status().state() == v1::JOB_STATE_COMPLETED) return AlreadyEnded(*found);
   if (found->live()) {
     RemakeMissingFolder(state_, *found);
     // A stop that is under way is called off; the ranks go on in a new generation.
-    if (!found->has_goal() || record.goal() == v1::JOB_STATE_COMPLETED) return found->id();
+    if (!found->has_goal() || found->record.goal() == v1::JOB_STATE_COMPLETED) return found->id();
   } else {
     RETURN_IF_ERROR(CheckMayGoLive(found->status().output_dir()));
-    record.clear_device();
-    record.clear_platform_pinned();
-    found->queue.demand.reset();
-    DisownMemory(*found);
-    Enqueue(*found);
   }
-  record.clear_budgets();
-  record.mutable_budgets()->set_best_step(found->status().step());
-  record.clear_closing();
-  found->status().clear_exit_status();
-  record.clear_rescue_tried();
-  found->output.closed = {};
-  SetGoal(state_, *found, v1::JOB_STATE_UNSPECIFIED, "");
+  GoOn(*found);
   state_.Tell(*found, v1::SEVERITY_INFO, "Resumed");
   return found->id();
+}
+
+absl::StatusOr<std::string> Cluster::Continue(const Caller& caller, const v1::ContinueJobRequest& request) {
+  ASSIGN_OR_RETURN(Job * job, LookupOwn(caller, request.job()));
+  if (job->live()) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", job->id(), " has not stopped; pause it first"));
+  }
+  const v1::JobSpec& spec = request.spec();
+  // A name may have passed to a token with fewer rights, which must not borrow those of the one before.
+  const bool by_owner = caller.name == job->status().owner();
+  const bool as_admin = by_owner ? caller.admin : job->record.owned_by_admin();
+  RETURN_IF_ERROR(CheckMayRun(spec, as_admin));
+  RETURN_IF_ERROR(CheckSameRun(*job, spec));
+  if (job->status().state() == v1::JOB_STATE_COMPLETED) {
+    ASSIGN_OR_RETURN(StoredJob stored, state_.read_job(job->id(), /*with_rows=*/true));
+    job->rows = std::move(stored.rows);
+  }
+
+  state_.index.Remove(*job);
+  job->record.set_owned_by_admin(as_admin);
+  if (by_owner) job->record.set_owner_account(caller.account);
+  v1::Job& status = job->status();
+  if (!job->runs_command()) status.set_total_steps(spec.train().steps());
+  *job->record.mutable_spec() = spec;
+  SettleCommandDeadlines(job->record.mutable_spec());
+  status.set_name(spec.name());
+  status.set_priority(spec.priority());
+  status.clear_ranks();
+  status.clear_weights_digest();
+  state_.index.Add(*job);
+  GoOn(*job);
+  state_.Tell(*job, v1::SEVERITY_INFO, "Resumed with changed keys");
+  return job->id();
 }
 
 absl::StatusOr<std::string> Cluster::Resize(const Caller& caller, const v1::ResizeJobRequest& request) {

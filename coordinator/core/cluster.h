@@ -47,6 +47,7 @@ class Cluster {
   absl::StatusOr<std::string> Cancel(const Caller& caller, const std::string& job);
   absl::StatusOr<std::string> Pause(const Caller& caller, const std::string& job);
   absl::StatusOr<std::string> Resume(const Caller& caller, const std::string& job);
+  absl::StatusOr<std::string> Continue(const Caller& caller, const v1::ContinueJobRequest& request);
   absl::StatusOr<std::string> Resize(const Caller& caller, const v1::ResizeJobRequest& request);
   // Its log lines are in a store of their own, and are the caller's to remove.
   absl::StatusOr<std::string> Delete(const Caller& caller, const std::string& job);
@@ -83,7 +84,10 @@ class Cluster {
   absl::StatusOr<Node*> LookupNode(const std::string& name);
   absl::Status CheckMayGoLive(const std::string& output_dir) const;
   absl::StatusOr<std::string> Stop(const Caller& caller, const std::string& name, v1::JobState goal);
+  absl::Status CheckMayRun(const v1::JobSpec& spec, bool as_admin) const;
   void Enqueue(Job& job);
+  // The job may be live or at rest.
+  void GoOn(Job& job);
 
   State state_;
   Uptime next_watch_ = 0;

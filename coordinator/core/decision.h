@@ -70,7 +70,7 @@ struct Decision {
 struct StoredJob {
   JobRecord record;
   std::vector<CheckpointRecord> checkpoints;
-  // Left empty for a completed job.
+  // StoredState leaves them empty for a completed job.
   StepRuns rows;
   v1::StepMetrics last_row;
 };

@@ -101,6 +101,10 @@ void GoBackTo(State& state, Job& job, const v1::SavePoint& restore) {
   AddRestore(job.record, restore);
   job.rows.RollBack(restore);
   job.status().set_step(restore.step());
+  if (job.status().eval_step() > restore.step()) {
+    job.status().clear_eval_loss();
+    job.status().clear_eval_step();
+  }
   UncountStepsAfter(job, restore.step());
   state.decision.changes.push_back({job.id(), RollBackRows{restore}});
   state.Save(job);

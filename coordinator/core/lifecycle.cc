@@ -183,8 +183,11 @@ void FinishStop(State& state, Job& job) {
   // An earlier generation has saved this step. Shards that are under way all the same would be left as litter.
   if (!job.attempt.pending.empty() && !job.output.failing_since && !StorageIsStalled(state, job)) return;
   if (generation.finished()) {
+    const bool took_no_step =
+        !job.record.restores().empty() && job.record.restores(0).step() == generation.stopped_step();
     SetGoal(state, job, v1::JOB_STATE_COMPLETED,
-            absl::StrCat("trained for ", Count(generation.stopped_step(), "step")));
+            absl::StrCat(took_no_step ? "the run was already complete, after " : "trained for ",
+                         Count(generation.stopped_step(), "step")));
   }
   job.has_goal() ? BeginClosing(state, job) : EndGeneration(state, job);
 }

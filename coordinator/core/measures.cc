@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "common/formats/plain_specs.h"
@@ -93,7 +94,11 @@ void AddMeasures(const State& state, const Job& job, v1::Job& view) {
   }
   if (!job.runs_command() && view.tokens_per_second() > 0) {
     const v1::JobSpec& spec = job.record.spec();
-    const double flops = ModelDescription(ToArchitecture(spec.model())).FlopsPerToken(spec.data().seq_len());
+    // Conversations are mostly far shorter than seq_len, and attention costs only what they hold.
+    const auto measured =
+        static_cast<int>(std::min<double>(std::round(job.record.sample_tokens()), spec.data().seq_len()));
+    const double flops =
+        ModelDescription(ToArchitecture(spec.model())).FlopsPerToken(measured > 0 ? measured : spec.data().seq_len());
     view.set_model_flops_per_second(view.tokens_per_second() * flops);
   }
 }

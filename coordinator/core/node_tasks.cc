@@ -130,8 +130,7 @@ Node* ChooseTaskNode(State& state, Job& job) {
     return job.ranks_on.contains(node) || (node->reachable() && (!node->leaving || node == current));
   };
   const auto cost = [&](Node* node) {
-    const auto found = job.output.access.find(node);
-    const FolderAccess& access = found == job.output.access.end() ? FolderAccess() : found->second;
+    const FolderAccess& access = AccessOf(job, *node);
     const bool failing = !access.error.empty();
     const bool had_turn = node != current || state.now > access.error_time + kTurnSeconds;
     return std::tuple(node->leaving, failing, failing && had_turn ? access.error_time : 0, access.looked,
@@ -167,12 +166,6 @@ std::string DescribeNodeTask(const NodeTask& task) {
     default:
       return "probe its links";
   }
-}
-
-// Then FolderWarnings and an event have said so already.
-bool HasTrouble(const Job& job, const Node& node) {
-  const auto found = job.output.access.find(&node);
-  return found != job.output.access.end() && !found->second.error.empty();
 }
 
 std::string DescribeFailure(const ActiveNodeTask& active) {
@@ -285,7 +278,8 @@ void NoteNodeTaskResult(State& state, Node& node, const NodeTaskResult& result) 
     if (finished.mapped().task.has_probe_links() && job.attempt.probe && !job.attempt.probe->unanswered.empty()) return;
   } else if (was_failing == !active.error.empty()) {
     return;
-  } else if (!was_failing && !HasTrouble(job, node)) {
+  } else if (!was_failing && AccessOf(job, node).error.empty()) {
+    // Otherwise FolderWarnings and an event have said so already.
     state.Tell(job, v1::SEVERITY_WARNING, DescribeFailure(active));
   }
   state.to_advance.insert(&job);

@@ -21,10 +21,10 @@ constexpr size_t kMaxBlindWarnings = 3;
 constexpr double kMinShardSilenceSeconds = 2;
 constexpr double kSilencesToStall = 3;
 
-const FolderAccess& AccessOf(const Job& job, const Node& node) {
-  static const FolderAccess kUnknown;
-  const auto found = job.output.access.find(&node);
-  return found == job.output.access.end() ? kUnknown : found->second;
+std::string CannotUse(const std::string& error) { return absl::StrCat("cannot use output_dir: ", error); }
+
+std::string DescribeTrouble(const Node& node, const std::string& error) {
+  return absl::StrCat("Node ", node.name(), " ", CannotUse(error));
 }
 
 bool ExpectsRun(const Job& job) { return !job.record.folder_id().empty() || job.record.has_committed(); }
@@ -47,7 +47,7 @@ void NoteTrouble(State& state, Job& job, Node& node, const std::string& error) {
   FolderAccess& access = job.output.access[&node];
   if (std::exchange(access.error, error).empty()) {
     access.error_time = state.now;
-    state.Tell(job, v1::SEVERITY_WARNING, absl::StrCat("Node ", node.name(), " cannot use output_dir: ", error));
+    state.Tell(job, v1::SEVERITY_WARNING, DescribeTrouble(node, error));
     state.to_advance.insert(&job);
   }
   if (!job.generation_open() || !AwaitsFolderCheck(job, node)) return;
@@ -95,9 +95,15 @@ void NoteCheck(State& state, Job& job, Node& node, const NodeTaskResult& result)
 
 }  // namespace
 
+const FolderAccess& AccessOf(const Job& job, const Node& node) {
+  static const FolderAccess kUnknown;
+  const auto found = job.output.access.find(&node);
+  return found == job.output.access.end() ? kUnknown : found->second;
+}
+
 std::string Blindness(const Job& job, const Node& node) {
   const FolderAccess& access = AccessOf(job, node);
-  return access.verified || access.error.empty() ? "" : absl::StrCat("cannot use output_dir: ", access.error);
+  return access.verified || access.error.empty() ? "" : CannotUse(access.error);
 }
 
 bool AwaitsFolderCheck(const Job& job, const Node& node) {
@@ -237,7 +243,7 @@ std::vector<std::string> FolderWarnings(const State& state, const Job& job) {
   std::vector<std::string> warnings;
   for (const auto& [node, access] : job.output.access) {
     if (access.error.empty() || node->lost() || warnings.size() == kMaxBlindWarnings) continue;
-    warnings.push_back(absl::StrCat("Node ", node->name(), " cannot use output_dir: ", access.error));
+    warnings.push_back(DescribeTrouble(*node, access.error));
   }
   const double silence = state.now - job.output.last_progress;
   if (const auto writer = silence > StorageSilence(job) / 2 ? RankInMidWrite(job) : std::nullopt) {

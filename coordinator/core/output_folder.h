@@ -10,6 +10,7 @@
 
 namespace muster::coordinator {
 
+const FolderAccess& AccessOf(const Job& job, const Node& node);
 // Why the node is blind, in words that follow its name. Empty if it is not.
 std::string Blindness(const Job& job, const Node& node);
 // The node has ranks of the job, and may start none yet.

@@ -231,16 +231,41 @@ void TakeFailure(State& state, Node& node, const v1::RankReport& report) {
   NoteRankFailure(state, *job, node, report);
 }
 
+void ShowEvaluation(State& state, Job& job, const v1::StepMetrics& row) {
+  if (!row.has_eval_loss() || row.step() < job.status().eval_step()) return;
+  job.status().set_eval_loss(row.eval_loss());
+  job.status().set_eval_step(row.step());
+  state.unsaved_jobs.insert(&job);
+}
+
+// One from metrics.jsonl, of a step that an earlier job took or that this database has missed.
+void TakeRowOfFile(State& state, Job& job, const v1::StepMetrics& row) {
+  const auto& restores = job.record.restores();
+  if (job.runs_command() || restores.empty() || row.step() > job.status().step()) return;
+  // It ranks just below the generation that took that step, or the first one, so that a row of theirs replaces it.
+  const auto later = std::ranges::lower_bound(restores, row.step(), {}, &v1::SavePoint::step);
+  const int64_t generation = (later == restores.begin() ? later : later - 1)->generation() - 1;
+  if (!job.rows.Add(v1::MakeSavePoint(generation, row.step()))) return;
+  state.decision.changes.push_back({job.id(), PutRow{.generation = generation, .metrics = row}});
+  ShowEvaluation(state, job, row);
+  state.to_advance.insert(&job);
+}
+
 void TakeRow(State& state, const v1::StepRow& row) {
   Job* job = state.FindJob(row.generation().job_id());
   const v1::SavePoint point = v1::MakeSavePoint(row.generation().generation(), row.metrics().step());
   if (job == nullptr || job->status().state() == v1::JOB_STATE_COMPLETED || point.step() < 1) return;
+  if (point.generation() == 0) {
+    if (job->live()) TakeRowOfFile(state, *job, row.metrics());
+    return;
+  }
   NoteLateStep(*job, point);
   if (job->runs_command()) FollowCommandRow(state, *job, point);
   const int64_t last = job->rows.last_step();
   if (!InKeptHistory(job->record, point) || !job->rows.Add(point)) return;
   state.decision.changes.push_back({job->id(), PutRow{.generation = point.generation(), .metrics = row.metrics()}});
   if (point.step() >= last) ShowRow(*job, row.metrics());
+  ShowEvaluation(state, *job, row.metrics());
   // Nothing else would save its status again before it is archived.
   if (!job->live()) state.unsaved_jobs.insert(job);
   if (job->runs_command()) return;
@@ -325,11 +350,13 @@ void ShowRow(Job& job, const v1::StepMetrics& row) {
     return average == 0 ? value : average + kNewStepWeight * (value - average);
   };
   status.set_step(std::max(status.step(), row.step()));
-  status.set_loss(row.loss());
+  if (row.has_loss()) status.set_loss(row.loss());
   status.set_loss_scale(row.loss_scale());
   status.set_grad_norm(row.grad_norm());
   status.set_step_seconds(blend(status.step_seconds(), row.step_seconds()));
   status.set_tokens_per_second(blend(status.tokens_per_second(), row.tokens_per_second()));
+  const double sample_tokens = static_cast<double>(row.input_tokens()) / job.record.spec().train().global_batch();
+  if (sample_tokens > 0) job.record.set_sample_tokens(blend(job.record.sample_tokens(), sample_tokens));
   CountSteps(job, row);
   job.recovery.slowest_step_seconds =
       std::max(row.step_seconds(), blend(job.recovery.slowest_step_seconds, row.step_seconds()));

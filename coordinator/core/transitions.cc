@@ -24,6 +24,7 @@ struct TransitionRule {
 
 constexpr TransitionRule kTransitions[] = {
     {JobEvent::kEnqueue, AnyOf(v1::JOB_STATE_UNSPECIFIED) | kResumable, v1::JOB_STATE_PENDING},
+    {JobEvent::kExtend, AnyOf(v1::JOB_STATE_COMPLETED), v1::JOB_STATE_PENDING},
     {JobEvent::kWait, kNotYetRun, v1::JOB_STATE_PENDING},
     {JobEvent::kWait, kHasRun, v1::JOB_STATE_RECOVERING},
     {JobEvent::kStartGeneration, kNotYetRun, v1::JOB_STATE_STARTING},

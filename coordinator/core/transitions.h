@@ -25,6 +25,8 @@ enum class JobEvent {
   kFail,
   kPause,
   kCancel,
+  // It has completed, and is made longer.
+  kExtend,
 };
 
 // Nothing if the event cannot happen in that state.

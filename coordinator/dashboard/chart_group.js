@@ -1,4 +1,4 @@
-// The five charts of one run or several, with one zoom and one cursor.
+// The charts of one run or several, with one zoom and one cursor.
 
 import { get, jobRoute } from "./api.js";
 import { Chart } from "./chart.js";
@@ -10,7 +10,11 @@ const TITLES = {
   lr: "Learning rate",
   loss_scale: "Loss scale",
   tokens_per_second: "Tokens a second",
+  reward_margin: "Reward margin",
+  reward_accuracy: "Reward accuracy",
 };
+/** Only a DPO run has these. */
+const OPTIONAL = ["reward_margin", "reward_accuracy"];
 const NAMES = [...Object.keys(TITLES), "eval_loss"].join(",");
 const FEWEST_STEPS = 4;
 
@@ -33,6 +37,7 @@ export class ChartGroup {
     this.onZoom = onZoom;
     this.resetButton = el("button.quiet", { onclick: () => this.resetZoom() });
     this.charts = Object.entries(TITLES).map(([name, title]) => [name, new Chart(this, title, name === "loss")]);
+    for (const [name, chart] of this.charts) chart.element.hidden = OPTIONAL.includes(name);
     this.element = el(
       "div.charts",
       this.charts.map(([, chart]) => chart.element),
@@ -61,6 +66,7 @@ export class ChartGroup {
     }
     const alone = runs.length === 1;
     for (const [name, chart] of this.charts) {
+      if (all.some((series) => series[name].length)) chart.element.hidden = false;
       chart.lines = runs.flatMap(({ label, color }, i) => {
         const line = {
           label: label ?? (name === "loss" ? "training" : TITLES[name]),
@@ -111,7 +117,7 @@ export class ChartGroup {
     this.#frame = requestAnimationFrame(() => {
       this.resetButton.textContent = this.#zoom ? "Reset zoom" : "Drag to zoom";
       this.resetButton.disabled = !this.#zoom;
-      for (const [, chart] of this.charts) chart.draw();
+      for (const [, chart] of this.charts) if (!chart.element.hidden) chart.draw();
     });
   }
 }

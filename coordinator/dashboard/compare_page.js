@@ -5,7 +5,7 @@ import { ChartGroup } from "./chart_group.js";
 import { el, update } from "./dom.js";
 import { NONE } from "./format.js";
 import { leavesOf } from "./spec_tab.js";
-import { card, empty, key, lossOf, stepsOf, table } from "./widgets.js";
+import { card, empty, evalLossOf, key, lossOf, stepsOf, table } from "./widgets.js";
 
 // One for each colour.
 const MOST_RUNS = 8;
@@ -47,6 +47,7 @@ export function showComparison(main, signal, ids) {
     ["Id", "muted.small.wide-only", (job) => job.id],
     ["Steps", "number.wide-only", stepsOf],
     ["Loss", "number", lossOf],
+    ["Eval loss", "number", evalLossOf],
   ];
 
   const hurry = poll(signal, async () => {

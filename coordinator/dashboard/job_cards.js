@@ -70,7 +70,10 @@ export function timeSplitCard(job) {
 }
 
 export function checkpointsCard(job, checkpoints) {
-  const keptAs = (checkpoint) => (checkpoint.last_good ? " (last good)" : checkpoint.milestone ? " (milestone)" : "");
+  const keptAs = (checkpoint) => {
+    const reasons = ["best", "last_good", "milestone"].filter((reason) => checkpoint[reason]);
+    return reasons.length ? ` (${reasons.join(", ").replace("_", " ")})` : "";
+  };
   const columns = [
     ["Step", "", (checkpoint) => whole(checkpoint.step) + keptAs(checkpoint)],
     ["Folder", "wraps", (checkpoint) => el("code", { title: checkpoint.path }, checkpoint.path.split("/").at(-1))],

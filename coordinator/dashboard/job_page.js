@@ -32,6 +32,7 @@ function figures(job) {
   return [
     tile(job.total_steps ? `Step, of ${whole(job.total_steps)}` : "Step", whole(job.step), widgets.progressBar(job)),
     tile("Loss", widgets.lossOf(job), job.grad_norm > 0 && `global norm ${number(job.grad_norm, 3)}`),
+    job.eval_step > 0 && tile("Evaluation loss", widgets.evalLossOf(job), `after step ${whole(job.eval_step)}`),
     tile("Tokens a second", widgets.speedOf(job), job.step_seconds > 0 && `${duration(job.step_seconds)} a step`),
     job.end_time
       ? tile("Elapsed", duration(job.end_time - job.submit_time), `stopped ${moment(job.end_time)}`)

@@ -52,6 +52,7 @@ export function showJobs(main, signal) {
     ["Steps", "", progress],
     ["Loss", "number.loss", widgets.lossOf],
     ["", "wide-only", (job) => sparkline(sparks.get(job.id)?.points)],
+    ["Eval loss", "number.wide-only", widgets.evalLossOf],
     ["Tokens/s", "number.wide-only", widgets.speedOf],
     ["Time left", "number.wide-only", widgets.timeLeftOf],
     ["Submitted", "number.wide-only.muted", (job) => moment(job.submit_time)],

@@ -55,7 +55,8 @@ export function table(columns, rows) {
 }
 
 export const stepsOf = (job) => whole(job.step) + (job.total_steps ? ` / ${whole(job.total_steps)}` : "");
-export const lossOf = (job) => (job.step ? number(job.loss) : NONE);
+export const lossOf = (job) => (job.step > job.empty_steps ? number(job.loss) : NONE);
+export const evalLossOf = (job) => (job.eval_step ? number(job.eval_loss) : NONE);
 export const speedOf = (job) =>
   job.tokens_per_second && ["RUNNING", "COMPLETED"].includes(job.state) ? number(job.tokens_per_second, 3) : NONE;
 export const timeLeftOf = (job) => (job.remaining_seconds && !job.end_time ? duration(job.remaining_seconds) : NONE);

@@ -264,6 +264,8 @@ components:
         lr: {$ref: "#/components/schemas/Points"}
         tokens_per_second: {$ref: "#/components/schemas/Points"}
         step_seconds: {$ref: "#/components/schemas/Points"}
+        reward_margin: {$ref: "#/components/schemas/Points"}
+        reward_accuracy: {$ref: "#/components/schemas/Points"}
     Points:
       description: One for each bucket in which the series has a value, with seven significant digits.
       type: array
@@ -291,6 +293,8 @@ components:
         generation: {type: integer}
         last_checkpoint_step: {type: integer}
         last_good_checkpoint: {type: string}
+        eval_loss: {$ref: "#/components/schemas/Real"}
+        eval_step: {type: integer}
         weights_digest: {type: string}
         ranks: {type: array, items: {$ref: "#/components/schemas/Rank"}}
         incidents: {type: array, items: {$ref: "#/components/schemas/Incident"}}
@@ -385,6 +389,9 @@ components:
         eval_perplexity: {$ref: "#/components/schemas/Real"}
         balance_loss: {$ref: "#/components/schemas/Real"}
         expert_tokens: {type: array, items: {type: integer}}
+        input_tokens: {type: integer}
+        reward_margin: {$ref: "#/components/schemas/Real"}
+        reward_accuracy: {$ref: "#/components/schemas/Real"}
     Event:
       type: object
       properties:
@@ -402,6 +409,8 @@ components:
         time: {$ref: "#/components/schemas/Real"}
         milestone: {type: boolean}
         last_good: {type: boolean}
+        eval_loss: {$ref: "#/components/schemas/Real"}
+        best: {type: boolean}
     ReadLogsResponse:
       type: object
       properties:

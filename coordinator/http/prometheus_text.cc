@@ -89,11 +89,12 @@ void ExposeJob(const v1::Job& job, Exposition& out) {
   add("job_skipped_steps", "Steps skipped for a gradient that was not finite.", job.skipped_steps());
   add("job_warnings", "Things that need attention though training goes on.", job.warnings_size());
   if (job.step() == 0) return;
-  add("job_loss", "The last step's loss.", job.loss());
+  if (job.step() > job.empty_steps()) add("job_loss", "The loss of the last step that had one.", job.loss());
+  if (job.has_eval_loss()) add("job_eval_loss", "The loss of the newest evaluation.", job.eval_loss());
   add("job_loss_scale", "The last step's loss scale.", job.loss_scale());
   add("job_grad_norm", "The last step's global norm, before clipping.", job.grad_norm());
   add("job_step_seconds", "The length of recent steps.", job.step_seconds());
-  add("job_tokens_per_second", "Supervised tokens a second, over recent steps.", job.tokens_per_second());
+  add("job_tokens_per_second", "Tokens a second, without padding, over recent steps.", job.tokens_per_second());
   add("job_model_flops_per_second", "Model FLOP/s over all ranks.", job.model_flops_per_second());
   add("job_goodput_ratio", "The share of wall time that made kept steps.", job.goodput());
   add("job_remaining_seconds", "The time left, or 0 if that is not known.", job.remaining_seconds());

@@ -34,7 +34,7 @@ constexpr auto kRpcRoles = std::to_array<RpcRole>({
 
     {"SubmitJob", v1::ROLE_USER},          {"CancelJob", v1::ROLE_USER},    {"PauseJob", v1::ROLE_USER},
     {"ResumeJob", v1::ROLE_USER},          {"ResizeJob", v1::ROLE_USER},    {"DeleteJob", v1::ROLE_USER},
-    {"ProfileJob", v1::ROLE_USER},
+    {"ProfileJob", v1::ROLE_USER},         {"ContinueJob", v1::ROLE_USER},
 
     {"DrainNode", v1::ROLE_ADMIN},         {"CordonNode", v1::ROLE_ADMIN},  {"Backup", v1::ROLE_ADMIN},
     {"CreateToken", v1::ROLE_ADMIN},       {"ListTokens", v1::ROLE_ADMIN},  {"RevokeToken", v1::ROLE_ADMIN},

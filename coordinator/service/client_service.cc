@@ -62,6 +62,11 @@ class ClientService final : public v1::ClientService::WithRawCallbackMethod_Watc
                      [&](Cluster& cluster, const Caller& caller) { return cluster.Resume(caller, request->job()); });
   }
 
+  grpc::Status ContinueJob(ServerContext* context, const v1::ContinueJobRequest* request, v1::Job* job) override {
+    return ChangeJob({context, __func__}, *job,
+                     [&](Cluster& cluster, const Caller& caller) { return cluster.Continue(caller, *request); });
+  }
+
   grpc::Status ResizeJob(ServerContext* context, const v1::ResizeJobRequest* request, v1::Job* job) override {
     return ChangeJob({context, __func__}, *job,
                      [&](Cluster& cluster, const Caller& caller) { return cluster.Resize(caller, *request); });

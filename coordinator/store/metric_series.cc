@@ -31,11 +31,17 @@ constexpr int64_t kBlockRows = 64;
 constexpr int64_t kNoLastStep = std::numeric_limits<int64_t>::max();
 
 SeriesBucket BucketOfRow(const v1::StepMetrics& row) {
+  const auto when = [](bool present, double value) { return present ? std::optional(value) : std::nullopt; };
   const std::array<std::optional<double>, kSeriesNames.size()> values = {
-      row.loss(),        row.has_eval_loss() ? std::optional(row.eval_loss()) : std::nullopt,
-      row.loss_scale(),  row.grad_norm(),
-      row.lr(),          row.tokens_per_second(),
-      row.step_seconds()};
+      when(row.has_loss(), row.loss()),
+      when(row.has_eval_loss(), row.eval_loss()),
+      row.loss_scale(),
+      row.grad_norm(),
+      row.lr(),
+      row.tokens_per_second(),
+      row.step_seconds(),
+      when(row.has_reward_margin(), row.reward_margin()),
+      when(row.has_reward_accuracy(), row.reward_accuracy())};
   SeriesBucket bucket{.first_step = row.step(), .last_step = row.step()};
   for (size_t i = 0; i < values.size(); ++i) {
     if (!values[i]) continue;

@@ -18,8 +18,9 @@ namespace muster::coordinator {
 class Database;
 
 // Fields of StepMetrics.
-inline constexpr std::array<std::string_view, 7> kSeriesNames = {
-    "loss", "eval_loss", "loss_scale", "grad_norm", "lr", "tokens_per_second", "step_seconds"};
+inline constexpr std::array<std::string_view, 9> kSeriesNames = {
+    "loss",         "eval_loss",     "loss_scale",     "grad_norm", "lr", "tokens_per_second",
+    "step_seconds", "reward_margin", "reward_accuracy"};
 
 // The values of one field over some steps. All but `not_finite` describe the finite ones.
 struct ValueSummary {
@@ -46,7 +47,7 @@ struct ReducedSeries {
   std::vector<SeriesBucket> buckets;
 };
 
-// Keeps a summary of each 64 rows in memory, 5 MB for a million steps. Each call first checks them against the database
+// Keeps a summary of each 64 rows in memory, 6 MB for a million steps. Each call first checks them against the database
 // and catches up, so the writer need not tell it of anything. Safe to use from any thread.
 class MetricSeries {
  public:

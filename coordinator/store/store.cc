@@ -115,9 +115,10 @@ void LoadDetails(Connection& db, StoredJob& job, bool with_rows) {
   for (auto& row = db.Query("SELECT record FROM checkpoints WHERE job = ?", id); row.executeStep();) {
     ParseColumn(row, 0, job.checkpoints.emplace_back());
   }
-  if (job.record.status().state() == v1::JOB_STATE_COMPLETED) return;
-  auto& last = db.Query("SELECT record FROM metrics WHERE job = ? ORDER BY step DESC LIMIT 1", id);
-  if (last.executeStep()) ParseColumn(last, 0, job.last_row);
+  if (job.record.status().state() != v1::JOB_STATE_COMPLETED) {
+    auto& last = db.Query("SELECT record FROM metrics WHERE job = ? ORDER BY step DESC LIMIT 1", id);
+    if (last.executeStep()) ParseColumn(last, 0, job.last_row);
+  }
   if (!with_rows) return;
   for (auto& row = db.Query("SELECT generation, step FROM metrics WHERE job = ? ORDER BY step", id);
        row.executeStep();) {
@@ -154,7 +155,8 @@ absl::StatusOr<StoredState> Store::Load() {
     }
     for (auto& row = db.Query("SELECT record FROM jobs"); row.executeStep();) {
       ParseColumn(row, 0, state.jobs.emplace_back().record);
-      LoadDetails(db, state.jobs.back(), /*with_rows=*/true);
+      StoredJob& job = state.jobs.back();
+      LoadDetails(db, job, /*with_rows=*/job.record.status().state() != v1::JOB_STATE_COMPLETED);
     }
   }));
   return state;

@@ -25,7 +25,8 @@ std::vector<double> NoisyCurve(int steps, double deviation) {
 std::vector<int64_t> SpikeSteps(const std::vector<double>& losses) {
   std::vector<v1::StepMetrics> rows;
   for (const double loss : losses) {
-    rows.emplace_back().set_loss(loss);
+    rows.emplace_back();
+    if (loss != 0) rows.back().set_loss(loss);
     rows.back().set_step(std::ssize(rows));
   }
   std::vector<int64_t> steps;

@@ -24,7 +24,7 @@ ALLOWED = {
     for callers, names in (
         (READERS, "GetJob GetJobSpec ListJobs ListMetrics ListEvents ListCheckpoints ReadLogs ListNodes WatchJob"),
         (READERS, "GetDashboardLink"),
-        ({"user", "admin"}, "SubmitJob CancelJob PauseJob ResumeJob ResizeJob DeleteJob ProfileJob"),
+        ({"user", "admin"}, "SubmitJob CancelJob PauseJob ResumeJob ContinueJob ResizeJob DeleteJob ProfileJob"),
         ({"admin"}, "DrainNode CordonNode Backup CreateToken ListTokens RevokeToken"),
         ({"worker", "admin"}, "Connect SetKey GetKeys FindSources AppendLogs ReadMetrics"),
     )

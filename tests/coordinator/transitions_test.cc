@@ -5,7 +5,7 @@
 namespace muster::coordinator {
 namespace {
 
-TEST(TransitionsTest, ACompletedJobNeverChanges) {
+TEST(TransitionsTest, ACompletedJobChangesOnlyByBeingExtended) {
   for (int event = 0; event <= static_cast<int>(JobEvent::kCancel); ++event) {
     EXPECT_EQ(NextState(v1::JOB_STATE_COMPLETED, static_cast<JobEvent>(event)), std::nullopt) << event;
   }

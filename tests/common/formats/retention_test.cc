@@ -57,6 +57,21 @@ class RetentionTest : public testing::Test {
   RetentionPlan plan_;
 };
 
+TEST_F(RetentionTest, TheBestOnTheNewestEvaluationDataStay) {
+  task_.mutable_policy()->set_keep(1);
+  task_.mutable_policy()->set_keep_best(2);
+  const auto save = [&](double loss, const std::string& data) {
+    StoredCheckpoint& saved = stored_[v1::MakeSavePoint(task_.generation(), ++step_)];
+    saved.description.set_eval_loss(loss);
+    saved.eval_data = data;
+    Save();
+  };
+  for (const double loss : {3.0, 1.0, std::nan(""), 2.0, 2.0, 4.0}) save(loss, "a");
+  EXPECT_THAT(Listed(), ElementsAre(2, 4, 6));
+  for (const double loss : {7.0, 9.0, 8.0, 10.0}) save(loss, "b");
+  EXPECT_THAT(Listed(), ElementsAre(7, 9, 10));
+}
+
 TEST_F(RetentionTest, TheLastGoodOneStaysUntilTheRunRecovers) {
   Train(55, Steady);
   Train(200, [](int64_t) { return 1e30; });

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_split.h"
 #include "common/base/json.h"
+#include "common/job/continuation.h"
 #include "common/job/rank_place.h"
 #include "gmock/gmock.h"
 #include "tests/support/small_job.h"

@@ -23,6 +23,7 @@ constexpr Seconds kNodeTaskPeriod{1};
 constexpr Seconds kMinStorageSilence{2};
 // Each rollback copies all rows again, and a larger page would only be memory to keep.
 constexpr int kRowsInMetricsPage = 1000;
+constexpr Seconds kAcknowledgementPoll{0.01};
 
 std::string LaneOf(const NodeTask& task) {
   if (task.has_probe_links()) return absl::StrCat("probe ", task.id());
@@ -63,6 +64,7 @@ struct NodeTaskRunner::Entry {
   Backoff backoff{Seconds(0.2), task.has_hold_folder() ? PeriodOf(task) : Seconds(10)};
   // Only its lane's thread uses these. The keeper passes from one of a job's tasks to the next in that lane.
   std::optional<storage::MetricsFile> metrics;
+  bool sent_earlier_rows = false;
   storage::ClaimAttempt attempt;
   std::shared_ptr<std::optional<storage::CheckpointKeeper>> keeper =
       std::make_shared<std::optional<storage::CheckpointKeeper>>();
@@ -71,7 +73,7 @@ struct NodeTaskRunner::Entry {
 };
 
 NodeTaskRunner::NodeTaskRunner(std::string node, storage::FileSystem& files, CoordinatorLink& link, PeerClient& peers,
-                               const RowQueue& rows)
+                               RowQueue& rows)
     : node_(std::move(node)), files_(files), link_(link), peers_(peers), rows_(rows) {}
 
 NodeTaskRunner::~NodeTaskRunner() { Follow({}); }
@@ -268,6 +270,16 @@ storage::NodeTaskOutcome NodeTaskRunner::CopyMetrics(storage::FileSystem& files,
     }));
     return std::vector(response.metrics().begin(), response.metrics().end());
   };
+  const auto send = [&](const std::vector<v1::StepMetrics>& rows) {
+    const int64_t last = rows_.AddFromFile(task.job_id(), rows);
+    link_.ReportWithin(Seconds(0));
+    while (rows_.acknowledged() < last) {
+      if (!SleepFor(kAcknowledgementPoll, entry.unlisted.get_token())) return absl::CancelledError("the task is over");
+    }
+    return absl::OkStatus();
+  };
+  if (!entry.sent_earlier_rows) RETURN_IF_ERROR(entry.metrics->SendEarlierRows(read, send));
+  entry.sent_earlier_rows = true;
   RETURN_IF_ERROR(entry.metrics->Update(read));
   if (task.copy_metrics().follow()) return NodeTaskResult();
   entry.metrics.reset();

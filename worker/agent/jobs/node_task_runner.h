@@ -27,7 +27,7 @@ namespace muster::agent {
 class NodeTaskRunner {
  public:
   NodeTaskRunner(std::string node, storage::FileSystem& files, CoordinatorLink& link, PeerClient& peers,
-                 const RowQueue& rows);
+                 RowQueue& rows);
   ~NodeTaskRunner();
 
   void Follow(const v1::NodeDirective& directive);
@@ -61,7 +61,7 @@ class NodeTaskRunner {
   storage::FileSystem& files_;
   CoordinatorLink& link_;
   PeerClient& peers_;
-  const RowQueue& rows_;
+  RowQueue& rows_;
 
   mutable absl::Mutex mutex_;
   std::condition_variable_any changed_;

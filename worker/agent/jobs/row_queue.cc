@@ -38,6 +38,22 @@ void RowQueue::Add(const v1::StepRow& row) {
   job.rows.pop_front();
 }
 
+int64_t RowQueue::AddFromFile(const std::string& job_id, const std::vector<v1::StepMetrics>& rows) {
+  const absl::MutexLock lock(mutex_);
+  for (const v1::StepMetrics& metrics : rows) {
+    v1::StepRow& row = jobs_[job_id].rows.emplace_back();
+    row.set_sequence(++last_sequence_);
+    row.mutable_generation()->set_job_id(job_id);
+    *row.mutable_metrics() = metrics;
+  }
+  return last_sequence_;
+}
+
+int64_t RowQueue::acknowledged() const {
+  const absl::MutexLock lock(mutex_);
+  return acknowledged_;
+}
+
 void RowQueue::Acknowledge(int64_t sequence) {
   const absl::MutexLock lock(mutex_);
   acknowledged_ = std::clamp(sequence, acknowledged_, last_sequence_);

@@ -28,6 +28,8 @@ class RowQueue {
 
   // Numbers and keeps the row, unless that step of that generation came before. Each source gives rows in order.
   void Add(const v1::StepRow& row);
+  // Rows from the job's metrics.jsonl, which go as those of generation 0. Returns the number of the last.
+  int64_t AddFromFile(const std::string& job_id, const std::vector<v1::StepMetrics>& rows);
   void Acknowledge(int64_t sequence);
   // Its rows stay until they are acknowledged.
   void ForgetJob(const std::string& job_id);
@@ -38,6 +40,7 @@ class RowQueue {
   // A generation's rows that follow `step` with no gap. Nothing if it has no row here, or the next one is missing.
   std::optional<std::vector<v1::StepMetrics>> Following(const v1::GenerationId& generation, int64_t step) const;
   bool all_acknowledged() const;
+  int64_t acknowledged() const;
 
  private:
   struct Job {

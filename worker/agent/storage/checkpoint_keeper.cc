@@ -61,6 +61,7 @@ absl::Status CheckpointKeeper::Refresh(const v1::KeepCheckpoints& task) {
   // The generation may restore from the newest, which someone may have changed since.
   if (first_look && !committed_.empty()) committed_.erase(std::prev(committed_.end()));
   unfinished_.clear();
+  keeps_best_ = task.policy().keep_best() > 0;
   bool newest = true;
   for (auto point = points.rbegin(); point != points.rend(); ++point) {
     if (!committed_.contains(*point)) RETURN_IF_ERROR(Load(*point, newest));
@@ -120,13 +121,12 @@ absl::Status CheckpointKeeper::Load(const v1::SavePoint& point, bool newest) {
     checkpoint.set_bytes(checkpoint.bytes() + infos[i].bytes);
     if ((*names)[i] == kMarkerFile) checkpoint.set_time(infos[i].modified);
   }
-  if (newest || !checkpoint.milestone()) {
+  if (newest || !checkpoint.milestone() || keeps_best_) {
     const absl::StatusOr<v1::Manifest> manifest = ReadManifestAt(files_, folder);
     stored.damaged = IsNotWhole(manifest.status());
     if (!stored.damaged) {
       RETURN_IF_ERROR(WithContext(manifest.status(), folder.string()));
-      stored.keep_every = manifest->spec().checkpoint().keep_every();
-      stored.trend = manifest->state().loss_trend();
+      stored.TakeFrom(*manifest);
     }
   }
   unfinished_.erase(point);

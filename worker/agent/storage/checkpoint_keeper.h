@@ -49,6 +49,8 @@ class CheckpointKeeper {
   const std::filesystem::path output_dir_;
   const std::function<void()> on_progress_;
   int64_t generation_ = 0;
+  // Then the manifests of milestones matter too.
+  bool keeps_best_ = false;
   std::map<v1::SavePoint, StoredCheckpoint> committed_;
   std::set<v1::SavePoint> unfinished_;
   RetentionPlan plan_;

@@ -13,6 +13,7 @@
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
 #include "common/job/check.h"
+#include "common/job/continuation.h"
 
 namespace muster::storage {
 
@@ -45,7 +46,7 @@ NodeTaskOutcome CompareWithRun(FileSystem& files, const NodeTask& task, const st
     if (!manifest.ok()) return NodeTaskDone(WithContext(manifest.status(), file.string()).message());
     result.set_precision(PrecisionOn(manifest->spec(), /*gpu=*/false));
     if (manifest->has_platform()) *result.mutable_platform() = manifest->platform();
-    result.set_error(CheckContinuation(manifest->spec(), task.survey().spec()).message());
+    result.set_error(CheckContinuation(*manifest, task.survey().spec()).message());
     break;
   }
   return result;
@@ -116,6 +117,7 @@ NodeTaskOutcome Survey(FileSystem& files, const NodeTask& task, const std::strin
   // No generation has this number, so the keeper commits what any has left, and prunes nothing.
   v1::KeepCheckpoints everything;
   everything.set_generation(std::numeric_limits<int64_t>::max());
+  everything.mutable_policy()->set_keep_best(task.survey().spec().checkpoint().keep_best());
   const absl::Status refreshed = keeper.Refresh(everything);
   ASSIGN_OR_RETURN(NodeTaskResult result, CompareWithRun(files, task, points));
   if (!result.error().empty()) return result;

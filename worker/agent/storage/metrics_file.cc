@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <utility>
 
@@ -152,21 +153,47 @@ absl::Status MetricsFile::Rewrite(const RowReader& source) {
   return absl::OkStatus();
 }
 
-absl::Status MetricsFile::KeepEarlierRows(const Writers& writers) {
+absl::Status MetricsFile::ReadEarlierRows(const RowSender& take) {
   if (keep_through_step_ == 0) return absl::OkStatus();
   const absl::StatusOr<std::string> text = files_.Read(path_);
   if (absl::IsNotFound(text.status())) return absl::OkStatus();
   RETURN_IF_ERROR(text.status());
-  std::vector<v1::StepMetrics> kept;
+  std::vector<v1::StepMetrics> rows;
+  int64_t step = 0;
   for (const std::string_view line : absl::StrSplit(*text, '\n')) {
     v1::StepMetrics row;
     // A line that does not parse was torn by a crash.
-    if (!FromJson(line, &row).ok() || row.step() <= last_step_ || row.step() > keep_through_step_) continue;
-    last_step_ = row.step();
-    kept.push_back(std::move(row));
-    if (kept.size() == kEarlierRowsAtOnce) RETURN_IF_ERROR(Write(std::exchange(kept, {}), writers));
+    if (!FromJson(line, &row).ok() || row.step() <= step || row.step() > keep_through_step_) continue;
+    step = row.step();
+    rows.push_back(std::move(row));
+    if (rows.size() == kEarlierRowsAtOnce) RETURN_IF_ERROR(take(std::exchange(rows, {})));
   }
-  return Write(kept, writers);
+  return rows.empty() ? absl::OkStatus() : take(rows);
+}
+
+absl::Status MetricsFile::KeepEarlierRows(const Writers& writers) {
+  return ReadEarlierRows([&](const std::vector<v1::StepMetrics>& rows) {
+    last_step_ = rows.back().step();
+    return Write(rows, writers);
+  });
+}
+
+absl::Status MetricsFile::SendEarlierRows(const RowReader& source, const RowSender& send) {
+  return ReadEarlierRows([&](std::vector<v1::StepMetrics> rows) -> absl::Status {
+    std::set<int64_t> known;
+    for (int64_t after = rows.front().step() - 1; after < rows.back().step();) {
+      ASSIGN_OR_RETURN(const std::vector<v1::StepMetrics> page, source(after));
+      if (page.empty()) break;
+      for (const v1::StepMetrics& row : page) known.insert(row.step());
+      after = page.back().step();
+    }
+    std::erase_if(rows, [&](const v1::StepMetrics& row) { return known.contains(row.step()); });
+    for (v1::StepMetrics& row : rows) {
+      // The first release wrote 0 for a step with no target.
+      if (row.tokens() == 0 && row.loss() == 0) row.clear_loss();
+    }
+    return rows.empty() ? absl::OkStatus() : send(rows);
+  });
 }
 
 absl::Status MetricsFile::CopyRows(const RowReader& source, const Writers& writers) {

@@ -28,6 +28,10 @@ class MetricsFile {
   // storage cannot append, new rows wait for a rewrite, which is due now and then.
   absl::Status Update(const RowReader& source);
 
+  // Hands `send` the rows that are to stay and that the source lacks, in order and some thousands at a time.
+  using RowSender = std::function<absl::Status(const std::vector<v1::StepMetrics>&)>;
+  absl::Status SendEarlierRows(const RowReader& source, const RowSender& send);
+
   // The step after which Append may go on. Nothing if only Update can bring the files up to date.
   std::optional<int64_t> AppendableAfter();
   absl::Status Append(const std::vector<v1::StepMetrics>& rows);
@@ -43,6 +47,7 @@ class MetricsFile {
   absl::Status AddNewRows(const RowReader& source);
   absl::Status Replace(const RowReader& source);
   absl::Status Rewrite(const RowReader& source);
+  absl::Status ReadEarlierRows(const RowSender& take);
   absl::Status KeepEarlierRows(const Writers& writers);
   absl::Status CopyRows(const RowReader& source, const Writers& writers);
   absl::Status Write(const std::vector<v1::StepMetrics>& rows, const Writers& writers);

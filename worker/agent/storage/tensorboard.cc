@@ -70,8 +70,10 @@ std::string FormatStepEvent(const v1::StepMetrics& row, double time) {
     value.AddFixed32(kValueSimple, std::bit_cast<uint32_t>(static_cast<float>(number)));
     summary.AddLengthDelimited(kSummaryValue, WireBytes(value));
   };
-  add("loss", row.loss());
+  if (row.has_loss()) add("loss", row.loss());
   if (row.has_eval_loss()) add("eval_loss", row.eval_loss());
+  if (row.has_reward_margin()) add("reward_margin", row.reward_margin());
+  if (row.has_reward_accuracy()) add("reward_accuracy", row.reward_accuracy());
   add("loss_scale", row.loss_scale());
   add("grad_norm", row.grad_norm());
   add("lr", row.lr());

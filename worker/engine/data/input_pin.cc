@@ -164,6 +164,16 @@ absl::StatusOr<OpenedData> OpenAsPinned(const v1::JobSpec& spec, DataUse use, co
   return opened;
 }
 
+bool NamesOtherFiles(const v1::DataSpec& data, const v1::InputPin& pin, const std::string& mirror_dir) {
+  const auto differ = [&](const auto& entries, const v1::PinnedData& pinned) {
+    const auto same = [&](const std::string& entry, const v1::PinnedData::Entry& known) {
+      return PinnedNameOf(entry, mirror_dir) == known.name();
+    };
+    return !entries.empty() && !pinned.entries().empty() && !std::ranges::equal(entries, pinned.entries(), same);
+  };
+  return differ(data.train(), pin.train()) || differ(data.eval(), pin.eval());
+}
+
 bool HaveSameFiles(const v1::PinnedData& one, const v1::PinnedData& other) {
   return std::ranges::equal(PinnedFiles(one), PinnedFiles(other), {}, &v1::PinnedFile::path, &v1::PinnedFile::path);
 }

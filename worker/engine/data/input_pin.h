@@ -41,4 +41,7 @@ bool IsHashed(const v1::InputPin& pin);
 // Hashes the blocks that `pin` lacks, for as long as `go_on` says so of each block's size. It may read `pin` meanwhile.
 void HashBlocks(v1::InputPin& pin, const std::string& mirror_dir, absl::FunctionRef<bool(int64_t bytes)> go_on);
 
+// Whether data.train or data.eval has other entries than when it was pinned.
+bool NamesOtherFiles(const v1::DataSpec& data, const v1::InputPin& pin, const std::string& mirror_dir);
+
 }  // namespace muster

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
+#include "common/job/step_samples.h"
 #include "worker/engine/data/digest.h"
 
 namespace muster {
@@ -134,10 +135,6 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenEvalData(const v1::JobSpec& spec, c
   return JobData::Open(spec, DataUse::kEval, options);
 }
 
-int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train) {
-  const std::optional<int64_t> rows = train.size();
-  const int64_t batch = spec.train().global_batch();
-  return rows ? (*rows + batch - 1) / batch : spec.train().steps();
-}
+int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train) { return LastStepOfRun(spec, train.size()); }
 
 }  // namespace muster

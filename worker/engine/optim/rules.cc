@@ -7,16 +7,29 @@
 
 namespace muster {
 
-double LrSchedule::At(int64_t updates) const {
-  if (updates < warmup_steps) return peak * static_cast<double>(updates) / static_cast<double>(warmup_steps);
-  if (decay == Decay::kConstant) return peak;
-  const int64_t origin = decay_from_start ? 0 : warmup_steps;
+namespace {
+
+double OnCurve(const LrSchedule& lr, int64_t updates) {
+  if (updates < lr.warmup_steps) return lr.peak * static_cast<double>(updates) / static_cast<double>(lr.warmup_steps);
+  if (lr.decay == LrSchedule::Decay::kConstant) return lr.peak;
+  const int64_t origin = lr.decay_from_start ? 0 : lr.warmup_steps;
   const double done = std::min(
-      1.0, static_cast<double>(updates - origin) / static_cast<double>(std::max<int64_t>(1, decay_steps - origin)));
-  const double left = decay == Decay::kCosine ? (1 + std::cos(std::numbers::pi * done)) / 2 : std::pow(1 - done, power);
+      1.0, static_cast<double>(updates - origin) / static_cast<double>(std::max<int64_t>(1, lr.decay_steps - origin)));
+  const double left = lr.decay == LrSchedule::Decay::kCosine ? (1 + std::cos(std::numbers::pi * done)) / 2
+                                                             : std::pow(1 - done, lr.power);
   // A peak of 0 means no learning, whatever the floor.
-  const double least = std::min(floor, peak);
-  return least + (peak - least) * left;
+  const double least = std::min(lr.floor, lr.peak);
+  return least + (lr.peak - least) * left;
+}
+
+}  // namespace
+
+double LrSchedule::At(int64_t updates) const {
+  const double rate = OnCurve(*this, updates);
+  const int64_t climbed = updates - rewarmup.first_update + 1;
+  if (climbed < 1 || climbed >= rewarmup.updates) return rate;
+  const double share = static_cast<double>(climbed) / static_cast<double>(rewarmup.updates);
+  return std::min(rate, std::lerp(rewarmup.from, rate, share));
 }
 
 int64_t WarmupStepsFromRatio(double ratio, int64_t total_steps) {

@@ -18,6 +18,12 @@ struct LrSchedule {
   // The curve starts at update 0, under the warm-up, rather than after it.
   bool decay_from_start = false;
   double power = 1;
+  // A run that was made longer climbs from `from` to the curve, which it meets at the last of these updates.
+  struct Rewarmup {
+    int64_t first_update = 0;
+    int64_t updates = 0;
+    double from = 0;
+  } rewarmup;
 
   // The learning rate of the update that follows `updates` others.
   double At(int64_t updates) const;

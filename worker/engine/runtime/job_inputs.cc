@@ -71,8 +71,8 @@ JobRows JobInputs::Open(Generation& generation, Group& world) {
   if (!train_.left_out.empty()) {
     link_.Warn(absl::StrCat("data.train has new files, which this run leaves out: ", train_.left_out));
   }
-  total_steps_ = TotalSteps(spec, *train_.data);
-  JobRows rows{.train = ToSampleSource(*train_.data), .total_steps = total_steps_};
+  samples_ = train_.data->size();
+  JobRows rows{.train = ToSampleSource(*train_.data)};
   if (!spec.data().eval().empty() && OpenEval(generation, world)) rows.eval = ToSampleSource(*eval_.data);
   return rows;
 }
@@ -95,6 +95,8 @@ void JobInputs::ReadPin(Generation& generation) {
   }
   if (!stored.ok()) throw StorageError(std::string(stored.status().message()));
   pin_ = *std::move(stored);
+  // A job that was resumed with other files takes its own pin over.
+  if (NamesOtherFiles(generation.spec().data(), pin_, generation.assignment().mirror_dir())) pin_.clear_job_id();
   if (pin_.job_id() == generation.assignment().generation().job_id()) return;
   run_is_new_ = generation.FindSources().may_start_fresh();
   if (run_is_new_) pin_.Clear();

@@ -26,8 +26,8 @@ class JobInputs {
   // At the end of a generation.
   void StopHashing() { hashing_.request_stop(); }
 
-  // 0 until the data has been opened.
-  int64_t total_steps() const { return total_steps_; }
+  // What train.epochs comes to. Absent until the data has been opened.
+  std::optional<int64_t> samples() const { return samples_; }
 
  private:
   void AgreeOnPin(Generation& generation, Group& world);
@@ -45,7 +45,7 @@ class JobInputs {
   bool run_is_new_ = false;
   OpenedData train_;
   OpenedData eval_;
-  int64_t total_steps_ = 0;
+  std::optional<int64_t> samples_;
   std::stop_source hashing_;
 };
 

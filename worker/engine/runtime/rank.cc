@@ -14,6 +14,7 @@
 #include "worker/engine/runtime/job_config.h"
 #include "worker/engine/runtime/job_inputs.h"
 #include "worker/engine/runtime/restore.h"
+#include "worker/engine/runtime/run_length.h"
 #include "worker/engine/runtime/step_loop.h"
 #include "worker/engine/runtime/worker_link.h"
 
@@ -94,16 +95,22 @@ class Rank {
     link_.SendPhase(v1::PHASE_CONNECTING);
     FaultPoint("connect");
     trainer.mesh().Connect(generation.OpenTransport(), generation.monitor());
-    std::optional<JobRows> unread = RowsIfOnlySaving(spec, trainer.mesh().world());
-    JobRows rows = unread ? *unread : OpenInputs(generation, trainer);
+    std::optional<JobRows> unread = RowsIfOnlySaving(trainer.mesh().world());
+    JobRows rows = unread ? *unread : inputs_.Open(generation, trainer.mesh().world());
     link_.SendPhase(v1::PHASE_RESTORING);
     Restored restored = Restore(link_, generation, state_, trainer);
     // With nothing to save, the run is at its start, which the inputs are part of.
     if (unread && restored.from == v1::RESTORED_FROM_START) {
-      rows = OpenInputs(generation, trainer);
+      rows = inputs_.Open(generation, trainer.mesh().world());
       unread.reset();
     }
     if (!unread) inputs_.Confirm(generation, trainer, restored);
+    rows.total_steps = std::numeric_limits<int64_t>::max();
+    if (rows.train.size || !spec.train().has_epochs()) {
+      trainer.SetLrSchedule(SettleLength(spec, rows.train.size, &restored.scalars));
+      rows.total_steps = restored.scalars.total_steps();
+      link_.Update([&](v1::RankReport& report) { report.set_total_steps(rows.total_steps); });
+    }
     Adopt(restored, generation);
     RunSteps(link_, generation, state_, rows, snapshot_memory_, restored.checkpoint_step);
   }
@@ -118,18 +125,13 @@ class Rank {
   }
 
   // A generation that is to stop takes no step, so it saves whether or not the data can be read. All ranks call it.
-  std::optional<JobRows> RowsIfOnlySaving(const v1::JobSpec& spec, Group& world) {
+  std::optional<JobRows> RowsIfOnlySaving(Group& world) {
     const bool stops = link_.directive().command() == v1::COMMAND_STOP_TO_CHECKPOINT;
-    const int64_t steps = spec.train().has_epochs() ? inputs_.total_steps() : spec.train().steps();
-    const std::vector<int64_t> sums = world.Sum<int64_t>({stops ? 1 : 0, steps > 0 ? 1 : 0, steps});
+    const int64_t samples = inputs_.samples().value_or(0);
+    const std::vector<int64_t> sums = world.Sum<int64_t>({stops ? 1 : 0, samples > 0 ? 1 : 0, samples});
     if (sums[0] == 0) return std::nullopt;
-    return JobRows{.total_steps = sums[1] > 0 ? sums[2] / sums[1] : std::numeric_limits<int64_t>::max()};
-  }
-
-  JobRows OpenInputs(Generation& generation, Trainer& trainer) {
-    JobRows rows = inputs_.Open(generation, trainer.mesh().world());
-    trainer.SetLrSchedule(ToTrainConfig(generation.spec(), rows.total_steps).optimizer.lr);
-    link_.Update([&](v1::RankReport& report) { report.set_total_steps(rows.total_steps); });
+    JobRows rows;
+    if (sums[1] > 0) rows.train.size = sums[2] / sums[1];
     return rows;
   }
 
@@ -153,8 +155,9 @@ class Rank {
   }
 
   void MakeNextTrainer(Generation& generation, const Layout& layout) {
+    // Its schedule is set once the state is restored.
     next_trainer_ =
-        std::make_unique<Trainer>(ToTrainConfig(generation.spec(), inputs_.total_steps()), layout, generation.rank());
+        std::make_unique<Trainer>(ToTrainConfig(generation.spec(), /*total_steps=*/1), layout, generation.rank());
     next_trainer_->Allocate(generation.device());
   }
 

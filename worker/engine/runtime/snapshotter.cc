@@ -59,15 +59,19 @@ std::array<double, Snapshotter::kControlFlags> Snapshotter::ControlFlags(const v
     last_cost_seconds_ += directive.held_cost_seconds();
     cost_seconds_ += directive.held_cost_seconds();
   }
-  std::erase_if(unwritten_steps_, [&](int64_t step) { return step <= directive.written_step(); });
   const double budget = generation_.spec().recovery().snapshot_budget() * (stepping_seconds - begun_at_seconds_);
   std::array<double, kControlFlags> control_flags{};
   control_flags[kLastNotHeld] = held_ || failed_ ? 0 : 1;
   control_flags[kLastFailed] = failed_ ? 1 : 0;
   control_flags[kOverBudget] = last_cost_seconds_ > std::max(budget - charged_seconds_, budget / 2) ? 1 : 0;
   control_flags[kNoMemoryYet] = next_buffer_.prepared() ? 0 : 1;
-  control_flags[kWriterBusy] = unwritten_steps_.size() >= kMaxUnwritten ? 1 : 0;
+  control_flags[kWriterBusy] = WriterIsBusy(directive) ? 1 : 0;
   return control_flags;
+}
+
+bool Snapshotter::WriterIsBusy(const v1::EngineDirective& directive) {
+  std::erase_if(unwritten_steps_, [&](int64_t step) { return step <= directive.written_step(); });
+  return unwritten_steps_.size() >= kMaxUnwritten;
 }
 
 Snapshotter::Decision Snapshotter::Decide(int64_t step, std::span<const double> sums) {

@@ -36,6 +36,9 @@ class Snapshotter {
   // For the step that the all-reduce finished, or that a generation starts from.
   Decision Decide(int64_t step, std::span<const double> sums);
 
+  // So many checkpoints of this rank are unwritten that it may begin no other.
+  bool WriterIsBusy(const v1::EngineDirective& directive);
+
   // The copy runs beside the next forward and backward. Call Finish before the state changes.
   void Begin(bool checkpoint, double stepping_seconds);
   // Throws if a copy that was meant for a checkpoint failed.

@@ -6,11 +6,13 @@
 #include <chrono>
 #include <limits>
 #include <numeric>
+#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "common/base/fault_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/device/accelerator.h"
+#include "worker/engine/runtime/best_evaluations.h"
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/runtime/profiler.h"
 #include "worker/engine/runtime/snapshotter.h"
@@ -25,6 +27,8 @@ using Clock = std::chrono::steady_clock;
 constexpr size_t kStopFlag = Snapshotter::kControlFlags;
 constexpr size_t kProfileFlag = kStopFlag + 1;
 constexpr std::chrono::seconds kLogPeriod{10};
+constexpr std::chrono::minutes kWriterPatience{10};
+constexpr std::chrono::milliseconds kWriterPollPeriod{10};
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
@@ -67,7 +71,8 @@ class StepLoop {
       const bool stopping = finished() || sums[kStopFlag] > 0;
       profiler_.AfterStep(step(), sums[kProfileFlag], stopping);
       if (stopping) return Stop();
-      Protect(snapshotter_.Decide(step(), sums));
+      const Snapshotter::Decision due = snapshotter_.Decide(step(), sums);
+      Protect(IsAmongBest() && AwaitWriter() ? Snapshotter::Decision{.snapshot = true, .checkpoint = true} : due);
       sums = TakeStep();
     }
   }
@@ -196,6 +201,33 @@ class StepLoop {
     if (const std::optional<Drift> drift = FindDrift(trainer_)) throw DriftError(*drift);
   }
 
+  // Whether this step was evaluated well enough to be kept, and has no checkpoint yet.
+  bool IsAmongBest() {
+    const v1::StepMetrics& metrics = state_.scalars.last_metrics();
+    return metrics.has_eval_loss() && best_.Add(metrics.eval_loss()) && step() > snapshotter_.checkpoint_step();
+  }
+
+  // No later step can stand in for one of the best, so it waits its turn. All ranks call it, and get the same answer.
+  bool AwaitWriter() {
+    const Clock::time_point start = Clock::now();
+    while (true) {
+      const v1::EngineDirective directive = link_.directive();
+      const bool gives_up = writer_is_stuck_ || IsStop(directive.command()) || Clock::now() - start > kWriterPatience;
+      const std::vector<int64_t> sums =
+          trainer_.mesh().world().Sum<int64_t>({snapshotter_.WriterIsBusy(directive) ? 1 : 0, gives_up ? 1 : 0});
+      if (sums[0] == 0 || sums[1] > 0) {
+        stalled_seconds_ += SecondsSince(start);
+        if (!std::exchange(writer_is_stuck_, sums[0] > 0) && writer_is_stuck_) {
+          link_.Warn(
+              "A step that checkpoint.keep_best would keep was not saved, since earlier checkpoints are still "
+              "being written");
+        }
+        return !writer_is_stuck_;
+      }
+      std::this_thread::sleep_for(kWriterPollPeriod);
+    }
+  }
+
   void Protect(const Snapshotter::Decision& decision) {
     const Clock::time_point stall = Clock::now();
     if (decision.checkpoint) stalled_before_checkpoint_ = stalled_seconds_;
@@ -234,6 +266,8 @@ class StepLoop {
   ReadAhead read_ahead_;
   Snapshotter snapshotter_;
   Profiler profiler_;
+  BestEvaluations best_{spec_.checkpoint().keep_best()};
+  bool writer_is_stuck_ = false;
   Clock::time_point started_ = Clock::now();
   Clock::time_point next_log_;
   double stalled_seconds_ = 0;
