@@ -28,8 +28,8 @@ class JobInputs {
   // At the end of a generation.
   void StopHashing() { hashing_.request_stop(); }
 
-  // 0 until the data has been opened.
-  int64_t total_steps() const { return total_steps_; }
+  // What train.epochs comes to. Absent until the data has been opened.
+  std::optional<int64_t> samples() const { return samples_; }
 
  private:
   void AgreeOnPin(Generation& generation, Group& world);
@@ -49,7 +49,7 @@ class JobInputs {
   OpenedData train_;
   OpenedData eval_;
   std::unique_ptr<Dataset> held_out_;
-  int64_t total_steps_ = 0;
+  std::optional<int64_t> samples_;
   std::stop_source hashing_;
 };
 
