@@ -40,6 +40,7 @@ struct ModelArguments {
 
   InferenceOptions inference;
   std::string to;
+  bool adapter = false;
   std::optional<std::string> precision;
   int64_t max_file_bytes = 5'000'000'000;
   std::optional<int64_t> seq_len;
@@ -111,8 +112,14 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   ASSIGN_OR_RETURN(const std::string weights, LocateWeights(arguments.inference, common));
   ASSIGN_OR_RETURN(*wanted->mutable_checkpoint(),
                    IsRemote(weights) ? FetchMirror(weights, RemoteInput::kWeights, MirrorExtent::kWhole) : weights);
+  wanted->set_adapter(arguments.adapter);
   // The engine reports a folder that cannot be read.
-  if (const auto from = DescribeWeights(wanted->checkpoint()); from.ok() && IsRemote(from->config.data.tokenizer())) {
+  std::string base = RecordedBase(wanted->checkpoint()).value_or(std::nullopt).value_or("");
+  if (!arguments.inference.base.empty()) base = AbsolutePathOrUrl(arguments.inference.base, ".");
+  ASSIGN_OR_RETURN(*wanted->mutable_base(),
+                   IsRemote(base) ? FetchMirror(base, RemoteInput::kWeights, MirrorExtent::kWhole) : base);
+  if (const auto from = DescribeWeights(wanted->checkpoint(), wanted->base());
+      from.ok() && IsRemote(from->config.data.tokenizer())) {
     ASSIGN_OR_RETURN(*wanted->mutable_tokenizer(),
                      FetchMirror(from->config.data.tokenizer(), RemoteInput::kTokenizer, MirrorExtent::kWhole));
   }
@@ -123,7 +130,8 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
               : Print(StrFormat("Wrote %s parameters%s to %s (%s in %d files).\n%s", FormatCount(result.parameters()),
                                 result.step() > 0 ? StrCat(" of step ", result.step()) : "", result.path(),
                                 FormatBytes(result.bytes()), result.files_size(),
-                                result.loads_in_transformers()
+                                arguments.adapter ? "The folder loads in PEFT and in Muster."
+                                : result.loads_in_transformers()
                                     ? "The folder loads in transformers and in Muster."
                                     : "transformers has no such model; Muster reads the folder with model.from."));
   return absl::OkStatus();
@@ -247,6 +255,8 @@ void AddModelCommands(CLI::App& app) {
                      "A checkpoint, an output_dir or a job (its newest), or a Hugging Face folder")
         ->required();
     command->add_flag("--best", args->inference.best, "Takes the run's checkpoint with the lowest evaluation loss");
+    command->add_option("--base", args->inference.base, "Where the frozen weights of a run or an adapter are now")
+        ->type_name("FOLDER");
     AddCoordinatorFlags(command);
   }
 
@@ -255,6 +265,7 @@ void AddModelCommands(CLI::App& app) {
       ->add_option("--precision", args->precision,
                    "fp32, bf16 or fp16. Default: the type that the weights first came in")
       ->type_name("TYPE");
+  write->add_flag("--adapter", args->adapter, "Writes a LoRA run's adapter for PEFT, rather than the merged model");
   write->add_option("--max-file-size", args->max_file_bytes, "Of each weights file. Default: 5GB")
       ->type_name("SIZE")
       ->transform(SizeInBytes());

@@ -21,6 +21,7 @@
 #include "client/ui/job_view.h"
 #include "client/ui/terminal.h"
 #include "common/base/status.h"
+#include "common/formats/lora_targets.h"
 #include "common/job/check_launch.h"
 #include "common/job/job_file.h"
 #include "common/job/keys/keys.h"
@@ -28,6 +29,7 @@
 #include "common/job/resolve_model.h"
 #include "common/job/step_samples.h"
 #include "common/job/user_variables.h"
+#include "common/model/tuning.h"
 
 namespace muster::client {
 namespace {
@@ -106,8 +108,10 @@ absl::Status Check(const StartArguments& arguments, const CommonArguments& commo
     return absl::OkStatus();
   }
   const int ranks = WorldSize(spec.parallel());
-  Print(absl::StrCat(ToYaml(spec), "# ", RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters",
-                     ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
+  std::string what = RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters";
+  if (FreezesWeights(spec))
+    what += ", with " + FormatCount(std::llround(CountTrained(TunedArchitecture(spec)))) + " that train";
+  Print(absl::StrCat(ToYaml(spec), "# ", what, ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
   return absl::OkStatus();
 }
 

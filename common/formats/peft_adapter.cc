@@ -90,7 +90,8 @@ class AdapterTensors {
   std::optional<StoredAdapter> Take(const ModelTensor& matrix, const PeftPlace& place) {
     const std::string above = StemOf(place.module);
     const int64_t copies = std::max(place.experts, 1);
-    for (const std::string& module : place.experts > 0 ? std::vector{above, above + ".base_layer"} : std::vector{place.module}) {
+    for (const std::string& module :
+         place.experts > 0 ? std::vector{above, above + ".base_layer"} : std::vector{place.module}) {
       const StoredTensor* in = Find(module + ".lora_A.weight");
       const StoredTensor* out = Find(module + ".lora_B.weight");
       if (in == nullptr || out == nullptr || in->shape[0] == 0 || in->shape[0] % copies != 0) continue;
@@ -155,13 +156,14 @@ std::vector<PeftPlace> PeftPlaces(const OutsideFormat& format, const ModelTensor
     // Whatever a family's files look like, transformers stacks its experts under these names.
     const bool down = matrix.role == Role::kResidualMatrix;
     const int part = matrix.pattern.ends_with(".up.weight") ? 1 : 0;
-    places.push_back({.module = absl::StrCat("model.layers.", matrix.block, ".mlp.experts.", down ? "down_proj" : "gate_up_proj"),
-                      .inputs = matrix.shape[1],
-                      .outputs = (down ? 1 : 2) * matrix.shape[0],
-                      .first_output = part * matrix.shape[0],
-                      .part = part,
-                      .parts = down ? 1 : 2,
-                      .experts = experts});
+    places.push_back(
+        {.module = absl::StrCat("model.layers.", matrix.block, ".mlp.experts.", down ? "down_proj" : "gate_up_proj"),
+         .inputs = matrix.shape[1],
+         .outputs = (down ? 1 : 2) * matrix.shape[0],
+         .first_output = part * matrix.shape[0],
+         .part = part,
+         .parts = down ? 1 : 2,
+         .experts = experts});
   }
   for (const OutsideTensor& outside : OutsideSpellings(&format, matrix, experts)) {
     if (outside.packing.stacked) continue;

@@ -23,6 +23,7 @@
 #include "common/base/status.h"
 #include "common/formats/chat_format.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/lora_targets.h"
 #include "common/formats/safetensors.h"
 #include "common/formats/tokenizer_files.h"
 
@@ -210,13 +211,64 @@ v1::DataSpec DataKeysOfWeights(const v1::DataSpec& trained, bool chats) {
   return data;
 }
 
+// A base that is gone is looked for where it would be had it moved together with the run.
+std::optional<std::string> BaseOfCheckpoint(const fs::path& checkpoint, const v1::JobSpec& spec) {
+  if (!FreezesWeights(spec)) return std::nullopt;
+  const std::string& base = spec.model().has_base() ? spec.model().base() : spec.model().from();
+  if (!base.starts_with('/') || PathExists(base)) return base;
+  const fs::path run = RunOfCheckpoint(checkpoint);
+  const fs::path moved = (run / fs::path(base).lexically_relative(spec.output_dir())).lexically_normal();
+  return !run.empty() && spec.output_dir().starts_with('/') && PathExists(moved) ? moved.string() : base;
+}
+
+bool IsAdapterFolder(const fs::path& path) {
+  return PathExists(path / kAdapterConfigFile) && !PathExists(path / kSingleWeightsFile) &&
+         !PathExists(path / kWeightsIndexFile);
+}
+
+absl::Status DescribeAdapter(const std::string& base, WeightsFolder& folder) {
+  folder.base = base;
+  if (base.empty()) {
+    ASSIGN_OR_RETURN(folder.base, BaseOfPeftAdapter(folder.path));
+  }
+  if (PathExists(folder.path / kMergedConfigFile)) {
+    ASSIGN_OR_RETURN(folder.config, ReadModelConfig(folder.path / kMergedConfigFile));
+  } else {
+    ASSIGN_OR_RETURN(const WeightsFolder whole, DescribeBase(folder));
+    folder.config = whole.config;
+    if (FindTokenizerFile(folder.path)) folder.config.data.clear_tokenizer();
+  }
+  ASSIGN_OR_RETURN(folder.adapter, ReadPeftAdapter(folder.path, folder.config));
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::StatusOr<std::optional<std::string>> RecordedBase(const fs::path& path) {
+  if (IsAdapterFolder(path)) return BaseOfPeftAdapter(path);
+  if (PathExists(path / kConfigFile)) return std::nullopt;
+  ASSIGN_OR_RETURN(const fs::path checkpoint, FindCheckpoint(path));
+  ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(checkpoint));
+  return BaseOfCheckpoint(checkpoint, manifest.spec());
+}
+
+absl::StatusOr<WeightsFolder> DescribeBase(const WeightsFolder& folder) {
+  const std::string& place = folder.base.value();
+  const auto refuse = [&](std::string_view why) {
+    return absl::InvalidArgumentError(absl::StrCat(folder.path.string(), " holds only the weights that trained, and ",
+                                                   why, "; name its base with --base, or in a job with model.base"));
+  };
+  if (place.empty()) return refuse("does not say where the others are");
+  if (!PathExists(place)) return refuse(absl::StrCat("its base ", place, " is not there"));
+  if (RecordedBase(place).value_or(std::nullopt)) return refuse(absl::StrCat("so does ", place));
+  return DescribeWeights(place);
+}
 
 bool NamesChatFormat(const v1::ChatSpec& chat) {
   return chat.has_template_() || chat.has_jinja() || HasChatParts(chat);
 }
 
-absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
+absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path, const std::string& base) {
   WeightsFolder folder{.path = path};
   const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(path);
   if (checkpoint.ok()) {
@@ -226,19 +278,26 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path) {
     folder.config.model = spec.model();
     folder.config.model.clear_preset();
     folder.config.model.clear_from();
+    folder.config.model.clear_base();
+    folder.config.model.clear_freeze();
+    folder.base = BaseOfCheckpoint(folder.path, spec);
+    if (folder.base && !base.empty()) folder.base = base;
     RETURN_IF_ERROR(WithContext(CheckStoredModel(folder.config.model), (folder.path / kManifestFile).string()));
     folder.assets = FindAssets(folder.path);
     folder.config.data = DataKeysOfWeights(spec.data(), OriginOf(folder).chats);
     if (!folder.assets.empty()) PointAtAssets(folder.assets, &folder.config.data);
     return folder;
   }
-  if (!PathExists(path / kConfigFile)) {
+  if (IsAdapterFolder(path)) {
+    RETURN_IF_ERROR(DescribeAdapter(base, folder));
+  } else if (PathExists(path / kConfigFile)) {
+    ASSIGN_OR_RETURN(folder.config, ReadModelConfig(path / kConfigFile));
+  } else {
     return absl::Status(
         checkpoint.status().code(),
         absl::StrCat(checkpoint.status().message(),
                      "; give a checkpoint, an output_dir, or a Hugging Face folder with its config.json"));
   }
-  ASSIGN_OR_RETURN(folder.config, ReadModelConfig(path / kConfigFile));
   if (const auto tokenizer = FindTokenizerFile(path); tokenizer && !folder.config.data.has_tokenizer()) {
     folder.config.data.set_tokenizer(tokenizer->string());
   }
@@ -268,6 +327,10 @@ RunOrigin OriginOf(const WeightsFolder& folder) {
     return folder.assets.empty() ? RunOrigin() : ParseRunOrigin(ReadJsonText(folder.assets / kConfigFile).value_or(""));
   }
   RunOrigin origin{.chats = NamesChatFormat(folder.config.data.chat())};
+  if (folder.adapter) {
+    if (const auto base = DescribeBase(folder); base.ok()) origin.precision = OriginOf(*base).precision;
+    return origin;
+  }
   // Norms and routers, and sometimes the tables, are kept wider than the rest.
   std::map<std::string, int64_t> elements_of_type;
   for (const StoredWeight& weight : LocateWeights(folder, folder.config.model).value_or(std::vector<StoredWeight>())) {
@@ -338,7 +401,7 @@ absl::Status CheckCheckpointHolds(const WeightsFolder& folder, const v1::ModelSp
     const std::string name = tensor.name();
     const auto found = tensors.find(name);
     if (found == tensors.end()) {
-      problems.push_back(name + " is missing");
+      if (!folder.base) problems.push_back(name + " is missing");
     } else if (found->second.shape != tensor.shape) {
       problems.push_back(WrongShape(name, found->second.shape, tensor.shape));
     } else if (found->second.elements < tensor.elements()) {

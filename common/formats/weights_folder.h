@@ -1,4 +1,4 @@
-// What `model.from` may name: a checkpoint, an output_dir, or a Hugging Face folder.
+// What `model.from` may name: a checkpoint, an output_dir, a Hugging Face folder, or an adapter's.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/formats/config_json.h"
 #include "common/formats/model_tensors.h"
+#include "common/formats/peft_adapter.h"
 #include "common/formats/run_assets.h"
 #include "muster/v1/state.pb.h"
 
@@ -28,9 +29,21 @@ struct WeightsFolder {
   std::optional<v1::Manifest> manifest;
   // The copy of its run's assets, which the paths of `config.data` then name. Empty if there is none.
   std::filesystem::path assets;
+  // Present if it holds only the weights that trained: where the others are. Empty if those came from the run's seed.
+  std::optional<std::string> base;
+  // Present for PEFT's folder.
+  std::optional<PeftAdapter> adapter;
+
+  bool holds_adapter() const { return adapter || (manifest && manifest->spec().has_lora()); }
 };
 
-absl::StatusOr<WeightsFolder> DescribeWeights(const std::filesystem::path& path);
+// `base`, unless it is empty, takes the place of the one that the folder records.
+absl::StatusOr<WeightsFolder> DescribeWeights(const std::filesystem::path& path, const std::string& base = "");
+
+// WeightsFolder::base as the folder records it, which may be a URL.
+absl::StatusOr<std::optional<std::string>> RecordedBase(const std::filesystem::path& path);
+// REQUIRES: `folder.base` is a local path.
+absl::StatusOr<WeightsFolder> DescribeBase(const WeightsFolder& folder);
 
 // NOT_FOUND, with the fix, if the weights were trained with a tokenizer that cannot be had.
 absl::Status CheckTokenizerIsThere(const WeightsFolder& folder);
@@ -64,7 +77,7 @@ absl::StatusOr<std::vector<StoredWeight>> LocateWeights(const WeightsFolder& fol
 // INVALID_ARGUMENT if a Hugging Face folder stores a tied table under both its names, and the two differ anywhere.
 absl::Status CheckTiedHead(const WeightsFolder& folder, const v1::ModelSpec& model);
 
-// As LocateWeights checks, for a checkpoint.
+// As LocateWeights checks, for a checkpoint. What it lacks may be in its base.
 absl::Status CheckCheckpointHolds(const WeightsFolder& folder, const v1::ModelSpec& model);
 
 }  // namespace muster

@@ -19,6 +19,7 @@
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/resolve_model.h"
+#include "common/job/resolve_tuning.h"
 
 namespace muster {
 namespace {
@@ -130,6 +131,9 @@ class JobRules {
                data.weights_size() != data.train_size()) {
       diagnostics_->Add("data.weights", StrFormat("has %d entries and data.train has %d; give one weight for each",
                                                   data.weights_size(), data.train_size()));
+    }
+    if (data.has_eval_fraction() && !data.eval().empty()) {
+      diagnostics_->Add("data.eval_fraction", "and data.eval both say what to evaluate on; remove one");
     }
     for (int i = 0; i < data.skip_size() && Sound({"data.skip"}); ++i) {
       const v1::SampleRange& range = data.skip(i);
@@ -330,6 +334,7 @@ void CheckJob(const v1::JobSpec& spec, Diagnostics* diagnostics) {
   CheckFieldValues(spec, diagnostics);
   if (!RunsCommand(spec)) CheckModelSizes(spec.model(), diagnostics);
   JobRules(spec, diagnostics).CheckAll();
+  if (!RunsCommand(spec)) CheckTuning(spec, diagnostics);
   CheckLaunch(spec, diagnostics);
 }
 

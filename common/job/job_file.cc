@@ -28,6 +28,7 @@
 #include "common/job/resolve_data.h"
 #include "common/job/resolve_launch.h"
 #include "common/job/resolve_model.h"
+#include "common/job/resolve_tuning.h"
 #include "common/job/run_values.h"
 
 namespace muster {
@@ -129,7 +130,7 @@ absl::StatusOr<v1::JobSpec> ConcludeJob(ParsedJob job) {
 
 // A checkpoint names its tokenizer as its job did, which may be by a URL that needs a mirror of its own.
 void InheritRemoteTokenizer(ParsedJob* job, MirrorFetcher fetch) {
-  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(job->spec.model().from());
+  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(job->spec.model().from(), job->spec.model().base());
   if (!folder.ok() || !IsRemote(folder->config.data.tokenizer())) return;
   v1::DataSpec* data = job->spec.mutable_data();
   data->set_tokenizer(folder->config.data.tokenizer());
@@ -140,6 +141,11 @@ void InheritRemoteTokenizer(ParsedJob* job, MirrorFetcher fetch) {
 void ResolveSource(ParsedJob* job, MirrorFetcher fetch) {
   v1::JobSpec* spec = &job->spec;
   Diagnostics* diagnostics = &job->diagnostics;
+  if (!diagnostics->Doubts("model.from")) {
+    FindBase(spec->mutable_model(), diagnostics);
+    if (IsRemote(spec->model().base())) MirrorRemoteInputs(job, fetch);
+    if (diagnostics->Doubts("model.base")) diagnostics->Mute("model.from");
+  }
   if (spec->model().has_from() && !spec->data().has_tokenizer() && !diagnostics->Doubts("model.from")) {
     InheritRemoteTokenizer(job, fetch);
   }
@@ -164,6 +170,7 @@ void ResolveRest(v1::JobSpec* spec, Diagnostics* diagnostics) {
   if (tokenizer_known && !diagnostics->Doubts("model.vocab")) {
     CheckTokenIds(spec->data(), tokenizer_size, spec->model().vocab(), diagnostics);
   }
+  ResolveLora(keeps_table ? 0 : tokenizer_size, spec, diagnostics);
   WriteJobDefaults(spec);
 }
 
@@ -231,6 +238,11 @@ absl::StatusOr<std::optional<v1::Manifest>> ManifestOfRun(const std::string& out
   return std::nullopt;
 }
 
+void ForgetFirstWeights(v1::ModelSpec* model) {
+  model->clear_from();
+  model->clear_base();
+}
+
 // What a fork of `checkpoint` takes from its parent.
 v1::JobSpec AsParentOfFork(v1::JobSpec parent, const std::string& checkpoint) {
   parent.set_fork_from(checkpoint);
@@ -238,7 +250,7 @@ v1::JobSpec AsParentOfFork(v1::JobSpec parent, const std::string& checkpoint) {
   parent.clear_output_dir();
   parent.clear_profile();
   // Every size is written out, and the first weights may be gone by now.
-  if (!NeedsFirstWeights(parent)) parent.mutable_model()->clear_from();
+  if (!NeedsFirstWeights(parent)) ForgetFirstWeights(parent.mutable_model());
   parent.mutable_model()->clear_preset();
   return parent;
 }
@@ -269,7 +281,7 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
   if (!RunsCommand(spec) && !spec.optimizer().has_lr()) spec.mutable_optimizer()->set_lr(DefaultLr(spec));
   const v1::JobSpec unresolved = spec;
   // The run has all that it needs of them, and they may be gone by now.
-  if (job.kept.contains("model.from") && !NeedsFirstWeights(spec)) spec.mutable_model()->clear_from();
+  if (job.kept.contains("model.from") && !NeedsFirstWeights(spec)) ForgetFirstWeights(spec.mutable_model());
   // A fork with checkpoints of its own no longer needs its parent's, which retention may have removed.
   if (spec.has_fork_from() && !RunsCommand(spec) && spec.fork_from() != spec.output_dir() &&
       HoldsCheckpoints(spec.output_dir(), fetch)) {
@@ -393,6 +405,7 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   v1::JobSpec spec;
   spec.set_name("inference");
   spec.mutable_model()->set_from(AbsolutePathOrUrl(options.weights, "."));
+  if (!options.base.empty()) spec.mutable_model()->set_base(AbsolutePathOrUrl(options.base, "."));
   const std::string weights = spec.model().from();
   ASSIGN_OR_RETURN(const std::string local,
                    IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck) : weights);
@@ -401,7 +414,12 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   const bool is_run = folder.ok() && folder->manifest;
   const bool scores = options.use == InferenceOptions::Use::kScore;
   if (is_run) *spec.mutable_data() = DataKeysOf(*folder, scores);
-  if (scores && folder.ok() && options.eval_files.empty() &&
+  if (scores && is_run && options.eval_files.empty() && folder->manifest->spec().has_dpo()) {
+    return absl::InvalidArgumentError(StrCat(options.weights,
+                                             " is a run of DPO, whose evaluations are in its metrics; "
+                                             "name text or conversations to score with --data"));
+  }
+  if (scores && (folder.ok() || RecordedBase(local).ok()) && options.eval_files.empty() &&
       !(is_run && TakeEvaluationOf(folder->manifest->spec(), &spec))) {
     return absl::InvalidArgumentError(StrCat(
         options.weights, " is not a run with data.eval or data.eval_fraction; name the text to score with --data"));

@@ -26,6 +26,8 @@ struct InferenceOptions {
 
   // A checkpoint, an output_dir or a Hugging Face folder. Relative paths start at the current folder.
   std::string weights;
+  // As model.base.
+  std::string base;
   // With none, a run is scored on its own data.eval, or on what data.eval_fraction held out.
   std::vector<std::string> eval_files;
   std::vector<std::string> sets;

@@ -56,6 +56,11 @@ v1::ModelSpec WithBlocksBelow(int layers, v1::ModelSpec model) {
 }
 
 absl::Status CheckSourceHolds(const WeightsFolder& folder, const v1::ModelSpec& model) {
+  if (folder.adapter || (folder.base && !folder.base->empty())) {
+    ASSIGN_OR_RETURN(const WeightsFolder base, DescribeBase(folder));
+    RETURN_IF_ERROR(CheckSourceHolds(base, model));
+  }
+  if (folder.adapter) return absl::OkStatus();
   if (folder.manifest) return CheckCheckpointHolds(folder, model);
   RETURN_IF_ERROR(LocateWeights(folder, model).status());
   // A mirror may hold only the start of each file, so there the ranks compare.
@@ -130,7 +135,7 @@ void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics) {
     if (!spec->data().has_seq_len()) spec->mutable_data()->set_seq_len(preset->seq_len);
   }
   if (model->has_from()) {
-    const absl::StatusOr<WeightsFolder> folder = DescribeWeights(model->from());
+    const absl::StatusOr<WeightsFolder> folder = DescribeWeights(model->from(), model->base());
     if (!folder.ok()) return diagnostics->Add("model.from", folder.status().message());
     // Any other size that disagrees shows as a wrong shape, but a shallower preset would drop layers unseen.
     const v1::ModelSpec& held = folder->config.model;
@@ -173,7 +178,8 @@ void CompleteModel(int tokenizer_size, int seq_len, v1::ModelSpec* model, Diagno
                         model->heads(), model->hidden(), DivisorList(model->hidden())));
   }
   const bool has_source = model->has_from() && !diagnostics->Doubts("model.from");
-  const absl::StatusOr<WeightsFolder> source = has_source ? DescribeWeights(model->from()) : WeightsFolder();
+  const absl::StatusOr<WeightsFolder> source =
+      has_source ? DescribeWeights(model->from(), model->base()) : WeightsFolder();
   if (!source.ok()) return diagnostics->Add("model.from", source.status().message());
   if (!model->has_vocab()) model->set_vocab(std::max(tokenizer_size, source->config.model.vocab()));
   if (!model->has_max_positions()) model->set_max_positions(seq_len);

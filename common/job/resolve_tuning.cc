@@ -57,6 +57,8 @@ absl::Status ContinueAdapter(const WeightsFolder& folder, v1::JobSpec* spec) {
   if (!spec->has_lora() || !folder.holds_adapter()) {
     return absl::InvalidArgumentError("it holds only the weights that trained, so it cannot be frozen in its turn");
   }
+  if (folder.base->empty())
+    return absl::InvalidArgumentError("its frozen weights came from its seed, and are in no file");
   absl::StatusOr<HeldAdapter> held = AdapterOf(folder);
   if (!held.ok()) return held.status();
   v1::LoraSpec lora = held->lora;
@@ -77,7 +79,8 @@ absl::Status ContinueAdapter(const WeightsFolder& folder, v1::JobSpec* spec) {
   const Tuning tuning = TunedArchitecture(*spec).tuning;
   for (const ModelTensor& matrix : held->matrices) {
     if (!HasAdapter(tuning, matrix)) {
-      return absl::InvalidArgumentError(StrCat("lora.targets and model.freeze would drop its adapter on ", matrix.name()));
+      return absl::InvalidArgumentError(
+          StrCat("lora.targets and model.freeze would drop its adapter on ", matrix.name()));
     }
   }
   return absl::OkStatus();
@@ -96,22 +99,24 @@ int FirstNewToken(const WeightsFolder& source, int tokenizer_size) {
 
 void CheckLoraKeys(const v1::JobSpec& spec, Diagnostics* diagnostics) {
   const v1::LoraSpec& lora = spec.lora();
-  if (!lora.has_alpha()) diagnostics->Add("lora.alpha", "is missing; submit the job as `muster check --json` resolves it");
+  if (!lora.has_alpha())
+    diagnostics->Add("lora.alpha", "is missing; submit the job as `muster check --json` resolves it");
   if (lora.new_tokens_from() >= spec.model().vocab()) {
     diagnostics->Add("lora.new_tokens_from", StrCat(lora.new_tokens_from(), " is outside the vocabulary of ",
                                                     spec.model().vocab(), "; give a lower id, or 0 for none"));
   }
   if (lora.targets_size() > kMaxLoraTargets) {
-    return diagnostics->Add("lora.targets", StrCat("has ", lora.targets_size(), " names, and the limit is ", kMaxLoraTargets,
-                                                   "; a name such as q_proj covers every block"));
+    return diagnostics->Add("lora.targets", StrCat("has ", lora.targets_size(), " names, and the limit is ",
+                                                   kMaxLoraTargets, "; a name such as q_proj covers every block"));
   }
   for (int i = 0; i < lora.targets_size(); ++i) {
     if (!MatricesNamedBy(lora.targets(i), spec.model()).empty()) continue;
     std::vector<std::string> known;
     for (const std::string& pattern : MatricesNamedBy("all-linear", spec.model())) known.push_back(TargetOf(pattern));
-    diagnostics->Add(StrCat("lora.targets[", i, "]"),
-                     StrCat(Quoted(lora.targets(i)), " is no linear map of this model's blocks; choose from ",
-                            absl::StrJoin(known, ", "), ", or their names in transformers. model.freeze leaves blocks out"));
+    diagnostics->Add(
+        StrCat("lora.targets[", i, "]"),
+        StrCat(Quoted(lora.targets(i)), " is no linear map of this model's blocks; choose from ",
+               absl::StrJoin(known, ", "), ", or their names in transformers. model.freeze leaves blocks out"));
   }
 }
 
@@ -130,9 +135,11 @@ void CheckFreezeGlobs(const v1::ModelSpec& model, Diagnostics* diagnostics) {
     for (int i = 0; i < model.freeze_size(); ++i) {
       if (MatchesGlob(model.freeze(i), name)) matched[i] = frozen = true;
     }
-    if (tensor.per_expert() && first_experts.try_emplace({tensor.block, tensor.pattern}, frozen).first->second != frozen) {
-      return diagnostics->Add("model.freeze", StrCat("treats ", name, " otherwise than expert 0, but a block's experts are ",
-                                                     "multiplied as one; freeze that matrix in all of them or in none"));
+    if (tensor.per_expert() &&
+        first_experts.try_emplace({tensor.block, tensor.pattern}, frozen).first->second != frozen) {
+      return diagnostics->Add("model.freeze",
+                              StrCat("treats ", name, " otherwise than expert 0, but a block's experts are ",
+                                     "multiplied as one; freeze that matrix in all of them or in none"));
     }
   }
   for (int i = 0; i < model.freeze_size(); ++i) {
@@ -153,8 +160,9 @@ void FindBase(v1::ModelSpec* model, Diagnostics* diagnostics) {
   if (base->has_value()) {
     if (!model->has_base() && !(*base)->empty()) model->set_base(**base);
   } else if (model->has_base() && model->has_from()) {
-    diagnostics->Add("model.base", StrCat(model->from(), " holds whole weights and needs no base; remove the key, and if "
-                                                         "they have moved, name the new place in model.from"));
+    diagnostics->Add("model.base", StrCat(model->from(),
+                                          " holds whole weights and needs no base; remove the key, and if "
+                                          "they have moved, name the new place in model.from"));
   }
 }
 

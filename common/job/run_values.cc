@@ -20,6 +20,7 @@
 #include "common/base/files.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/lora_targets.h"
 #include "common/job/continuation.h"
 #include "common/job/keys/keys.h"
 
@@ -213,9 +214,7 @@ void CheckFirstWeights(const v1::JobSpec& run, ParsedJob* job) {
                                  " holds others; remove the key to continue that run, or choose another output_dir"));
 }
 
-bool NeedsFirstWeights(const v1::JobSpec& spec) {
-  return spec.has_lora() || spec.has_dpo() || !spec.model().freeze().empty();
-}
+bool NeedsFirstWeights(const v1::JobSpec& spec) { return FreezesWeights(spec) || spec.has_dpo(); }
 
 void RestoreKeptValues(v1::JobSpec before, bool with_data, ParsedJob* job) {
   MergeKeys(&before, &job->spec, "", [&](const std::string& key) {

@@ -6,6 +6,32 @@
 #include <vector>
 
 namespace muster {
+namespace {
+
+const UnitSpec& UnitAt(const Architecture& model, const ModelDescription& description, int unit) {
+  return unit == 0 ? description.embedding : unit <= model.layers ? description.Block(unit - 1) : description.head;
+}
+
+// Over each tensor that is stored: `factor` of its use, times its elements.
+template <typename Factor>
+double SumElements(const Architecture& model, bool active, const Factor& factor) {
+  const ModelDescription description(model);
+  const UnitKinds units(model, description);
+  double sum = 0;
+  for (const size_t kind : units.kind_of) {
+    auto use = units.kinds[kind].uses.begin();
+    for (const LayerSpec& layer : units.kinds[kind].spec->layers) {
+      for (const TensorSpec& tensor : layer.tensors) {
+        const int64_t copies = !tensor.per_expert() ? 1 : active ? layer.routes : model.moe.experts;
+        const double each = factor(*use++);
+        if (tensor.trained() && !tensor.tied) sum += each * static_cast<double>(copies) * tensor.elements();
+      }
+    }
+  }
+  return sum;
+}
+
+}  // namespace
 
 std::string StemOf(std::string_view name) { return std::string(name.substr(0, name.rfind('.'))); }
 
@@ -56,9 +82,7 @@ TensorUse UseOf(const Tuning& tuning, const TensorSpec& tensor, int block, int64
 
 LayerPlace LowestTrainedLayer(const Architecture& model, const ModelDescription& description) {
   for (int unit = 0; unit < model.layers + 2; ++unit) {
-    const UnitSpec& spec = unit == 0              ? description.embedding
-                           : unit <= model.layers ? description.Block(unit - 1)
-                                                  : description.head;
+    const UnitSpec& spec = UnitAt(model, description, unit);
     for (size_t layer = 0; layer < spec.layers.size(); ++layer) {
       for (const TensorSpec& tensor : spec.layers[layer].tensors) {
         if (UseOf(model.tuning, tensor, unit - 1) == TensorUse::kTrained) return {unit, layer};
@@ -66,6 +90,28 @@ LayerPlace LowestTrainedLayer(const Architecture& model, const ModelDescription&
     }
   }
   return {.unit = model.layers + 2};
+}
+
+UnitKinds::UnitKinds(const Architecture& model, const ModelDescription& description) {
+  const int lowest = LowestTrainedLayer(model, description).unit;
+  for (int unit = 0; unit < model.layers + 2; ++unit) {
+    UnitKind kind{.spec = &UnitAt(model, description, unit), .has_backward = unit >= lowest};
+    for (const LayerSpec& layer : kind.spec->layers) {
+      for (const TensorSpec& tensor : layer.tensors) kind.uses.push_back(UseOf(model.tuning, tensor, unit - 1));
+    }
+    kind_of.push_back(std::ranges::find(kinds, kind) - kinds.begin());
+    if (kind_of.back() == kinds.size()) kinds.push_back(std::move(kind));
+  }
+}
+
+double CountTrained(const Architecture& model) {
+  return SumElements(model, /*active=*/false, [](TensorUse use) { return use == TensorUse::kTrained ? 1 : 0; });
+}
+
+double TunedFlopsPerToken(const Architecture& model, int64_t seq_len) {
+  const auto spared = [](TensorUse use) { return use == TensorUse::kAbsent ? 6 : use == TensorUse::kFrozen ? 2 : 0; };
+  const double flops = ModelDescription(model).FlopsPerToken(seq_len);
+  return model.tuning.freezes() ? flops - SumElements(model, /*active=*/true, spared) : flops;
 }
 
 }  // namespace muster

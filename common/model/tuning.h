@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/model/description.h"
 
@@ -39,5 +40,30 @@ struct LayerPlace {
 
 // No backward runs below it. Past the head if nothing trains.
 LayerPlace LowestTrainedLayer(const Architecture& model, const ModelDescription& description);
+
+// The units that have the same layers and train the same tensors of them.
+struct UnitKind {
+  const UnitSpec* spec = nullptr;
+  // For each tensor of each layer.
+  std::vector<TensorUse> uses;
+  bool has_backward = true;
+
+  bool operator==(const UnitKind&) const = default;
+};
+
+struct UnitKinds {
+  // It points into `description`.
+  UnitKinds(const Architecture& model, const ModelDescription& description);
+
+  std::vector<UnitKind> kinds;
+  // By unit, as LayerPlace numbers them.
+  std::vector<size_t> kind_of;
+};
+
+// The elements of the tensors that train.
+double CountTrained(const Architecture& model);
+
+// ModelDescription::FlopsPerToken, without the gradients of frozen weights.
+double TunedFlopsPerToken(const Architecture& model, int64_t seq_len);
 
 }  // namespace muster

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <utility>
 
-#include "common/formats/plain_specs.h"
-#include "common/model/description.h"
+#include "common/formats/lora_targets.h"
+#include "common/model/tuning.h"
 
 namespace muster::coordinator {
 namespace {
@@ -97,8 +97,7 @@ void AddMeasures(const State& state, const Job& job, v1::Job& view) {
     // Conversations are mostly far shorter than seq_len, and attention costs only what they hold.
     const auto measured =
         static_cast<int>(std::min<double>(std::round(job.record.sample_tokens()), spec.data().seq_len()));
-    const double flops =
-        ModelDescription(ToArchitecture(spec.model())).FlopsPerToken(measured > 0 ? measured : spec.data().seq_len());
+    const double flops = TunedFlopsPerToken(TunedArchitecture(spec), measured > 0 ? measured : spec.data().seq_len());
     view.set_model_flops_per_second(view.tokens_per_second() * flops);
   }
 }

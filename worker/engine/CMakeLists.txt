@@ -17,6 +17,7 @@ muster_library(muster_data FLAVOUR service FOLDERS data tokenizer LIBRARIES must
 set_source_files_properties(tokenizer/added_tokens.cc tokenizer/bpe.cc tokenizer/bpe_tokenizer.cc
                             PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
 muster_library(muster_weights FLAVOUR service FOLDERS weights LIBRARIES muster_data muster_state dep::torch_headers)
+set_source_files_properties(weights/tuned_weights.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O3)
 
 muster_flavour(engine FLAGS -O1 LIBRARIES muster_contract dep::torch
                HEADERS ${MUSTER_STANDARD_HEADERS} <ATen/ATen.h> <spdlog/spdlog.h> <muster/v1/worker.grpc.pb.h>)

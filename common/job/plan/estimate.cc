@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "common/formats/lora_targets.h"
 #include "common/formats/plain_specs.h"
 #include "common/job/check.h"
 #include "common/model/schedule.h"
@@ -27,82 +28,101 @@ Speeds SpeedsOf(const Hardware& hardware, bool fp32) {
   return {fp32 ? 30e12 : 300e12, 200e9, 20e9, 20e9, 512};
 }
 
-// What one pipeline rank holds and does for a token, after the tensor and expert ranks have taken their shares.
-struct RankLoad {
-  // Of each of the description's runs of blocks.
-  std::vector<int> blocks;
-  bool scores = false;
-  double shared_elements = 0;
-  double expert_elements = 0;
-  // Of the largest unit that ZeRO gathers at once.
-  double unit_elements = 0;
-};
-
-// A rank's share of one unit's tensors.
-struct UnitElements {
+// A rank's share of some tensors, after the tensor and expert ranks have taken theirs.
+struct Elements {
   double shared = 0;
   double experts = 0;
-  // The first stage has these already.
+  // Of a unit's: the first stage has these already. Of a rank's: none.
   double tied = 0;
+  // Of a rank's: those of the largest unit that ZeRO gathers at once.
+  double largest_unit = 0;
+
+  double all() const { return shared + experts; }
+
+  void Add(const Elements& unit, int count, bool with_tied) {
+    const double own = unit.shared + (with_tied ? unit.tied : 0);
+    shared += count * own;
+    experts += count * unit.experts;
+    largest_unit = std::max(largest_unit, own + unit.experts);
+  }
+};
+
+struct KindElements {
+  Elements trained;
+  Elements frozen;
+
+  // The share of the weights' gradients that is computed.
+  double trained_share() const {
+    const double trains = trained.all() + trained.tied;
+    return trains / (trains + frozen.all() + frozen.tied);
+  }
+};
+
+// What one pipeline rank holds and does for a token.
+struct RankLoad {
+  // Of each kind of unit.
+  std::vector<int> blocks;
+  bool scores = false;
+  Elements trained;
+  Elements frozen;
 };
 
 class LayoutCosts {
  public:
-  LayoutCosts(const v1::JobSpec& spec, const ModelDescription& description, const v1::Plan::Layout& layout,
-              const Hardware& hardware)
+  LayoutCosts(const v1::JobSpec& spec, const ModelDescription& description, const UnitKinds& units,
+              const v1::Plan::Layout& layout, const Hardware& hardware)
       : spec_(spec),
         model_(spec.model()),
         description_(description),
+        units_(units),
         layout_(ToLayout(layout.parallel())),
         recompute_(ToRecomputeMode(layout.recompute())),
         hardware_(hardware),
         bytes_(PrecisionOn(spec, hardware.gpu) == v1::PRECISION_FP32 ? 4 : 2),
         speeds_(SpeedsOf(hardware, bytes_ == 4)),
         tensor_(layout_.tensor),
-        tokens_(1.0 * layout.micro_batch() * spec.data().seq_len()),
+        tokens_((spec.has_dpo() ? 2.0 : 1.0) * layout.micro_batch() * spec.data().seq_len()),
         micro_batches_(CountMicroBatches(spec, layout)),
         shards_(layout_.zero == 0        ? 1
                 : layout_.zero_group > 0 ? layout_.zero_group
                                          : layout_.data),
         expert_shards_(std::gcd(shards_, layout_.data / layout_.expert)),
         zero_(shards_ > 1 ? layout_.zero : 0) {
-    for (const UnitSpec& block : description.blocks) block_elements_.push_back(ElementsOf(block));
+    for (const UnitKind& kind : units.kinds) kind_elements_.push_back(ElementsOf(kind));
   }
 
   RankLoad LoadOf(int rank, const std::vector<int>& stage_starts) const {
-    RankLoad load{.blocks = std::vector<int>(description_.blocks.size()), .scores = rank == layout_.pipeline - 1};
+    RankLoad load{.blocks = std::vector<int>(units_.kinds.size()), .scores = rank == layout_.pipeline - 1};
     for (size_t stage = rank; stage + 1 < stage_starts.size(); stage += layout_.pipeline) {
       for (int block = stage_starts[stage]; block < stage_starts[stage + 1]; ++block)
-        ++load.blocks[description_.RunOf(block)];
+        ++load.blocks[units_.kind_of[block + 1]];
     }
-    const auto add = [&](const UnitElements& unit, int count) {
+    const auto add = [&](size_t kind, int count) {
       if (count == 0) return;
-      const double shared = unit.shared + (rank > 0 ? unit.tied : 0);
-      load.shared_elements += count * shared;
-      load.expert_elements += count * unit.experts;
-      load.unit_elements = std::max(load.unit_elements, shared + unit.experts);
+      load.trained.Add(kind_elements_[kind].trained, count, rank > 0);
+      load.frozen.Add(kind_elements_[kind].frozen, count, rank > 0);
     };
-    if (rank == 0) add(ElementsOf(description_.embedding), 1);
-    for (size_t run = 0; run < load.blocks.size(); ++run) add(block_elements_[run], load.blocks[run]);
-    if (load.scores) add(ElementsOf(description_.head), 1);
+    add(units_.kind_of.front(), rank == 0 ? 1 : 0);
+    for (size_t kind = 0; kind < load.blocks.size(); ++kind) add(kind, load.blocks[kind]);
+    add(units_.kind_of.back(), load.scores ? 1 : 0);
     return load;
   }
 
   v1::Plan::Memory MemoryOf(int rank, const RankLoad& load) const {
-    const double all = load.shared_elements + load.expert_elements;
-    const double shard = ShardElements(load);
+    const Elements& trained = load.trained;
+    const double shard = ShardElements(trained);
     // A unit's gradient is open while the one before is reduced, which Gloo does through a copy.
     const double reducing = (zero_ >= 2 ? 2 : 0) + (zero_ >= 1 && !hardware_.gpu ? 1 : 0);
     const bool separate_master = bytes_ != 4 || layout_.offload || (hardware_.gpu && (zero_ == 1 || zero_ == 2));
     v1::Plan::Memory memory;
-    const double passing = shard + 2 * load.unit_elements;
-    memory.set_weights(Whole(bytes_ * std::lerp(passing, all, GatheredOnce(load))));
-    memory.set_gradients(Whole(4 * ((zero_ >= 2 ? shard : all) + reducing * load.unit_elements)));
+    const double passing = shard + ShardElements(load.frozen) + 2 * (trained.largest_unit + load.frozen.largest_unit);
+    memory.set_weights(Whole(bytes_ * std::lerp(passing, trained.all() + load.frozen.all(), GatheredOnce(load))));
+    memory.set_gradients(Whole(4 * ((zero_ >= 2 ? shard : trained.all()) + reducing * trained.largest_unit)));
     memory.set_optimizer(Whole((separate_master ? 12 : 8) * shard));
     memory.set_activations(Whole(ActivationBytes(rank, load)));
     memory.set_total(memory.weights() + memory.gradients() + memory.activations() +
                      (layout_.offload && hardware_.gpu ? 0 : memory.optimizer()));
-    const double owned = (load.shared_elements + load.expert_elements * layout_.expert) / layout_.data;
+    const double owned = (trained.shared + trained.experts * layout_.expert) / layout_.data;
     memory.set_snapshots(Whole(12 * owned * (hardware_.nodes > 1 ? 4 : 2)));
     return memory;
   }
@@ -115,18 +135,24 @@ class LayoutCosts {
   };
 
   Work WorkOf(const RankLoad& load) const {
-    const auto over_blocks = [&](auto field) {
-      return OverBlocks(load, [&](const UnitSpec& block) { return block.Sum(field); });
+    // The passes through a block that move its input or its gradient.
+    const auto passes = [&](size_t kind) {
+      return !units_.kinds[kind].has_backward ? 1 : recompute_ == RecomputeMode::kFull ? 3 : 2;
     };
-    const int blocks = std::reduce(load.blocks.begin(), load.blocks.end());
-    const double passes = recompute_ == RecomputeMode::kFull ? 4 : 3;
-    const double attention =
-        OverBlocks(load, [&](const UnitSpec& block) { return block.AttentionMultiplications(spec_.data().seq_len()); });
-    const double gemms =
-        over_blocks(&LayerSpec::multiplications) + (tensor_ - 1) * over_blocks(&LayerSpec::replicated_multiplications);
+    const auto multiplications = [&](const UnitSpec& block, size_t kind) {
+      const double gemms =
+          block.Sum(&LayerSpec::multiplications) + (tensor_ - 1) * block.Sum(&LayerSpec::replicated_multiplications);
+      const int attending = !units_.kinds[kind].has_backward ? 1 : recompute_ == RecomputeMode::kNone ? 3 : 4;
+      return (passes(kind) + kind_elements_[kind].trained_share()) * gemms +
+             attending * block.AttentionMultiplications(spec_.data().seq_len());
+    };
+    const double head = (2 + kind_elements_[units_.kind_of.back()].trained_share()) *
+                        description_.head.Sum(&LayerSpec::multiplications);
     const double flops = 2 * (tokens_ + speeds_.half_speed_tokens) / tensor_ *
-                         (passes * gemms + (recompute_ == RecomputeMode::kNone ? 3 : 4) * attention +
-                          (load.scores ? 3 * description_.head.Sum(&LayerSpec::multiplications) : 0));
+                         (OverBlocks(load, multiplications) + (load.scores ? head : 0));
+    const double block_passes = OverBlocks(load, [&](const UnitSpec& /*block*/, size_t kind) { return passes(kind); });
+    const double routes = OverBlocks(
+        load, [&](const UnitSpec& block, size_t kind) { return passes(kind) * block.Sum(&LayerSpec::routes); });
 
     Work work{.seconds = micro_batches_ * flops / speeds_.flops};
     // `span` is how many neighbouring ranks the group lies among, and `exposed` the share that no compute hides.
@@ -136,23 +162,25 @@ class LayoutCosts {
           exposed * bytes / (span <= hardware_.slots_per_node ? speeds_.within_node : speeds_.between_nodes);
     };
     const double stream = micro_batches_ * tokens_ * model_.hidden() * bytes_;
-    send(2 * (passes - 1) * blocks * 2 * Others(tensor_) * stream, tensor_, 1);
-    send(2 * (passes - 1) * over_blocks(&LayerSpec::routes) * Others(layout_.expert) * stream, tensor_ * layout_.expert,
-         1);
+    send(2 * block_passes * 2 * Others(tensor_) * stream, tensor_, 1);
+    send(2 * routes * Others(layout_.expert) * stream, tensor_ * layout_.expert, 1);
     send(layout_.pipeline > 1 ? 2 * layout_.virtual_stages * stream / StreamShares() : 0,
          tensor_ * layout_.data * layout_.pipeline, 0.5);
     const double bubble = work.seconds * Bubble();
 
-    const double spread = load.shared_elements * Others(shards_) + load.expert_elements * Others(expert_shards_);
-    send(spread * (4 * (zero_ >= 2 ? micro_batches_ : 1) +
-                   bytes_ * std::lerp(2.0 * micro_batches_, 1.0, GatheredOnce(load))),
+    const auto spread = [&](const Elements& of) {
+      return of.shared * Others(shards_) + of.experts * Others(expert_shards_);
+    };
+    send(spread(load.frozen) * bytes_ * 2 * micro_batches_ * (1 - GatheredOnce(load)), tensor_ * shards_, 0.5);
+    send(spread(load.trained) * (4 * (zero_ >= 2 ? micro_batches_ : 1) +
+                                 bytes_ * std::lerp(2.0 * micro_batches_, 1.0, GatheredOnce(load))),
          tensor_ * shards_, 0.5);
-    send(8 * (load.shared_elements / shards_ * Others(1.0 * layout_.data / shards_) +
-              load.expert_elements / expert_shards_ * Others(1.0 * layout_.data / layout_.expert / expert_shards_)),
+    send(8 * (load.trained.shared / shards_ * Others(1.0 * layout_.data / shards_) +
+              load.trained.experts / expert_shards_ * Others(1.0 * layout_.data / layout_.expert / expert_shards_)),
          tensor_ * layout_.data, 0.5);
     // The update reads and writes about 32 bytes for each element.
     const double update_speed = layout_.offload || !hardware_.gpu ? speeds_.to_host : 2e12;
-    work.seconds += bubble + 32 * ShardElements(load) / update_speed;
+    work.seconds += bubble + 32 * ShardElements(load.trained) / update_speed;
     return work;
   }
 
@@ -165,34 +193,41 @@ class LayoutCosts {
   double Own(int64_t size, Sharding sharding) const {
     return static_cast<double>(ShareOf(size, sharding, layout_.tensor, 0).size);
   }
-  UnitElements ElementsOf(const UnitSpec& unit) const {
-    UnitElements own;
-    for (const LayerSpec& layer : unit.layers) {
+  KindElements ElementsOf(const UnitKind& unit) const {
+    KindElements all;
+    auto use = unit.uses.begin();
+    for (const LayerSpec& layer : unit.spec->layers) {
       for (const TensorSpec& tensor : layer.tensors) {
+        const TensorUse used = *use++;
+        if (used == TensorUse::kAbsent) continue;
         const Sharding sharding = ShardingIn(layout_, tensor);
         const int64_t size = tensor.shape[std::max(0, sharding.dim)];
-        double& sum = tensor.tied ? own.tied : layer.routes > 0 && tensor.per_expert() ? own.experts : own.shared;
-        sum += tensor.elements() / static_cast<double>(size) * Own(size, sharding);
+        const double share = tensor.elements() / static_cast<double>(size) * Own(size, sharding);
+        Elements& own = used == TensorUse::kTrained ? all.trained : all.frozen;
+        if (tensor.per_expert()) {
+          own.experts += share * static_cast<double>(description_.experts) / layout_.expert;
+        } else {
+          (tensor.tied ? own.tied : own.shared) += share;
+        }
       }
     }
-    own.experts *= static_cast<double>(description_.experts) / layout_.expert;
-    return own;
+    return all;
   }
   template <typename Cost>
   double OverBlocks(const RankLoad& load, const Cost& cost) const {
     double sum = 0;
-    for (size_t run = 0; run < load.blocks.size(); ++run) sum += load.blocks[run] * cost(description_.blocks[run]);
+    for (size_t kind = 0; kind < load.blocks.size(); ++kind) {
+      if (load.blocks[kind] > 0) sum += load.blocks[kind] * cost(*units_.kinds[kind].spec, kind);
+    }
     return sum;
   }
   double StreamShares() const { return layout_.sequence ? tensor_ : 1; }
   // The share of the weights that stay whole through a step.
   double GatheredOnce(const RankLoad& load) const {
-    const double all = load.shared_elements + load.expert_elements;
+    const double all = load.trained.all() + load.frozen.all();
     return zero_ < 3 ? 1 : std::min(1.0, static_cast<double>(layout_.keep_gathered) / std::max(all, 1.0));
   }
-  double ShardElements(const RankLoad& load) const {
-    return load.shared_elements / shards_ + load.expert_elements / expert_shards_;
-  }
+  double ShardElements(const Elements& held) const { return held.shared / shards_ + held.experts / expert_shards_; }
 
   // For each token, what a block keeps for its backward.
   double KeptBytes(const UnitSpec& block, RecomputeMode recompute) const {
@@ -218,7 +253,9 @@ class LayoutCosts {
 
   double ActivationBytes(int rank, const RankLoad& load) const {
     const auto kept = [&](RecomputeMode mode) {
-      return OverBlocks(load, [&](const UnitSpec& block) { return KeptBytes(block, mode); });
+      return OverBlocks(load, [&](const UnitSpec& block, size_t kind) {
+        return units_.kinds[kind].has_backward ? KeptBytes(block, mode) : 0;
+      });
     };
     // A deferred weight gradient keeps its operands, which recomputing cannot spare.
     const double waiting = RuleOf(layout_).defers_weight_gradients ? std::min(rank + 1, micro_batches_) : 0;
@@ -226,7 +263,7 @@ class LayoutCosts {
                         waiting * kept(RecomputeMode::kNone);
     double largest = 0;
     for (size_t run = 0; run < load.blocks.size(); ++run) {
-      if (load.blocks[run] > 0) largest = std::max(largest, KeptBytes(description_.blocks[run], RecomputeMode::kNone));
+      if (load.blocks[run] > 0) largest = std::max(largest, KeptBytes(*units_.kinds[run].spec, RecomputeMode::kNone));
     }
     const double in_backward = (recompute_ == RecomputeMode::kNone ? 1 : 2) * largest;
     const double vocab = model_.vocab() / tensor_;
@@ -238,6 +275,7 @@ class LayoutCosts {
   const v1::JobSpec& spec_;
   const v1::ModelSpec& model_;
   const ModelDescription& description_;
+  const UnitKinds& units_;
   Layout layout_;
   RecomputeMode recompute_;
   const Hardware& hardware_;
@@ -249,7 +287,7 @@ class LayoutCosts {
   int shards_;
   int expert_shards_;
   int zero_;
-  std::vector<UnitElements> block_elements_;
+  std::vector<KindElements> kind_elements_;
 };
 
 }  // namespace
@@ -260,7 +298,11 @@ int CountMicroBatches(const v1::JobSpec& spec, const v1::Plan::Layout& layout) {
 }
 
 Estimator::Estimator(const v1::JobSpec& spec, const Hardware& hardware)
-    : spec_(spec), description_(ToArchitecture(spec.model())), hardware_(hardware) {}
+    : spec_(spec),
+      model_(TunedArchitecture(spec)),
+      description_(model_),
+      units_(model_, description_),
+      hardware_(hardware) {}
 
 std::vector<int> Estimator::StageLayers(const Layout& layout) {
   if (!layout.stage_layers.empty()) return layout.stage_layers;
@@ -275,7 +317,7 @@ void Estimator::Estimate(v1::Plan::Layout* layout) {
   const v1::ParallelSpec& parallel = layout->parallel();
   std::vector<int> stage_starts = {0};
   for (const int count : StageLayers(ToLayout(parallel))) stage_starts.push_back(stage_starts.back() + count);
-  const LayoutCosts costs(spec_, description_, *layout, hardware_);
+  const LayoutCosts costs(spec_, description_, units_, *layout, hardware_);
   LayoutCosts::Work slowest;
   layout->clear_memory_bytes();
   for (int rank = 0; rank < parallel.pipeline(); ++rank) {

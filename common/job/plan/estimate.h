@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/job/plan/plan.h"
-#include "common/model/description.h"
+#include "common/model/tuning.h"
 #include "muster/v1/tool.pb.h"
 
 namespace muster {
@@ -25,7 +25,9 @@ class Estimator {
   std::vector<int> StageLayers(const Layout& layout);
 
   const v1::JobSpec& spec_;
+  Architecture model_;
   ModelDescription description_;
+  UnitKinds units_;
   Hardware hardware_;
   std::map<int, std::vector<int>> balanced_;
 };

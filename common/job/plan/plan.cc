@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "common/formats/lora_targets.h"
 #include "common/job/check.h"
 #include "common/job/plan/estimate.h"
 #include "common/job/resolve_model.h"
@@ -101,7 +102,7 @@ std::optional<Candidate> FastestThatFits(const v1::JobSpec& spec, const v1::Para
 v1::Plan MakePlan(const v1::JobSpec& spec, const Hardware& hardware) {
   v1::Plan plan;
   plan.set_parameters(CountParameters(spec.model()));
-  plan.set_checkpoint_bytes(12 * plan.parameters());
+  plan.set_checkpoint_bytes(12 * static_cast<int64_t>(CountTrained(TunedArchitecture(spec))));
   Estimator estimator(spec, hardware);
   *plan.mutable_given() = GivenLayout(spec);
   estimator.Estimate(plan.mutable_given());

@@ -51,7 +51,7 @@ RunOrigin OriginOfFirstWeights(Generation& generation) {
     return ParseRunOrigin(ExchangeOrThrow(generation, RunOfCheckpoint(source))[std::string(kConfigFile)]);
   }
   if (source.empty()) return {};
-  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(source);
+  const absl::StatusOr<WeightsFolder> folder = DescribeWeights(source, spec.model().base());
   return folder.ok() ? OriginOf(*folder) : RunOrigin();
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "common/base/json.h"
+#include "common/formats/lora_targets.h"
 #include "worker/engine/runtime/errors.h"
 
 namespace muster {
@@ -32,7 +33,7 @@ at::ScalarType ToType(v1::Precision precision) {
 TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
   const v1::TrainSpec& train = spec.train();
   const v1::OptimizerSpec& optimizer = spec.optimizer();
-  TrainConfig config{.model = ToArchitecture(spec.model()),
+  TrainConfig config{.model = TunedArchitecture(spec),
                      .compute = {.seed = spec.seed(),
                                  .type = ToType(train.precision()),
                                  .softmax_in_compute_type = train.softmax_precision() != v1::PRECISION_FP32,
@@ -46,6 +47,7 @@ TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
                                    .clip_norm = optimizer.clip_norm(),
                                    .lr = ToLrSchedule(optimizer, total_steps)},
                      .batch = {spec.data().seq_len(), train.global_batch(), train.micro_batch(), LongestRow(spec)}};
+  if (spec.has_dpo()) config.loss = PreferenceLoss(spec.dpo().beta());
   if (train.has_loss_scale()) {
     const v1::LossScaleSpec& scale = train.loss_scale();
     config.optimizer.scaling = {static_cast<float>(scale.initial()), scale.factor(), scale.window()};

@@ -12,6 +12,7 @@
 #include "worker/engine/runtime/byte_collectives.h"
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/runtime/job_config.h"
+#include "worker/engine/runtime/reference_scores.h"
 
 namespace muster {
 namespace {
@@ -119,7 +120,9 @@ void JobInputs::PinAnew(Generation& generation, Group& world) {
     if (run_is_new_) ThrowIfError(eval);
     const bool chats = std::ranges::any_of(train_.data->corpora(), &Corpus::has_conversations);
     const std::string assets = assets_.Settle(generation, pin_.assets(), chats);
+    const v1::PinnedReference reference = pin_.reference();
     pin_ = ValueOrThrow(MakePin(generation.spec(), train_, eval_, pin_));
+    if (!reference.weights().empty()) *pin_.mutable_reference() = reference;
     pin_.set_assets(assets);
     pin_.set_job_id(generation.assignment().generation().job_id());
     int64_t left = kBytesHashedAtOnce;
@@ -195,6 +198,41 @@ void JobInputs::Confirm(Generation& generation, Trainer& trainer, Restored& rest
   std::thread(HashBesideTraining, std::ref(link_), generation.PinRequest(&pin_), generation.assignment().mirror_dir(),
               hashing_.get_token())
       .detach();
+}
+
+bool JobInputs::AddReference(Generation& generation, Trainer& trainer, const v1::TrainerState& state, JobRows& rows,
+                             const std::function<void()>& load_first_weights) {
+  const v1::JobSpec& spec = generation.spec();
+  v1::PinnedReference& pinned = *pin_.mutable_reference();
+  const ReferenceScores train(pinned.mutable_train(), *train_.data);
+  rows.train.reference = std::bind_front(&ReferenceScores::At, train);
+  const int64_t steps = std::min(spec.train().steps() - state.step(), kMaxSamples / spec.train().global_batch());
+  const int64_t end = rows.train.size.value_or(state.sample_cursor() + steps * spec.train().global_batch());
+  std::vector missing = {std::pair(train, train.Missing(state.sample_cursor(), end))};
+  if (rows.eval) {
+    const JobData& data = held_out_ ? *held_out_ : *eval_.data;
+    if (pinned.eval_fingerprint() != data.fingerprint()) pinned.clear_eval();
+    pinned.set_eval_fingerprint(data.fingerprint());
+    const ReferenceScores eval(held_out_ ? pinned.mutable_train() : pinned.mutable_eval(), data);
+    rows.eval->reference = std::bind_front(&ReferenceScores::At, eval);
+    missing.emplace_back(eval, eval.Missing(0, rows.eval->size.value()));
+  }
+  if (std::ranges::all_of(missing, [](const auto& one) { return one.second.empty(); })) return false;
+
+  load_first_weights();
+  const std::string weights = absl::StrFormat("%016x", WeightsDigest(trainer));
+  if (!pinned.weights().empty() && pinned.weights() != weights) {
+    throw FatalError(
+        "model.from: " + spec.model().from() +
+        " does not hold the weights that the run began with, which are its reference; put them back and resume");
+  }
+  pinned.set_weights(weights);
+  for (const auto& [scores, cursors] : missing) scores.Score(cursors, trainer);
+  pin_.set_revision(pin_.revision() + 1);
+  if (generation.rank() == 0) ValueOrThrow(generation.ExchangePin(&pin_));
+  trainer.mesh().world().Sum<int64_t>({0});
+  link_.SendPin(pin_);
+  return true;
 }
 
 void JobInputs::ConfirmFirstState(const v1::JobSpec& spec, Trainer& trainer, const v1::TrainerState& scalars) {

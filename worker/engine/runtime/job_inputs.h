@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <stop_token>
 
 #include "worker/engine/data/input_pin.h"
@@ -25,6 +26,10 @@ class JobInputs {
   // Throws FatalError unless the restored state came from these inputs. A new pin is in output_dir when it returns,
   // and so are the run's assets.
   void Confirm(Generation& generation, Trainer& trainer, Restored& restored);
+  // After Confirm, under DPO: gives `rows` the reference's scores for all steps after `state`. If some are not pinned
+  // yet, it has `load_first_weights` put those in the trainer, scores with them, and returns true.
+  bool AddReference(Generation& generation, Trainer& trainer, const v1::TrainerState& state, JobRows& rows,
+                    const std::function<void()>& load_first_weights);
   // At the end of a generation.
   void StopHashing() { hashing_.request_stop(); }
 
@@ -48,7 +53,7 @@ class JobInputs {
   bool run_is_new_ = false;
   OpenedData train_;
   OpenedData eval_;
-  std::unique_ptr<Dataset> held_out_;
+  std::unique_ptr<JobData> held_out_;
   std::optional<int64_t> samples_;
   std::stop_source hashing_;
 };

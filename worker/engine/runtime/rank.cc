@@ -11,6 +11,7 @@
 #include "spdlog/spdlog.h"
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/runtime/errors.h"
+#include "worker/engine/runtime/first_state.h"
 #include "worker/engine/runtime/job_config.h"
 #include "worker/engine/runtime/job_inputs.h"
 #include "worker/engine/runtime/restore.h"
@@ -98,13 +99,19 @@ class Rank {
     std::optional<JobRows> unread = RowsIfOnlySaving(trainer.mesh().world());
     JobRows rows = unread ? *unread : inputs_.Open(generation, trainer.mesh().world());
     link_.SendPhase(v1::PHASE_RESTORING);
+    std::string base_checksum = unread ? "" : LoadBase(spec, trainer);
     Restored restored = Restore(link_, generation, state_, trainer);
     // With nothing to save, the run is at its start, which the inputs are part of.
     if (unread && restored.from == v1::RESTORED_FROM_START) {
       rows = inputs_.Open(generation, trainer.mesh().world());
+      base_checksum = LoadBase(spec, trainer);
       unread.reset();
     }
-    if (!unread) inputs_.Confirm(generation, trainer, restored);
+    if (!unread) {
+      ConfirmBase(spec, base_checksum, &restored.scalars);
+      inputs_.Confirm(generation, trainer, restored);
+      if (spec.has_dpo()) PrepareReference(generation, trainer, restored, rows);
+    }
     rows.total_steps = std::numeric_limits<int64_t>::max();
     if (rows.train.size || !spec.train().has_epochs()) {
       trainer.SetLrSchedule(SettleLength(spec, rows.train.size, &restored.scalars));
@@ -113,6 +120,22 @@ class Rank {
     }
     Adopt(restored, generation);
     RunSteps(link_, generation, state_, rows, snapshot_memory_, restored.checkpoint_step);
+  }
+
+  // The first weights take the place of the state while they score what the run has not needed so far.
+  void PrepareReference(Generation& generation, Trainer& trainer, Restored& restored, JobRows& rows) {
+    const bool at_start = restored.from == v1::RESTORED_FROM_START && !generation.spec().has_fork_from();
+    const bool scored = inputs_.AddReference(generation, trainer, restored.scalars, rows, [&] {
+      if (at_start) return;
+      state_.generation = 0;
+      FillFirstWeights(generation.spec(), trainer);
+    });
+    if (!scored || at_start) return;
+    const v1::TrainerState confirmed = restored.scalars;
+    restored = Restore(link_, generation, state_, trainer);
+    restored.scalars.set_data_fingerprint(confirmed.data_fingerprint());
+    // It may now be at an earlier step.
+    PrepareReference(generation, trainer, restored, rows);
   }
 
   // Before it connects, which is time that a survivor would spend waiting for the replacements.

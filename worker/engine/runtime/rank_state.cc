@@ -31,6 +31,10 @@ void RankState::Apply(const StepReduction& reduction) {
   metrics.set_step_seconds(seconds);
   metrics.set_tokens_per_second(static_cast<double>(result.tokens) / seconds);
   if (trainer->config().model.moe.balance_loss_weight > 0) metrics.set_balance_loss(result.balance_loss);
+  if (!result.loss_details.empty()) {
+    metrics.set_reward_margin(result.loss_details[0]);
+    metrics.set_reward_accuracy(result.loss_details[1]);
+  }
   metrics.mutable_expert_tokens()->Assign(result.expert_tokens.begin(), result.expert_tokens.end());
 }
 

@@ -58,8 +58,9 @@ void ReferenceScores::Score(const std::vector<int64_t>& cursors, Trainer& traine
     }
     for (const PairScores& scores : trainer.ScorePairs(rows, row)) {
       if (!std::isfinite(scores[0] + scores[1])) {
-        throw FatalError(fmt::format("dpo: the first weights give no finite score to sample {}; use a wider train.precision",
-                                     data_->Locate(cursors[row]).value().sample));
+        throw FatalError(
+            fmt::format("dpo: the first weights give no finite score to sample {}; use a wider train.precision",
+                        data_->Locate(cursors[row]).value().sample));
       }
       std::memcpy(table_->data() + RecordOf(cursors[row++]) * sizeof(scores), scores.data(), sizeof(scores));
     }

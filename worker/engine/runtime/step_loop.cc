@@ -172,8 +172,9 @@ class StepLoop {
     if (!fault.empty()) link_.Warn("Training goes on without evaluation: data.eval: " + fault);
     if (trainer_.mesh().world().Sum<int64_t>({fault.empty() ? 0 : 1})[0] > 0) return eval_.reset();
     metrics.set_eval_loss(evaluation.loss);
-    metrics.set_eval_perplexity(evaluation.perplexity());
+    if (!spec_.has_dpo()) metrics.set_eval_perplexity(evaluation.perplexity());
     spdlog::info("step {}: evaluation loss {:.4f}", step(), metrics.eval_loss());
+    if (spec_.has_dpo()) spdlog::info("step {}: evaluation reward accuracy {:.3f}", step(), evaluation.loss_details[1]);
   }
 
   // Whether any rank's weights have changed since its update. All ranks call it.

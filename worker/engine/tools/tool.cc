@@ -14,6 +14,7 @@
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/runtime/first_state.h"
 #include "worker/engine/runtime/job_config.h"
+#include "worker/engine/runtime/reference_scores.h"
 #include "worker/engine/train/comparison.h"
 #include "worker/engine/weights/export.h"
 
@@ -39,7 +40,7 @@ v1::ToolResponse Dispatch(const v1::ToolRequest& request) {
       *response.mutable_verify() = Verify(request.verify());
       break;
     case v1::ToolRequest::kExportModel:
-      *response.mutable_export_model() = ValueOrThrow(Export(request.export_model()));
+      *response.mutable_export_model() = ValueOrThrow(Export(request.export_model(), SeededWeightsOf));
       break;
     case v1::ToolRequest::kEval:
       *response.mutable_eval() = Evaluate(request.eval());
@@ -134,14 +135,26 @@ int ServeAsTool() {
 
 v1::VerifyResult Verify(const v1::VerifyRequest& request) {
   const v1::JobSpec& spec = request.spec();
-  const std::unique_ptr<Dataset> data = ValueOrThrow(OpenTrainData(spec, LocalCache()));
+  const std::unique_ptr<JobData> data = ValueOrThrow(JobData::Open(spec, DataUse::kTrain, LocalCache()));
   const int64_t total_steps = TotalSteps(spec, *data);
   Experiment experiment{
       .config = ToTrainConfig(spec, total_steps),
       .rows = ToSampleSource(*data),
       .steps = static_cast<int>(std::min<int64_t>(request.steps(), total_steps)),
       .ranks = {.use_gpus = spec.resources().device() != v1::DEVICE_CPU, .timeout = std::chrono::hours(1)}};
-  experiment.start = [&](Trainer& trainer) { FillFirstState(spec, trainer); };
+  std::string table;
+  std::optional<ReferenceScores> reference;
+  if (spec.has_dpo())
+    experiment.rows.reference = std::bind_front(&ReferenceScores::At, reference.emplace(&table, *data));
+  // Each rank is a process with a table of its own.
+  experiment.start = [&](Trainer& trainer) {
+    const int64_t first = FillFirstState(spec, trainer).sample_cursor();
+    if (!reference) return;
+    const int64_t end = first + int64_t{experiment.steps} * spec.train().global_batch();
+    FillFirstWeights(spec, trainer);
+    reference->Score(reference->Missing(first, std::min(end, data->size().value_or(end))), trainer);
+    FillFirstState(spec, trainer);
+  };
   const Layout layout = ToLayout(spec.parallel());
   std::fprintf(stderr, "Training %d steps on %d ranks, then in one process\n", experiment.steps, layout.world_size());
   const Trace trace = RunExperiment(experiment, layout);

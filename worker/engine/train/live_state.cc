@@ -18,8 +18,7 @@ namespace {
 // The seeded initialiser, which holds every tensor whole without storing any.
 class Initializer : public Source {
  public:
-  Initializer(const Trainer& trainer, std::vector<Parameter> parameters)
-      : seed_(trainer.config().compute.seed), parameters_(std::move(parameters)) {
+  Initializer(uint64_t seed, std::vector<Parameter> parameters) : seed_(seed), parameters_(std::move(parameters)) {
     for (const Parameter& parameter : parameters_) slices_.push_back(parameter.slice);
   }
 
@@ -149,10 +148,15 @@ void CopyPieces(const std::vector<Piece>& pieces, const std::vector<LiveSlice>& 
   }
 }
 
+std::unique_ptr<Source> SeededSource(const Architecture& model, uint64_t seed) {
+  return std::make_unique<Initializer>(seed, LogicalParameters(model));
+}
+
 void FillFrozenWeights(Trainer& trainer, Source* imported) {
   if (trainer.frozen_digest() || !trainer.config().model.tuning.freezes()) return;
   const AllCores all_cores(trainer.device());
-  Initializer initializer(trainer, LogicalParameters(trainer.config().model, /*trainable=*/false));
+  Initializer initializer(trainer.config().compute.seed,
+                          LogicalParameters(trainer.config().model, /*trainable=*/false));
   FrozenDigest digest;
   // One at a time through fp32 in host memory, which is what sources hold.
   for (const LiveSlice& frozen : trainer.FrozenWeights()) {
@@ -178,8 +182,8 @@ void FillInitialState(Trainer& trainer, Source* imported) {
       moments.push_back({.slice = WholeTensor(prefix + parameter.slice.name, parameter.slice.shape)});
     }
   }
-  Initializer zeros(trainer, std::move(moments));
-  Initializer initializer(trainer, std::move(seeded));
+  Initializer zeros(0, std::move(moments));
+  Initializer initializer(trainer.config().compute.seed, std::move(seeded));
   FillFrom({&zeros, imported, &initializer}, trainer.State(Trainer::Part::kHeld), trainer.mesh());
   trainer.counters() = {.loss_scale = {trainer.config().optimizer.scaling.initial}};
   trainer.StateChanged();

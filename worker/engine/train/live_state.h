@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,9 @@ void CopyPieces(const std::vector<Piece>& pieces, Source& source, const std::vec
 // The same from tensors on any device, with no stop in host memory.
 void CopyPieces(const std::vector<Piece>& pieces, const std::vector<LiveSlice>& held,
                 const std::vector<LiveSlice>& needs, const Mesh& mesh);
+
+// The weights that a model starts with if none are imported.
+std::unique_ptr<Source> SeededSource(const Architecture& model, uint64_t seed);
 
 // The state before the first step: a zero optimiser state, and the weights of `imported`, or with none the seeded ones.
 // Throws if `imported` lacks a weight other than an adapter's.

@@ -19,9 +19,10 @@
 #include "common/formats/weights_folder.h"
 #include "common/job/resolve_model.h"
 #include "worker/engine/weights/draft_folder.h"
+#include "worker/engine/weights/export_adapter.h"
 #include "worker/engine/weights/export_files.h"
 #include "worker/engine/weights/float_types.h"
-#include "worker/engine/weights/open_weights.h"
+#include "worker/engine/weights/tensor_reader.h"
 
 namespace muster {
 namespace {
@@ -36,9 +37,13 @@ struct ExportedTensor {
   bool transposed = false;
 };
 
+std::string StoredTypeOf(v1::Precision precision) {
+  return precision == v1::PRECISION_BF16 ? "BF16" : precision == v1::PRECISION_FP16 ? "F16" : "F32";
+}
+
 std::vector<ExportedTensor> PlanTensors(const v1::ModelSpec& model, const OutsideFormat* format,
                                         v1::Precision precision) {
-  const std::string type = precision == v1::PRECISION_BF16 ? "BF16" : precision == v1::PRECISION_FP16 ? "F16" : "F32";
+  const std::string type = StoredTypeOf(precision);
   std::vector<ExportedTensor> planned;
   absl::flat_hash_map<std::string, size_t> index_of;
   for (const ModelTensor& tensor : ModelTensors(model)) {
@@ -77,32 +82,20 @@ std::vector<std::span<const ExportedTensor>> PlanFiles(std::span<const ExportedT
 // Turns the slices of a source, however they are cut, into the bytes of exported tensors.
 class TensorStreamer {
  public:
-  explicit TensorStreamer(Source& source) : source_(source) {
-    for (size_t index = 0; index < source.slices().size(); ++index) {
-      Holdings& holdings = by_name_[source.slices()[index].name];
-      holdings.slices.push_back(source.slices()[index]);
-      holdings.indices.push_back(index);
-    }
-  }
+  explicit TensorStreamer(Source& source) : reader_(source) {}
 
   absl::Status Stream(const ExportedTensor& tensor, AppendBytes append) {
     if (tensor.transposed) return StreamTransposed(tensor, append);
     for (const Slice& part : tensor.parts) {
       for (int64_t start = 0; start < part.flat_size; start += kExportBlockElements) {
         RETURN_IF_ERROR(Gather(SubSlice(part, start, std::min(kExportBlockElements, part.flat_size - start))));
-        RETURN_IF_ERROR(Emit(tensor.stored, gathered_, append));
+        RETURN_IF_ERROR(AppendAs(tensor.stored.type, tensor.stored.name, gathered_, append));
       }
     }
     return absl::OkStatus();
   }
 
  private:
-  struct Holdings {
-    std::vector<Slice> slices;
-    // Where each is among the source's.
-    std::vector<size_t> indices;
-  };
-
   // A block of the file's rows is a range of columns of every part.
   absl::Status StreamTransposed(const ExportedTensor& tensor, AppendBytes append) {
     const int64_t inputs = tensor.stored.shape.front();
@@ -122,41 +115,23 @@ class TensorStreamer {
           for (int64_t row = 0; row < rows; ++row) block[row * all_outputs + column] = gathered_[output * rows + row];
         }
       }
-      RETURN_IF_ERROR(Emit(tensor.stored, block, append));
+      RETURN_IF_ERROR(AppendAs(tensor.stored.type, tensor.stored.name, block, append));
     }
     return absl::OkStatus();
   }
 
   absl::Status Gather(const Slice& need) {
     gathered_.resize(need.flat_size);
-    const Holdings& holdings = by_name_[need.name];
-    FillPlan plan({need});
     try {
-      for (Piece& piece : plan.Take(holdings.slices)) {
-        piece.held = holdings.indices[piece.held];
-        CopyPiece(piece, source_, gathered_.data());
-      }
+      reader_.Read(need, gathered_.data());
     } catch (const std::exception& error) {
       return absl::DataLossError(error.what());
     }
-    return plan.complete() ? absl::OkStatus()
-                           : absl::DataLossError(absl::StrCat("a part of ", need.name, " is missing"));
+    return absl::OkStatus();
   }
 
-  absl::Status Emit(const StoredTensor& tensor, std::span<const float> values, AppendBytes append) {
-    if (tensor.type == "F32") return append({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
-    narrow_.resize(values.size());
-    if (!NarrowFromFloat(tensor.type, values, narrow_)) {
-      return absl::OutOfRangeError(
-          absl::StrCat(tensor.name, " has a value too large for ", tensor.type, "; export in a wider type"));
-    }
-    return append({reinterpret_cast<const char*>(narrow_.data()), narrow_.size() * sizeof(uint16_t)});
-  }
-
-  Source& source_;
-  absl::flat_hash_map<std::string, Holdings> by_name_;
+  TensorReader reader_;
   std::vector<float> gathered_;
-  std::vector<uint16_t> narrow_;
 };
 
 absl::Status WriteWeightFiles(const std::vector<std::span<const ExportedTensor>>& files, Source& source,
@@ -189,35 +164,58 @@ absl::Status WriteWeightFiles(const std::vector<std::span<const ExportedTensor>>
                            : folder.Write(kWeightsIndexFile, FormatWeightsIndex(file_of_tensor, all_bytes));
 }
 
+absl::Status CheckHasAdapter(const WeightsFolder& from, const OutsideFormat* format) {
+  const char* why = !from.holds_adapter() ? " is no run of LoRA"
+                    : format == nullptr   ? " holds a model that transformers does not have"
+                    : from.base->empty()  ? " began with random weights, which PEFT could not load"
+                                          : nullptr;
+  if (why == nullptr) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("--adapter: ", from.path.string(), why, "; leave the flag out"));
+}
+
 }  // namespace
 
-absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request) {
+absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request, const SeededWeights& seeded) {
   if (request.max_file_bytes() < 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("the file size is ", request.max_file_bytes(), "; give one above 0"));
   }
-  absl::StatusOr<WeightsFolder> from = DescribeWeights(request.checkpoint());
+  absl::StatusOr<WeightsFolder> from = DescribeWeights(request.checkpoint(), request.base());
   if (absl::IsNotFound(from.status())) return absl::InvalidArgumentError(from.status().message());
   RETURN_IF_ERROR(from.status());
+  if (!request.base().empty() && !from->base) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--base: ", from->path.string(), " holds whole weights; leave the flag out"));
+  }
   if (!request.tokenizer().empty()) from->config.data.set_tokenizer(request.tokenizer());
   const v1::ModelSpec& model = from->config.model;
   const OutsideFormat* format = ChooseOutsideFormat(model);
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenWeights(*from, model));
+  if (request.adapter()) RETURN_IF_ERROR(CheckHasAdapter(*from, format));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source,
+                   OpenWeights(*from, model, request.adapter() ? Adapters::kApart : Adapters::kMerged, seeded));
   const v1::Precision precision =
       request.precision() == v1::PRECISION_UNSPECIFIED ? OriginOf(*from).precision : request.precision();
   ASSIGN_OR_RETURN(const NamedTexts small_files, DescribingFiles(*from, format, precision));
 
   ASSIGN_OR_RETURN(const std::unique_ptr<DraftFolder> folder, DraftFolder::Start(request.to()));
-  const std::vector<ExportedTensor> tensors = PlanTensors(model, format, precision);
-  const int64_t max_file_bytes = request.max_file_bytes() == 0 ? kDefaultFileBytes : request.max_file_bytes();
-  RETURN_IF_ERROR(WriteWeightFiles(PlanFiles(tensors, max_file_bytes), *source, *folder));
-  for (const auto& [name, text] : small_files) RETURN_IF_ERROR(folder->Write(name, text));
+  int64_t parameters = CountParameters(model);
+  if (request.adapter()) {
+    for (const auto& [name, text] : small_files) {
+      RETURN_IF_ERROR(folder->Write(name == kConfigFile ? kMergedConfigFile : name, text));
+    }
+    ASSIGN_OR_RETURN(parameters, WriteAdapter(*from, *format, *source, StoredTypeOf(request.precision()), *folder));
+  } else {
+    const std::vector<ExportedTensor> tensors = PlanTensors(model, format, precision);
+    const int64_t max_file_bytes = request.max_file_bytes() == 0 ? kDefaultFileBytes : request.max_file_bytes();
+    RETURN_IF_ERROR(WriteWeightFiles(PlanFiles(tensors, max_file_bytes), *source, *folder));
+    for (const auto& [name, text] : small_files) RETURN_IF_ERROR(folder->Write(name, text));
+  }
   RETURN_IF_ERROR(folder->Publish());
 
   v1::ExportResult result;
   result.set_path(folder->target().string());
   result.set_step(from->manifest ? from->manifest->point().step() : 0);
-  result.set_parameters(CountParameters(model));
+  result.set_parameters(parameters);
   result.set_bytes(folder->bytes());
   result.mutable_files()->Assign(folder->files().begin(), folder->files().end());
   result.set_loads_in_transformers(format != nullptr);

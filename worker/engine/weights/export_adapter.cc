@@ -145,7 +145,8 @@ class AdapterWriter {
     planned_.push_back({absl::StrCat(module, kPeftTokenRows), shape, [=, this](std::vector<float>& rows) {
                           const Slice whole = WholeTensor(table.name(), table.shape);
                           reader_.Read(SubSlice(whole, ids.front() * shape[1], std::ssize(rows)), rows.data());
-                          std::ranges::transform(rows, reader_.ReadWhole(NameOf(table, kNewRows)), rows.begin(), std::plus());
+                          std::ranges::transform(rows, reader_.ReadWhole(NameOf(table, kNewRows)), rows.begin(),
+                                                 std::plus());
                         }});
   }
 

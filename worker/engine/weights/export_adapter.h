@@ -10,8 +10,8 @@
 
 namespace muster {
 
-// `source` has the adapters apart, and `type` is that of safetensors. The configuration is written last. Returns how many
-// parameters the file has.
+// `source` has the adapters apart, and `type` is that of safetensors. The configuration is written last. Returns how
+// many parameters the file has.
 absl::StatusOr<int64_t> WriteAdapter(const WeightsFolder& from, const OutsideFormat& format, Source& source,
                                      const std::string& type, DraftFolder& folder);
 

@@ -78,7 +78,9 @@ absl::StatusOr<NamedTexts> DescribingFiles(const WeightsFolder& from, const Outs
   }
   const bool bytes = data.tokenizer() == kBytesTokenizer;
   // The folder that the tokenizer came with knows the special tokens and the sampling settings.
-  const fs::path home = bytes ? fs::path() : from.manifest ? fs::path(data.tokenizer()).parent_path() : from.path;
+  const fs::path home = bytes                           ? fs::path()
+                        : from.manifest || from.adapter ? fs::path(data.tokenizer()).parent_path()
+                                                        : from.path;
   ASSIGN_OR_RETURN(Assets files, CollectAssets(data, home));
   ASSIGN_OR_RETURN(const json home_config, JsonOfAsset(files, kConfigFile));
   ASSIGN_OR_RETURN(json generation, JsonOfAsset(files, kGenerationConfigFile));

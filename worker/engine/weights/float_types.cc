@@ -4,6 +4,9 @@
 #include <torch/headeronly/util/Half.h>
 
 #include <cmath>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
 
 namespace muster {
 namespace {
@@ -32,6 +35,16 @@ void WidenToFloat(std::string_view type, std::span<const uint16_t> stored, std::
 
 bool NarrowFromFloat(std::string_view type, std::span<const float> values, std::span<uint16_t> stored) {
   return type == "F16" ? NarrowTo<c10::Half>(values, stored) : NarrowTo<c10::BFloat16>(values, stored);
+}
+
+absl::Status AppendAs(std::string_view type, std::string_view tensor, std::span<const float> values,
+                      AppendBytes append) {
+  if (type == "F32") return append({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+  std::vector<uint16_t> narrow(values.size());
+  if (!NarrowFromFloat(type, values, narrow)) {
+    return absl::OutOfRangeError(absl::StrCat(tensor, " has a value too large for ", type, "; export in a wider type"));
+  }
+  return append({reinterpret_cast<const char*>(narrow.data()), narrow.size() * sizeof(uint16_t)});
 }
 
 }  // namespace muster

@@ -5,6 +5,9 @@
 #include <span>
 #include <string_view>
 
+#include "absl/status/status.h"
+#include "common/base/files.h"
+
 namespace muster {
 
 // Exact.
@@ -12,5 +15,9 @@ void WidenToFloat(std::string_view type, std::span<const uint16_t> stored, std::
 
 // Rounds to the nearest, with ties to even. False if a finite value became infinite.
 bool NarrowFromFloat(std::string_view type, std::span<const float> values, std::span<uint16_t> stored);
+
+// Writes the values of a tensor in that type, or in "F32".
+absl::Status AppendAs(std::string_view type, std::string_view tensor, std::span<const float> values,
+                      AppendBytes append);
 
 }  // namespace muster

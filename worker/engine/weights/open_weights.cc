@@ -14,10 +14,14 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/lora_targets.h"
+#include "common/formats/remote.h"
 #include "common/formats/safetensors.h"
 #include "common/formats/weights_folder.h"
+#include "common/model/tuning.h"
 #include "worker/engine/weights/float_types.h"
 #include "worker/engine/weights/grown_tables.h"
+#include "worker/engine/weights/peft_source.h"
 
 namespace muster {
 namespace {
@@ -173,6 +177,61 @@ class ImportSource final : public FileSource {
   std::vector<uint16_t> narrow_;
 };
 
+// A checkpoint's tensors of that model, and its adapters.
+absl::StatusOr<std::unique_ptr<Source>> OpenShards(const WeightsFolder& folder, const v1::ModelSpec& model) {
+  ASSIGN_OR_RETURN(Fd hold, HoldCheckpoint(folder.path));
+  RETURN_IF_ERROR(CheckCheckpointHolds(folder, model));
+  absl::flat_hash_set<std::string> names;
+  for (const ModelTensor& tensor : ModelTensors(model)) names.insert(tensor.name());
+  const auto wanted = [&](const std::string& name) {
+    return names.contains(IsAdapter(name) ? StemOf(name) + ".weight" : name);
+  };
+  return std::make_unique<ShardSource>(folder.path, *folder.manifest, std::move(hold), wanted);
+}
+
+std::vector<Slice> WholeTensorsOf(const v1::ModelSpec& model) {
+  std::vector<Slice> whole;
+  for (const ModelTensor& tensor : ModelTensors(model)) whole.push_back(WholeTensor(tensor.name(), tensor.shape));
+  return whole;
+}
+
+absl::StatusOr<std::unique_ptr<Source>> OpenBase(const WeightsFolder& folder, const v1::ModelSpec& model,
+                                                 const SeededWeights& seeded) {
+  if (folder.manifest && folder.base->empty() && seeded) return seeded(folder.manifest->spec());
+  ASSIGN_OR_RETURN(const WeightsFolder base, DescribeBase(folder));
+  return OpenWeights(base, model);
+}
+
+absl::Status CheckBaseIsTheRuns(const WeightsFolder& folder, const SeededWeights& seeded) {
+  const v1::ModelSpec& model = folder.config.model;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> trained, OpenShards(folder, model));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> base, OpenBase(folder, model, seeded));
+  const uint64_t checksum = ChecksumOfBase(*trained, *base, WholeTensorsOf(model));
+  if (FormatChecksum(checksum) == folder.manifest->state().base_checksum()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(WithRemoteNames(*folder.base), " does not hold the frozen weights that ", folder.path.string(),
+                   " was trained on; name those with --base, or in a job with model.base"));
+}
+
+absl::StatusOr<std::unique_ptr<Source>> OpenTuned(const WeightsFolder& folder, const v1::ModelSpec& model,
+                                                  Adapters adapters, const SeededWeights& seeded) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Source> base, OpenBase(folder, model, seeded));
+  std::unique_ptr<Source> trained;
+  try {
+    if (folder.adapter) {
+      trained = OpenPeftAdapter(*folder.adapter, *base);
+    } else {
+      RETURN_IF_ERROR(CheckBaseIsTheRuns(folder, seeded));
+      ASSIGN_OR_RETURN(trained, OpenShards(folder, model));
+    }
+  } catch (const std::runtime_error& error) {
+    return absl::DataLossError(error.what());
+  }
+  const v1::LoraSpec& lora = folder.adapter ? folder.adapter->lora : folder.manifest->spec().lora();
+  return LayOverBase(std::move(trained), std::move(base), WholeTensorsOf(model), lora.new_tokens_from(),
+                     AdapterScale(lora.alpha(), lora.rank(), lora.rslora()), adapters);
+}
+
 }  // namespace
 
 absl::StatusOr<OpenedCheckpoint> OpenCheckpoint(const fs::path& folder) {
@@ -194,24 +253,27 @@ std::unique_ptr<Source> OpenSnapshot(const v1::Snapshot& snapshot, const fs::pat
   return std::make_unique<ShardSource>(file.parent_path(), manifest, Fd(), [](const std::string&) { return true; });
 }
 
-absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const v1::ModelSpec& model) {
-  ASSIGN_OR_RETURN(const WeightsFolder folder, DescribeWeights(model.from()));
-  return OpenWeights(folder, model);
+absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const v1::ModelSpec& model, Adapters adapters,
+                                                    const SeededWeights& seeded) {
+  ASSIGN_OR_RETURN(const WeightsFolder folder, DescribeWeights(model.from(), model.base()));
+  return OpenWeights(folder, model, adapters, seeded);
 }
 
-absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const WeightsFolder& folder, const v1::ModelSpec& model) {
-  if (!folder.manifest) {
+absl::StatusOr<std::unique_ptr<Source>> OpenWeights(const WeightsFolder& folder, const v1::ModelSpec& model,
+                                                    Adapters adapters, const SeededWeights& seeded) {
+  if (folder.base && adapters == Adapters::kApart) return OpenTuned(folder, model, adapters, seeded);
+  const v1::ModelSpec as_stored = ModelAsStored(folder, model);
+  std::unique_ptr<Source> stored;
+  if (folder.base) {
+    ASSIGN_OR_RETURN(stored, OpenTuned(folder, as_stored, adapters, seeded));
+  } else if (folder.manifest) {
+    ASSIGN_OR_RETURN(stored, OpenShards(folder, model));
+  } else {
     ASSIGN_OR_RETURN(std::vector<StoredWeight> weights, LocateWeights(folder, model));
     RETURN_IF_ERROR(CheckTiedHead(folder, model));
-    return GrowTables(std::make_unique<ImportSource>(std::move(weights)), ModelAsStored(folder, model), model);
+    stored = std::make_unique<ImportSource>(std::move(weights));
   }
-  ASSIGN_OR_RETURN(Fd hold, HoldCheckpoint(folder.path));
-  RETURN_IF_ERROR(CheckCheckpointHolds(folder, model));
-  absl::flat_hash_set<std::string> names;
-  for (const ModelTensor& tensor : ModelTensors(model)) names.insert(tensor.name());
-  auto stored = std::make_unique<ShardSource>(folder.path, *folder.manifest, std::move(hold),
-                                              [&](const std::string& name) { return names.contains(name); });
-  return GrowTables(std::move(stored), ModelAsStored(folder, model), model);
+  return GrowTables(std::move(stored), as_stored, model);
 }
 
 Slice FromProto(const v1::Slice& slice) {

@@ -54,7 +54,8 @@ class PeftSource final : public Source {
     std::vector<uint16_t> narrow(tensor.type == "F32" ? 0 : values.size());
     char* bytes = narrow.empty() ? reinterpret_cast<char*>(values.data()) : reinterpret_cast<char*>(narrow.data());
     const absl::StatusOr<Fd> fd = OpenFile(file_, O_RDONLY);
-    const absl::Status read = fd.ok() ? ReadAt(*fd, tensor.byte_offset, std::span(bytes, tensor.bytes), file_) : fd.status();
+    const absl::Status read =
+        fd.ok() ? ReadAt(*fd, tensor.byte_offset, std::span(bytes, tensor.bytes), file_) : fd.status();
     if (!read.ok()) throw std::runtime_error(std::string(read.message()));
     if (!narrow.empty()) WidenToFloat(tensor.type, narrow, values);
     return values;
@@ -65,7 +66,8 @@ class PeftSource final : public Source {
     const std::vector<float>& all_a = Load(stored.in);
     const std::vector<float>& all_b = Load(stored.out);
     const int64_t rows = stored.matrix.shape[0], width = stored.matrix.shape[1];
-    const int64_t copies = std::max(stored.place.experts, 1), expert = stored.place.experts > 0 ? stored.matrix.expert : 0;
+    const int64_t copies = std::max(stored.place.experts, 1),
+                  expert = stored.place.experts > 0 ? stored.matrix.expert : 0;
     const auto b_at = [&](int64_t row, int64_t inner) {
       return all_b[((stored.place.first_output + row) * stored.rank + inner) * copies + expert];
     };

@@ -110,7 +110,8 @@ class TunedSource final : public Source {
 }  // namespace
 
 std::unique_ptr<Source> LayOverBase(std::unique_ptr<Source> trained, std::unique_ptr<Source> base,
-                                    std::vector<Slice> whole, int64_t first_new_token, double scale, Adapters adapters) {
+                                    std::vector<Slice> whole, int64_t first_new_token, double scale,
+                                    Adapters adapters) {
   return std::make_unique<TunedSource>(std::move(trained), std::move(base), std::move(whole), first_new_token, scale,
                                        adapters);
 }

@@ -16,8 +16,8 @@ enum class Adapters {
   kApart,
 };
 
-// `whole` has each tensor of the model, and `scale` multiplies the adapters' products. It holds one matrix's adapter at a
-// time.
+// `whole` has each tensor of the model, and `scale` multiplies the adapters' products. It holds one matrix's adapter at
+// a time.
 std::unique_ptr<Source> LayOverBase(std::unique_ptr<Source> trained, std::unique_ptr<Source> base,
                                     std::vector<Slice> whole, int64_t first_new_token, double scale, Adapters adapters);
 
