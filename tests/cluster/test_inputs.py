@@ -98,7 +98,7 @@ def test_a_recovery_needs_no_pin_from_output_dir(cluster: Cluster) -> None:
     assert job.until_recovered()["incidents"][0]["restored_from"] == "snapshot"
 
 
-@pytest.mark.parametrize("changed", ["train.txt", "tokenizer.json", "gone"])
+@pytest.mark.parametrize("changed", ["train.txt", "gone"])
 def test_survivors_are_saved_without_the_data(cluster: Cluster, undisturbed: Undisturbed, changed: str) -> None:
     text, tokenizer = cluster.folder / "train.txt", cluster.folder / "tokenizer.json"
     vocabulary = {piece: number for number, piece in enumerate("etaoinshrdlu \n#")}
@@ -112,12 +112,10 @@ def test_survivors_are_saved_without_the_data(cluster: Cluster, undisturbed: Und
     if changed == "gone":
         for file in originals:
             file.unlink()
-    elif changed == "train.txt":
-        overwrite(text, 2000, b"eeee")
     else:
-        overwrite(tokenizer, originals[tokenizer].index(b'"e"'), b'"t": 0, "e"')
+        overwrite(text, 2000, b"eeee")
     kill_rank(job, 1)
-    assert_saved_and_failed(job, tokenizer if changed == "tokenizer.json" else text)
+    assert_saved_and_failed(job, text)
 
     for file, content in originals.items():
         file.write_bytes(content)

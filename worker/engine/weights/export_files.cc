@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 
+#include "absl/strings/str_cat.h"
 #include "common/base/json_file.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
@@ -75,6 +76,11 @@ absl::StatusOr<NamedTexts> DescribingFiles(const WeightsFolder& from, const Outs
     RETURN_IF_ERROR(CheckTokenizerIsThere(from));
     // A manifest may name any file on this machine, and an export is made to be handed on.
     if (!data.tokenizer().empty()) RETURN_IF_ERROR(DescribeTokenizer(data.tokenizer()).status());
+    if (data.chat().has_jinja() && !data.chat().jinja().ends_with(".jinja")) {
+      return absl::InvalidArgumentError(absl::StrCat(from.path.string(), " names the chat template ",
+                                                     data.chat().jinja(), "; put it in `checkpoints` beside its run's ",
+                                                     kAssetsFolder, ", which has a copy"));
+    }
   }
   const bool bytes = data.tokenizer() == kBytesTokenizer;
   // The folder that the tokenizer came with knows the special tokens and the sampling settings.

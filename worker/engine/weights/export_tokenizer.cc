@@ -1,6 +1,10 @@
 #include "worker/engine/weights/export_tokenizer.h"
 
+#include <sentencepiece_processor.h>
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 #include <vector>
@@ -69,6 +73,16 @@ bool SplitsAsQwenDoes(const TokenizerDescription& description) {
   return bpe != nullptr && bpe->byte_level && !bpe->ignore_merges && bpe->normalizers.size() == 1 &&
          bpe->normalizers[0].kind == NormalizerStep::Kind::kNfc && bpe->splits.size() == 2 &&
          bpe->splits[0].pattern == kQwenSplitPattern && bpe->splits[1].pattern.empty();
+}
+
+// BPE, whose scores are ranks, on text that is left as it is.
+bool SplitsAsLlama2Does(const SentencePieceDescription& description) {
+  sentencepiece::SentencePieceProcessor processor;
+  if (!processor.LoadFromSerializedProto(description.model).ok()) return false;
+  for (int id = 0; id < processor.GetPieceSize(); ++id) {
+    if (processor.GetScore(id) != std::round(processor.GetScore(id))) return false;
+  }
+  return processor.Normalize("a  ½\n") == "▁a▁▁½\n";
 }
 
 class TokenizerExport {
@@ -160,14 +174,23 @@ class TokenizerExport {
   }
 
   void ChooseClass(std::string_view model_type) {
-    if (!has_json()) return;
-    config_["tokenizer_class"] = kPlainTokenizerClass;
-    if (model_type != "qwen2" || SplitsAsQwenDoes(description_)) return;
-    // For qwen2, AutoTokenizer heeds the class only of a folder that has an `auto_map`. It runs the file that this
-    // names only under trust_remote_code.
-    config_["auto_map"] = {{"AutoTokenizer", json::array({nullptr, "tokenization_plain.PlainTokenizer"})}};
-    files_["tokenization_plain.py"] = absl::StrCat("from transformers import ", kPlainTokenizerClass, "\n\n\n",
-                                                   "class PlainTokenizer(", kPlainTokenizerClass, "):\n    pass\n");
+    const auto* pieces = std::get_if<SentencePieceDescription>(&description_.model);
+    if (pieces != nullptr && !SplitsAsLlama2Does(*pieces)) {
+      spdlog::warn("transformers may give other ids than the run had; split text with the sentencepiece library and {}",
+                   kSentencePieceFile);
+      return;
+    }
+    if (pieces != nullptr) config_["legacy"] = pieces->prefix_after_added;
+    const std::string_view name = pieces != nullptr ? "LlamaTokenizer" : kPlainTokenizerClass;
+    config_["tokenizer_class"] = name;
+    const bool is_heeded =
+        pieces != nullptr ? model_type == "llama" : model_type != "qwen2" || SplitsAsQwenDoes(description_);
+    if (is_heeded) return;
+    // For some types of model, AutoTokenizer heeds the class only of a folder that has an `auto_map`. It runs the file
+    // that this names only under trust_remote_code.
+    config_["auto_map"] = {{"AutoTokenizer", json::array({nullptr, "tokenization_run.RunTokenizer"})}};
+    files_["tokenization_run.py"] =
+        absl::StrCat("from transformers import ", name, "\n\n\nclass RunTokenizer(", name, "):\n    pass\n");
   }
 
   const v1::DataSpec& data_;

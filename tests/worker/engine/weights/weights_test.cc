@@ -107,6 +107,7 @@ class WeightsTest : public ::testing::Test {
     *manifest.mutable_spec()->mutable_model() = model;
     manifest.mutable_spec()->mutable_data()->set_tokenizer(tokenizer_);
     manifest.mutable_spec()->mutable_data()->set_eod_id(256);
+    *manifest.mutable_spec()->mutable_data()->mutable_chat() = chat_;
     const fs::path folder = CheckpointPath(dir_ / "run", manifest.point());
     for (int rank = 0; rank < ranks; ++rank) {
       v1::Shard& shard = *manifest.add_shards();
@@ -162,6 +163,7 @@ class WeightsTest : public ::testing::Test {
 
   ScratchDir dir_;
   std::string tokenizer_ = "bytes";
+  v1::ChatSpec chat_;
   std::string diagnostics_;
 };
 
@@ -275,9 +277,9 @@ TEST_F(WeightsTest, WeightsThatDoNotFitTheJobAreFaults) {
   EXPECT_THAT(diagnostics_, HasSubstr("typo does not exist"));
   JobFrom("run", "model { ffn: 11 }");
   EXPECT_THAT(diagnostics_, HasSubstr("layers.0.mlp.gate.weight has the shape [10, 12], but the model needs [11, 12]"));
-  JobFrom("out", "model { vocab: 300 }");
+  JobFrom("out", "model { vocab: 200 }");
   EXPECT_THAT(diagnostics_,
-              HasSubstr("model.embed_tokens.weight has the shape [257, 12], but the model needs [300, 12]"));
+              HasSubstr("model.embed_tokens.weight has the shape [257, 12], but the model needs [200, 12]"));
   JobFrom("out", "model { layers: 3 }");
   EXPECT_THAT(diagnostics_, HasSubstr("model.layers.2.input_layernorm.weight is missing"));
   JobFrom("run", "model { preset: 'pangu-1.3b' }");
@@ -288,6 +290,27 @@ TEST_F(WeightsTest, WeightsThatDoNotFitTheJobAreFaults) {
   dir_.Write("out/config.json", config);
   JobFrom("out");
   EXPECT_THAT(diagnostics_, HasSubstr("its head differs from its embedding table"));
+}
+
+TEST_F(WeightsTest, ALargerVocabularyGetsTheSameMeanRowsFromAnySlices) {
+  const v1::ModelSpec model = TinyModel("");
+  Weights expected = RandomWeights(model);
+  WriteCheckpoint(model, expected);
+  Must(ExportTo("out"));
+  for (const char* name : {"embedding.weight", "head.weight"}) {
+    std::vector<float>& table = expected[name];
+    std::vector<double> sums(12);
+    for (size_t at = 0; at < table.size(); ++at) sums[at % 12] += table[at];
+    for (int at = 0; at < 3 * 12; ++at) table.push_back(static_cast<float>(sums[at % 12] / 257));
+  }
+  for (const char* from : {"run", "out"}) {
+    const v1::ModelSpec grown = JobFrom(from, "model { vocab: 260 }").model();
+    ASSERT_EQ(diagnostics_, "");
+    const auto source = Must(OpenWeights(grown));
+    EXPECT_EQ(ReadAll(*source, grown), expected);
+    const Slice share = ShareOf(ModelTensors(grown).front(), 5, 6);
+    EXPECT_EQ(ReadSlice(*source, share), ValuesOf(expected, share));
+  }
 }
 
 TEST_F(WeightsTest, AnIndexCannotNameAFileOutsideItsFolder) {
@@ -380,6 +403,10 @@ TEST_F(WeightsTest, AManifestCannotPutAnyOtherFileIntoAnExport) {
   WriteCheckpoint(model, RandomWeights(model));
   EXPECT_THAT(ExportTo("out"), FailsWith(absl::StatusCode::kInvalidArgument, "cannot use the tokenizer"));
   EXPECT_FALSE(fs::exists(dir_ / "out"));
+
+  chat_.set_jinja(std::exchange(tokenizer_, "bytes"));
+  WriteCheckpoint(model, RandomWeights(model));
+  EXPECT_THAT(ExportTo("out"), FailsWith(absl::StatusCode::kInvalidArgument, "run-assets"));
 }
 
 TEST(FloatTypesTest, Fp16AgreesWithTheCompilerOnEveryValueAndEveryTie) {
