@@ -13,7 +13,7 @@ SOURCE = ROOT / "proto/muster/v1/job.proto"
 TARGET = ROOT / "docs/job-reference.md"
 
 BLOCK = re.compile(r"(message|enum) (\w+) \{")
-MEMBER = re.compile(r"(repeated )?(?:(\w+|map<string, string>) )?(\w+) = \d+(?: \[(.*)\])?;")
+MEMBER = re.compile(r"(repeated )?(?:([\w.]+|map<string, string>) )?(\w+) = \d+(?: \[(.*)\])?;")
 SCALARS = {
     "string": "text",
     "bool": "flag",
@@ -22,6 +22,7 @@ SCALARS = {
     "int64": "integer",
     "uint64": "integer",
     "map<string, string>": "names and texts",
+    "google.protobuf.Struct": "names and values",
 }
 BOUNDS = {"(at_least)": "≥", "(above)": ">", "(at_most)": "≤", "(below)": "<"}
 

@@ -57,6 +57,8 @@ muster_program(coordinator_tests FLAVOUR service_test FOLDERS coordinator LIBRAR
 muster_program(worker_tests FLAVOUR service_test FOLDERS worker/agent LIBRARIES muster_worker muster_test_support)
 add_dependencies(worker_tests muster-worker)
 muster_program(data_tests FLAVOUR service_test FOLDERS worker/engine/data LIBRARIES muster_data muster_test_support)
+# Where the programs here look for the ingest helper.
+file(CREATE_LINK ../bin/muster-ingest ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/muster-ingest SYMBOLIC)
 muster_program(data_probe FLAVOUR service_test SOURCES interop/data_probe.cc LIBRARIES muster_data)
 muster_program(weights_tests FLAVOUR service_test FOLDERS worker/engine/state worker/engine/weights
                LIBRARIES muster_weights muster_test_support)

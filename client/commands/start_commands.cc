@@ -15,6 +15,7 @@
 #include "absl/strings/strip.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
+#include "client/local/data_check.h"
 #include "client/local/hardware.h"
 #include "client/local/local_run.h"
 #include "client/local/mirrors.h"
@@ -56,7 +57,9 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", continues.message()));
   }
   RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(WithMirroredCheckpoints(spec)), job.file));
-  return spec;
+  absl::StatusOr<v1::JobSpec> checked = CheckFirstRows(std::move(spec));
+  RETURN_IF_ERROR(WithContext(checked.status(), job.file));
+  return checked;
 }
 
 // With its layout settled for this machine.
@@ -101,8 +104,9 @@ absl::Status Check(const StartArguments& arguments, const CommonArguments& commo
     return absl::OkStatus();
   }
   const int ranks = WorldSize(spec.parallel());
-  Print(absl::StrCat(ToYaml(spec), "# ", RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters",
-                     ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
+  Print(absl::StrCat(ToYaml(spec), DescribeDataFolders(spec), "# ",
+                     RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters", ", on ", ranks,
+                     ranks == 1 ? " rank" : " ranks"));
   return absl::OkStatus();
 }
 

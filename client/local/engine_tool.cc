@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/local/child.h"
+#include "client/local/data_check.h"
 #include "client/local/hardware.h"
 #include "client/local/mirrors.h"
 #include "common/base/files.h"
@@ -25,6 +26,7 @@ absl::StatusOr<v1::JobSpec> LoadJobForTool(const JobFileArguments& job) {
   if (RunsCommand(spec)) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`; give a job with a model and data"));
   }
+  ASSIGN_OR_RETURN(spec, CheckFirstRows(std::move(spec)));
   const LocalMachine machine = ProbeLocalMachine();
   ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, 1, machine)));
   // A tool's ranks share the GPUs if there are too few.

@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/base/field_value.h"
+#include "common/base/free_form.h"
 #include "common/base/json_file.h"
 #include "common/base/status.h"
 #include "muster/v1/options.pb.h"
@@ -26,6 +27,7 @@ using Json = nlohmann::ordered_json;
 Json MessageToJson(const Message& message);
 
 Json ElementToJson(const Message& message, const FieldDescriptor& field, int index) {
+  if (IsFreeForm(field)) return FreeFormToJson(GetSection(message, field, index));
   if (field.message_type() != nullptr) return MessageToJson(GetSection(message, field, index));
   const FieldValue value = GetValue(message, field, index);
   if (field.enum_type() != nullptr) {
@@ -99,6 +101,10 @@ std::optional<FieldValue> ValueFromJson(const nlohmann::json& json, const FieldD
 absl::Status MessageFromJson(const nlohmann::json& json, Message* message);
 
 absl::Status ElementFromJson(const nlohmann::json& json, const FieldDescriptor& field, Message* message) {
+  if (IsFreeForm(field) && json.is_object()) {
+    FreeFormFromJson(json, PutSection(message, field));
+    return absl::OkStatus();
+  }
   if (field.message_type() != nullptr) return MessageFromJson(json, PutSection(message, field));
   const std::optional<FieldValue> value = ValueFromJson(json, field);
   if (!value) {

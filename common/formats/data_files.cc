@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <set>
 #include <span>
 #include <string_view>
 
@@ -93,23 +95,60 @@ absl::Status CheckReadableData(const fs::path& path) {
   return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not a regular file; save its content to one"));
 }
 
+std::string EndingOf(const fs::path& path) { return absl::AsciiStrToLower(path.extension().native()); }
+
+// What people, `datasets` and Spark put beside data.
+bool DescribesData(const fs::path& path) {
+  constexpr std::array<std::string_view, 7> kNames = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
+                                                      "state.json",        "_success",           "_metadata",
+                                                      "_common_metadata"};
+  constexpr std::array<std::string_view, 6> kTitles = {"readme", "license", "licence", "copying", "notice", "citation"};
+  constexpr std::array<std::string_view, 7> kEndings = {"", ".md", ".txt", ".rst", ".cff", ".html", ".pdf"};
+  const std::string name = absl::AsciiStrToLower(path.filename().native());
+  const std::string title = name.substr(0, name.find_first_of(name.starts_with("readme") ? "._-" : "."));
+  return std::ranges::count(kNames, name) > 0 ||
+         (std::ranges::count(kTitles, title) > 0 && std::ranges::count(kEndings, EndingOf(path)) > 0);
+}
+
+void LeaveOutEvalFiles(const v1::DataSpec& data, DataListing& listing) {
+  std::set<fs::path> held_out;
+  for (const std::string& entry : data.eval()) {
+    // A fault in data.eval is told where that is opened.
+    for (const DataFile& file : MatchDataFiles(entry).value_or(std::vector<DataFile>())) {
+      held_out.insert(RealPath(file.path));
+    }
+  }
+  if (held_out.empty()) return;
+  const auto left = std::ranges::stable_partition(
+      listing.files, [&](const DataFile& file) { return !held_out.contains(RealPath(file.path)); });
+  if (left.size() == listing.files.size()) return;
+  for (const DataFile& file : left) listing.left_out.push_back({file.path, "which is in data.eval"});
+  listing.files.erase(left.begin(), left.end());
+}
+
 }  // namespace
 
 absl::StatusOr<DataFile> ClassifyDataFile(const fs::path& path) {
-  constexpr std::array kPacked = {".gz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip", ".tar", ".tgz", ".7z"};
-  constexpr std::array kForeign = {".parquet", ".arrow", ".mindrecord", ".tfrecord", ".npy",  ".npz",
-                                   ".pt",      ".pkl",   ".pdf",        ".docx",     ".xlsx", ".safetensors"};
+  using enum DataFile::Kind;
+  constexpr std::array kCompressed = {".gz", ".gzip", ".zst", ".zstd"};
+  constexpr std::array kPacked = {".bz2", ".xz", ".lz4", ".zip", ".tar", ".tgz", ".7z"};
+  constexpr std::array kForeign = {".mindrecord", ".tfrecord", ".npy",  ".npz",  ".pt",
+                                   ".pkl",        ".pdf",      ".docx", ".xlsx", ".safetensors"};
+  static const std::map<std::string, DataFile::Kind> kRows = {
+      {".jsonl", kJsonl}, {".ndjson", kJsonl},    {".json", kJsonl},  {".csv", kCsv},
+      {".tsv", kCsv},     {".parquet", kParquet}, {".arrow", kArrow}, {".feather", kArrow}};
   RETURN_IF_ERROR(CheckReadableData(path));
-  const std::string ending = absl::AsciiStrToLower(path.extension().native());
-  if (std::ranges::count(kPacked, ending) > 0) {
+  const bool compressed = std::ranges::count(kCompressed, EndingOf(path)) > 0;
+  const std::string ending = EndingOf(compressed ? path.stem() : path);
+  if (std::ranges::count(kPacked, ending) > 0 || (compressed && (ending == ".bin" || ending == ".idx"))) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " is compressed or an archive; unpack it first"));
   }
   if (std::ranges::count(kForeign, ending) > 0) {
     return absl::InvalidArgumentError(
         absl::StrCat(path.string(), " is a ", ending, " file; convert it to JSONL, or use a glob that leaves it out"));
   }
-  if (ending == ".jsonl" || ending == ".ndjson" || ending == ".json") return DataFile{path, DataFile::Kind::kJsonl};
-  if (ending != ".bin" && ending != ".idx") return DataFile{path, DataFile::Kind::kText};
+  if (const auto rows = kRows.find(ending); rows != kRows.end()) return DataFile{path, rows->second, compressed};
+  if (ending != ".bin" && ending != ".idx") return DataFile{path, kText, compressed};
   const fs::path bin = fs::path(path).replace_extension(".bin");
   for (const fs::path& half : {bin, IndexOf(bin)}) {
     RETURN_IF_ERROR(WithContext(CheckReadableData(half), "Megatron data needs both its .bin and its .idx"));
@@ -117,13 +156,19 @@ absl::StatusOr<DataFile> ClassifyDataFile(const fs::path& path) {
   return DataFile{bin, DataFile::Kind::kMegatron};
 }
 
-absl::StatusOr<std::vector<DataFile>> MatchDataFiles(const std::string& entry) {
+absl::StatusOr<DataListing> ListDataEntry(const std::string& entry, const v1::DataSpec& data, bool train) {
   const fs::path pattern = entry;
   const std::vector<fs::path> parts(pattern.begin(), pattern.end());
   FileFinder finder;
   RETURN_IF_ERROR(finder.Match({}, parts));
-  std::vector<DataFile> files;
+  DataListing listing;
+  std::vector<DataFile>& files = listing.files;
+  const bool selects = !IsOfFirstRelease(data);
   for (const fs::path& path : finder.found()) {
+    if (selects && path.filename() != pattern.filename() && DescribesData(path)) {
+      listing.left_out.push_back({path, "which describes the data"});
+      continue;
+    }
     ASSIGN_OR_RETURN(files.emplace_back(), ClassifyDataFile(path));
   }
   if (files.empty()) {
@@ -131,12 +176,19 @@ absl::StatusOr<std::vector<DataFile>> MatchDataFiles(const std::string& entry) {
     if (access(entry.c_str(), F_OK) != 0 && errno == EACCES) fault = " is in a folder that this account cannot enter";
     if (entry.find_first_of("*?[") != std::string::npos) fault = " matches no file";
     if (PathIsFolder(pattern)) fault = " holds no files";
-    return absl::InvalidArgumentError(
-        absl::StrCat(entry, fault, "; name text, JSONL or Megatron files, a folder of them, or a glob"));
+    if (!listing.left_out.empty()) fault = " gives only files such as a README, which count only if they are named";
+    return absl::InvalidArgumentError(absl::StrCat(entry, fault, "; name data files, a folder of them, or a glob"));
   }
   std::ranges::sort(files, {}, [](const DataFile& file) -> std::string_view { return file.path.native(); });
   files.erase(std::unique(files.begin(), files.end()), files.end());
-  return files;
+  if (selects && train && files.size() > 1) LeaveOutEvalFiles(data, listing);
+  std::ranges::sort(listing.left_out, {}, &DataListing::LeftOut::path);
+  return listing;
+}
+
+absl::StatusOr<std::vector<DataFile>> MatchDataFiles(const std::string& entry, const v1::DataSpec& data, bool train) {
+  ASSIGN_OR_RETURN(DataListing listing, ListDataEntry(entry, data, train));
+  return std::move(listing.files);
 }
 
 fs::path IndexOf(fs::path bin) { return bin.replace_extension(".idx"); }

@@ -407,8 +407,8 @@ absl::StatusOr<TokenizerDescription> DescribeTokenizer(const v1::DataSpec& data)
   for (const AddedToken& token : description.added) added.insert(token.text);
   for (const std::string& text : data.added_tokens()) {
     if (text.empty() || text.size() > kLongestAddedToken) {
-      return absl::InvalidArgumentError(absl::StrCat("data.added_tokens has ", Quoted(text), "; a token takes 1 to ",
-                                                     kLongestAddedToken, " bytes"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("data.added_tokens has ", Quoted(text), "; a token takes 1 to ", kLongestAddedToken, " bytes"));
     }
     if (!added.insert(text).second) continue;
     const auto piece = vocabulary.find(text);

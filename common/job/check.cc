@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/field_value.h"
+#include "common/base/free_form.h"
 #include "common/base/json.h"
 #include "common/base/text_file.h"
 #include "common/formats/plain_specs.h"
@@ -295,6 +296,8 @@ void CheckModelSizes(const v1::ModelSpec& model, Diagnostics* diagnostics) {
 }
 
 std::string FormatWholeField(const Message& message, const FieldDescriptor& field) {
+  if (IsFreeForm(field))
+    return FreeFormToJson(GetSection(message, field)).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   if (field.message_type() != nullptr) return CountValues(message, field) > 0 ? "given" : "absent";
   if (!field.is_repeated()) return FormatValue(field, GetValue(message, field));
   std::vector<std::string> values;
@@ -330,7 +333,8 @@ v1::JobSpec LastingKeys(const v1::JobSpec& spec) {
   data.clear_train();
   data.clear_eval();
   data.clear_skip();
-  data.mutable_chat();
+  data.mutable_chat()->clear_jinja();
+  if (!data.has_bos_id()) data.set_bos_id(-1);
   data.set_tokenizer(data.tokenizer().empty() || data.tokenizer() == "bytes" ? "bytes" : "a file");
   return lasting;
 }

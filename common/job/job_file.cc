@@ -53,7 +53,9 @@ void AddSections(Message* message) {
 // Without that of a key which only a `command` job may have.
 void WriteModelDefaults(v1::JobSpec* spec) {
   const bool given = spec->recovery().has_stop_seconds();
+  const bool first_release = KeepsFirstRelease(spec->data());
   WriteDeclaredDefaults(spec);
+  if (first_release) spec->mutable_data()->mutable_chat()->clear_train_on();
   if (!given && spec->has_recovery()) spec->mutable_recovery()->clear_stop_seconds();
 }
 
@@ -125,6 +127,10 @@ void InheritRemoteTokenizer(ParsedJob* job, MirrorFetcher fetch) {
 void ResolveSource(ParsedJob* job, MirrorFetcher fetch) {
   v1::JobSpec* spec = &job->spec;
   Diagnostics* diagnostics = &job->diagnostics;
+  // Before a preset gives data.seq_len.
+  if (!spec->data().chat().has_truncate()) {
+    spec->mutable_data()->mutable_chat()->set_truncate(spec->data().has_seq_len());
+  }
   if (spec->model().has_from() && !spec->data().has_tokenizer() && !diagnostics->Doubts("model.from")) {
     InheritRemoteTokenizer(job, fetch);
   }
@@ -231,6 +237,8 @@ absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights, MirrorFetche
   data.set_column(trained.column());
   data.set_reset_documents(trained.reset_documents());
   *data.mutable_chat() = trained.chat();
+  if (trained.has_bos_id()) data.set_bos_id(trained.bos_id());
+  WriteOutFirstRelease(&data);
   return data;
 }
 
@@ -278,9 +286,9 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   ASSIGN_OR_RETURN(*spec.mutable_data(), DataKeysOf(spec.model().from(), fetch));
   for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePathOrUrl(file, "."));
   const std::vector<std::string_view> keys_that_matter = {
-      "model.",           "data.tokenizer",       "data.seq_len", "data.column",
-      "data.eod_id",      "data.reset_documents", "data.chat",    "resources.threads_per_rank",
-      "resources.device", "train.micro_batch",    "eval.max_rows"};
+      "model.",      "data.tokenizer",       "data.seq_len",      "data.column",
+      "data.eod_id", "data.reset_documents", "data.chat",         "resources.threads_per_rank",
+      "data.bos_id", "resources.device",     "train.micro_batch", "eval.max_rows"};
   ASSIGN_OR_RETURN(ParsedJob job, Amend(spec, options.sets, keys_that_matter));
   for (const char* training_only : {"output_dir", "data.train", "train.steps"}) job.diagnostics.Mute(training_only);
   MirrorRemoteInputs(&job, fetch);
@@ -316,6 +324,7 @@ absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& check
   parent.clear_name();
   parent.clear_output_dir();
   parent.clear_profile();
+  if (parent.has_data()) WriteOutFirstRelease(parent.mutable_data());
   // Every size is written out, and the first weights may be gone by now.
   parent.mutable_model()->clear_from();
   parent.mutable_model()->clear_preset();
@@ -336,12 +345,12 @@ absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& check
   return FinishJob(std::move(job), fetch);
 }
 
-absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch) {
+absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch, MirrorExtent extent) {
   absl::Status status;
   RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || key == "fork_from" || !status.ok()) return path;
-    const absl::StatusOr<std::string> mirror = fetch(path, *input, MirrorExtent::kWhole);
+    const absl::StatusOr<std::string> mirror = fetch(path, *input, extent);
     status = WithContext(mirror.status(), key);
     return mirror.value_or(path);
   });

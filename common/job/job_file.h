@@ -41,7 +41,8 @@ absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& check
                                     const std::vector<std::string>& sets, MirrorFetcher fetch = FetchNothing);
 
 // The resolved job with whole local copies in place of its s3:// data, tokenizer and model.from, for a tool to read.
-absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch);
+absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch,
+                                              MirrorExtent extent = MirrorExtent::kWhole);
 
 // CheckContinuation against the newest readable checkpoint in the job's output_dir. OK if there is none.
 absl::Status CheckOutputDirContinues(const v1::JobSpec& spec, MirrorFetcher fetch = FetchNothing);

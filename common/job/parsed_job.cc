@@ -1,6 +1,7 @@
 #include "common/job/parsed_job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <set>
 #include <span>
@@ -15,6 +16,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/base/field_value.h"
+#include "common/base/free_form.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
 #include "common/formats/remote.h"
@@ -83,6 +85,14 @@ absl::Status SetBelow(DocumentNode* node, const FieldDescriptor* field, bool is_
     ASSIGN_OR_RETURN(DocumentNode value, ParseSetValue(text, takes_one_string));
     value.name = node->name;
     *node = std::move(value);
+    return absl::OkStatus();
+  }
+  if (field != nullptr && IsFreeForm(*field)) {
+    RETURN_IF_ERROR(SetBelow(EntryToSet(node, path[0]), field, false, path.subspan(1), text));
+    // As with any key, null unsets it.
+    if (text == "null" && path.size() == 1) {
+      std::erase_if(node->children, [&](const DocumentNode& child) { return child.name == path[0]; });
+    }
     return absl::OkStatus();
   }
   if (is_list && field->is_map()) {
@@ -224,7 +234,35 @@ class JobBinder {
     if (CountValues(*message, field) != list.children.size()) unread_.push_back(key);
   }
 
+  // No field gives its type, so it has the one that YAML gives it.
+  nlohmann::json BindFreeForm(const DocumentNode& node, const std::string& key) {
+    if (node.kind == NodeKind::kNull) return nullptr;
+    if (node.kind == NodeKind::kScalar) {
+      if (const std::optional<bool> flag = ParseFlag(node.text); flag && !node.quoted) return *flag;
+      if (const auto number = ParseNumber(node.text); number.ok() && std::isfinite(*number) && !node.quoted) {
+        return *number;
+      }
+      if (ValidUtf8Length(node.text) < node.text.size()) Reject(key, "holds a byte that is not UTF-8; remove it");
+      return RepairUtf8(node.text);
+    }
+    nlohmann::json value = node.kind == NodeKind::kMap ? nlohmann::json::object() : nlohmann::json::array();
+    std::map<std::string_view, int> first_lines;
+    for (const DocumentNode& child : node.children) {
+      if (HasFoundEnough()) break;
+      if (node.kind == NodeKind::kList) {
+        value.push_back(BindFreeForm(child, ItemKey(key, value.size())));
+      } else if (!RejectRepeat(child, SubKey(key, child.name), &first_lines)) {
+        value[RepairUtf8(child.name)] = BindFreeForm(child, SubKey(key, child.name));
+      }
+    }
+    return value;
+  }
+
   void BindOne(const DocumentNode& node, const std::string& key, const FieldDescriptor& field, Message* message) {
+    if (IsFreeForm(field)) {
+      if (node.kind == NodeKind::kMap) return FreeFormFromJson(BindFreeForm(node, key), PutSection(message, field));
+      return Reject(key, StrCat("takes names and values, as in {NAME: value}, not ", DescribeNode(node)));
+    }
     if (const Descriptor* type = field.message_type()) {
       if (node.kind == NodeKind::kMap) return BindSection(node, key, PutSection(message, field));
       if (key == "parallel" && absl::EqualsIgnoreCase(node.text, "auto")) {

@@ -6,8 +6,11 @@
 #include <vector>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/base/status.h"
+#include "common/base/text_file.h"
 #include "common/formats/chat_format.h"
 #include "common/formats/data_files.h"
 #include "common/formats/megatron.h"
@@ -32,7 +35,7 @@ std::vector<ListedFile> ListDataFiles(const v1::DataSpec& data, Diagnostics* dia
   for (const auto& [name, entries] : {std::pair{"train", &data.train()}, std::pair{"eval", &data.eval()}}) {
     for (int i = 0; i < entries->size(); ++i) {
       const std::string key = absl::StrCat("data.", name, "[", i, "]");
-      const auto files = MatchDataFiles(entries->Get(i));
+      const auto files = MatchDataFiles(entries->Get(i), data, entries == &data.train());
       if (!files.ok()) {
         diagnostics->Add(key, files.status().message());
         continue;
@@ -78,6 +81,44 @@ void CheckChatFormats(const v1::ChatSpec& chat, Diagnostics* diagnostics) {
   check("data.chat.assistant", chat.has_assistant(), chat.assistant());
 }
 
+// With the tokenizer resolved.
+void ResolveChat(v1::DataSpec* data, Diagnostics* diagnostics) {
+  v1::ChatSpec& chat = *data->mutable_chat();
+  const bool bytes = data->tokenizer() == kBytesTokenizer;
+  const bool has_parts = HasChatParts(chat);
+  if (!chat.has_template_()) {
+    const bool jinja = chat.has_jinja() || (!has_parts && HasChatTemplate(data->tokenizer()));
+    chat.set_template_(jinja ? v1::CHAT_TEMPLATE_MODEL : v1::CHAT_TEMPLATE_CHATML);
+  }
+  if (!chat.has_add_markers()) chat.set_add_markers(!bytes);
+  if (bytes && chat.add_markers()) {
+    diagnostics->Add("data.chat.add_markers", "`bytes` takes no tokens; remove the key, or name a tokenizer");
+  }
+  const bool named = chat.template_() != v1::CHAT_TEMPLATE_MODEL;
+  if (chat.has_jinja() && named) {
+    return diagnostics->Add("data.chat.jinja", "takes the place of data.chat.template; unset one of the two");
+  }
+  if (has_parts && !named) {
+    return diagnostics->Add("data.chat",
+                            "begin, system, user, assistant and separator are parts of a named template, and a Jinja "
+                            "template has none; remove them, or use only them");
+  }
+  // A tokenizer's broken template is no fault of a job that has no conversations, so those will tell.
+  const absl::StatusOr<ChatFormat> format = ReadChatFormat(*data);
+  if (!format.ok() && (chat.has_jinja() || !HasChatTemplate(data->tokenizer()))) {
+    diagnostics->Add(chat.has_jinja() ? "data.chat.jinja" : "data.chat.template", format.status().message());
+  }
+  const auto tells_the_day = [](const auto& entry) { return absl::StrContains(entry.second, "strftime_now"); };
+  if (!chat.has_date() && format.ok() && std::ranges::any_of(format->templates, tells_the_day)) {
+    chat.set_date(absl::FormatCivilTime(absl::ToCivilDay(absl::Now(), absl::LocalTimeZone())));
+  }
+  absl::CivilDay day;
+  if (chat.has_date() && (chat.date().size() != 10 || !absl::ParseCivilTime(chat.date(), &day) ||
+                          absl::FormatCivilTime(day) != chat.date())) {
+    diagnostics->Add("data.chat.date", absl::StrCat(Quoted(chat.date()), " is not a day; write it as 2025-01-31"));
+  }
+}
+
 absl::Status ScanTokenFile(const std::filesystem::path& path, int64_t stretches, int vocab) {
   const absl::StatusOr<MegatronFile> file = OpenMegatron(path);
   // ResolveData has reported that.
@@ -92,7 +133,21 @@ absl::Status ScanTokenFile(const std::filesystem::path& path, int64_t stretches,
 
 }  // namespace
 
+bool KeepsFirstRelease(const v1::DataSpec& data) {
+  const v1::ChatSpec& chat = data.chat();
+  return IsOfFirstRelease(data) && chat.has_truncate() && chat.truncate() && chat.has_add_markers() &&
+         !chat.add_markers() && data.bos_id() == -1;
+}
+
+void WriteOutFirstRelease(v1::DataSpec* data) {
+  if (!IsOfFirstRelease(*data)) return;
+  data->mutable_chat()->set_truncate(true);
+  data->mutable_chat()->set_add_markers(false);
+  data->set_bos_id(-1);
+}
+
 int ResolveData(v1::DataSpec* data, Diagnostics* diagnostics) {
+  if (!KeepsFirstRelease(*data)) data->mutable_chat()->set_train_on(data->chat().train_on());
   const std::vector<ListedFile> files = ListDataFiles(*data, diagnostics);
   for (const ListedFile& listed : files) {
     if (!listed.holds_ids()) continue;
@@ -108,6 +163,8 @@ int ResolveData(v1::DataSpec* data, Diagnostics* diagnostics) {
     diagnostics->Add("data.tokenizer", tokenizer.status().message());
     return 0;
   }
+  if (!diagnostics->Doubts("data.chat")) ResolveChat(data, diagnostics);
+  if (!data->has_bos_id()) data->set_bos_id(tokenizer->prompt_start.value_or(-1));
   if (data->has_eod_id()) return tokenizer->size;
   if (data->reset_documents() && !named_tokenizer && IgnoresTokenizer(*data, files)) {
     diagnostics->Add(
@@ -134,6 +191,11 @@ void CheckTokenIds(const v1::DataSpec& data, int tokenizer_size, int vocab, Diag
   } else if ((tokenizes || data.reset_documents()) && data.eod_id() >= vocab) {
     diagnostics->Add("data.eod_id", absl::StrCat(data.eod_id(), " is outside the vocabulary of ", vocab,
                                                  "; use an id below that, or raise model.vocab"));
+  }
+
+  if (tokenizes && data.bos_id() >= vocab && tokenizer_size <= vocab) {
+    diagnostics->Add("data.bos_id", absl::StrCat(data.bos_id(), " is outside the vocabulary of ", vocab,
+                                                 "; use an id below that, or -1 for none"));
   }
 
   // Each file gets a few stretches at least, so among very many only every so many is read.

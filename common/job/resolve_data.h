@@ -6,8 +6,16 @@
 
 namespace muster {
 
-// Paths are absolute already, the tokenizer's too. Sets `tokenizer` (to `bytes` or a file) and `eod_id`, and checks
-// that each entry matches readable files. Returns the tokenizer's size, or 0 if it cannot be read.
+// For a stored job that is to be resolved again: if release 0.1 resolved it, sets the keys that it lacks to what that
+// release did, so that it takes no new default.
+void WriteOutFirstRelease(v1::DataSpec* data);
+
+// Whether that was done. data.chat.train_on then stays unset, by which IsOfFirstRelease knows the job.
+bool KeepsFirstRelease(const v1::DataSpec& data);
+
+// Paths are absolute already, the tokenizer's too. Sets `tokenizer` (to `bytes` or a file), `eod_id`, `bos_id` and the
+// chat's format, and checks that each entry matches readable files. Returns the tokenizer's size, or 0 if it cannot be
+// read.
 int ResolveData(v1::DataSpec* data, Diagnostics* diagnostics);
 
 // Once the model is complete: checks that the tokenizer's ids, and those in token files, lie inside the vocabulary.

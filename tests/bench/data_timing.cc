@@ -1,6 +1,8 @@
 // Times the data code for tokenizer.py, without a model. Prints one JSON object with each phase's cost.
 //   data_timing tokenize JOB_JSON FOLDER   writes the tokens of data.train[0] into the empty folder
 //   data_timing open JOB_JSON CACHE        opens data.train, preparing it if need be, and reads rows as a step does
+#include <sys/resource.h>
+
 #include <chrono>
 #include <ctime>
 #include <fstream>
@@ -31,7 +33,11 @@ class PhaseClock {
   void End(const char* phase) {
     const auto wall = std::chrono::steady_clock::now();
     const std::clock_t cpu = std::clock();
-    phases[phase] = {{"seconds", std::chrono::duration<double>(wall - wall_).count()},
+    rusage helpers{};
+    getrusage(RUSAGE_CHILDREN, &helpers);
+    const auto seconds = [](const timeval& time) { return static_cast<double>(time.tv_sec) + 1e-6 * time.tv_usec; };
+    phases[phase] = {{"helper_cpu_seconds", seconds(helpers.ru_utime) + seconds(helpers.ru_stime)},
+                     {"seconds", std::chrono::duration<double>(wall - wall_).count()},
                      {"cpu_seconds", static_cast<double>(cpu - cpu_) / CLOCKS_PER_SEC},
                      {"peak_bytes", MemoryBytes("VmHWM:")},
                      {"private_bytes", MemoryBytes("RssAnon:")}};
@@ -46,11 +52,12 @@ class PhaseClock {
   std::clock_t cpu_ = std::clock();
 };
 
-absl::Status Tokenize(const v1::DataSpec& data, const char* folder, PhaseClock& clock) {
+absl::Status Tokenize(const v1::JobSpec& spec, const char* folder, PhaseClock& clock) {
+  const v1::DataSpec& data = spec.data();
   ASSIGN_OR_RETURN(auto tokenizer, LoadTokenizer(data.tokenizer()));
   clock.End("load");
   ASSIGN_OR_RETURN(const auto files, MatchDataFiles(data.train(0)));
-  RETURN_IF_ERROR(TokenizeFiles(files, data, {}, tokenizer, folder, [](int64_t) { return absl::OkStatus(); }));
+  RETURN_IF_ERROR(TokenizeFiles(files, spec, {}, tokenizer, folder, [](int64_t) { return absl::OkStatus(); }));
   clock.End("tokenize");
   return absl::OkStatus();
 }
@@ -80,7 +87,7 @@ int main(int argc, char** argv) {
                                   : absl::InvalidArgumentError("usage: data_timing tokenize|open JOB_JSON FOLDER");
   muster::PhaseClock clock;
   if (status.ok()) {
-    status = std::string_view(argv[1]) == "tokenize" ? muster::Tokenize(spec.data(), argv[3], clock)
+    status = std::string_view(argv[1]) == "tokenize" ? muster::Tokenize(spec, argv[3], clock)
                                                      : muster::OpenAndRead(spec, argv[3], clock);
   }
   if (!status.ok()) {

@@ -145,13 +145,14 @@ absl::Status FuzzTokenizer(std::string_view input) {
 absl::Status FuzzJsonl(std::string_view input) {
   static const auto tokenizer = Must(LoadTokenizer("bytes"));
   const std::array files = {DataFile{FuzzFolder().Write("jsonl/rows.jsonl", input), DataFile::Kind::kJsonl}};
-  v1::DataSpec data;
-  data.set_eod_id(tokenizer->size() - 1);
+  v1::JobSpec spec;
+  spec.mutable_data()->set_eod_id(tokenizer->size() - 1);
+  ChunkTokenizer chunks(spec, *tokenizer);
   ChunkReader reader(files, *tokenizer, /*chunk_bytes=*/64);
   while (true) {
     ASSIGN_OR_RETURN(const std::optional<Chunk> chunk, reader.Next());
     if (!chunk) return absl::OkStatus();
-    RETURN_IF_ERROR(TokenizeChunk(*chunk, files[0], data, *tokenizer).status());
+    RETURN_IF_ERROR(chunks.Tokenize(*chunk, files[0]).status());
   }
 }
 

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/base/field_value.h"
+#include "common/base/free_form.h"
 #include "common/base/limits.h"
 #include "common/formats/remote.h"
 #include "common/job/keys/keys.h"
@@ -21,6 +22,7 @@ constexpr size_t kMaxListEntries = kMaxWorldSize;
 
 void CheckSectionValues(const Message& message, const std::string& section, Diagnostics* diagnostics) {
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
+    if (IsFreeForm(*field)) continue;
     const std::string name = SubKey(section, field->name());
     if (const auto fault = LengthFault(CountValues(message, *field))) {
       diagnostics->Add(name, *fault);

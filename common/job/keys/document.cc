@@ -59,7 +59,7 @@ class TreeBuilder : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
     RefuseCustomTag(mark, tag);
-    Finish({.kind = Kind::kScalar, .text = value, .line = mark.line + 1}, anchor);
+    Finish({.kind = Kind::kScalar, .text = value, .line = mark.line + 1, .quoted = tag != "?"}, anchor);
   }
 
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,

@@ -21,6 +21,8 @@ struct DocumentNode {
   std::vector<DocumentNode> children;
   // Counted from 1. In a map it is the key's line.
   int line = 0;
+  // Of a scalar: it is text, whatever it looks like.
+  bool quoted = false;
 };
 
 // Reads one YAML or JSON document, with aliases expanded. An error starts with "`source`:LINE: ".

@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/base/free_form.h"
 #include "common/base/json.h"
 #include "common/base/text_file.h"
 #include "muster/v1/options.pb.h"
@@ -40,11 +41,26 @@ std::string YamlString(const std::string& text) {
   return plain ? text : JsonString(text);
 }
 
+std::string YamlOfFreeForm(const nlohmann::ordered_json& value) {
+  if (value.is_string()) return YamlString(value.get<std::string>());
+  if (value.is_number_float()) return YamlNumber(value.get<double>());
+  if (!value.is_structured()) return value.dump();
+  std::vector<std::string> items;
+  for (const auto& item : value.items()) {
+    items.push_back((value.is_object() ? YamlString(item.key()) + ": " : "") + YamlOfFreeForm(item.value()));
+  }
+  return absl::StrCat(value.is_object() ? "{" : "[", absl::StrJoin(items, ", "), value.is_object() ? "}" : "]");
+}
+
 std::vector<std::string> YamlLines(const Message& message) {
   std::vector<std::string> lines;
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     const int count = CountValues(message, *field);
     if (count == 0) continue;
+    if (IsFreeForm(*field)) {
+      lines.push_back(absl::StrCat(field->name(), ": ", YamlOfFreeForm(FreeFormToJson(GetSection(message, *field)))));
+      continue;
+    }
     if (field->is_map()) {
       lines.push_back(absl::StrCat(field->name(), ":"));
       for (const auto& [name, text] : GetMap(message, *field)) {

@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "common/base/free_form.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
@@ -82,7 +83,7 @@ struct KnownKey {
 void ListKnownKeys(const google::protobuf::Descriptor& type, const std::string& section, std::vector<KnownKey>* keys) {
   for (const FieldDescriptor* field : FieldsOf(type)) {
     keys->push_back({section, std::string(field->name())});
-    if (field->message_type() == nullptr || field->is_map()) continue;
+    if (field->message_type() == nullptr || field->is_map() || IsFreeForm(*field)) continue;
     ListKnownKeys(*field->message_type(), SubKey(section, field->name()), keys);
   }
 }

@@ -58,6 +58,26 @@ TEST_F(JobFileTest, SomeDefaultsFollowOtherKeys) {
   EXPECT_TRUE(spec.train().loss_scale().has_initial());
 }
 
+TEST_F(JobFileTest, VariablesKeepTheirTypes) {
+  const v1::JobSpec spec = Must(folder_.Load(
+      {"data.chat.variables={think: False, quoted: 'false', n: 3, text: '3', gone: 1, more: [null, {x: 1e-7}, {}]}",
+       "data.chat.variables.effort=no_think", "data.chat.variables.gone=null"}));
+  EXPECT_THAT(ToJson(spec), HasSubstr(R"("variables":{"effort":"no_think","more":[null,{"x":1e-07},{}],"n":3,)"
+                                      R"("quoted":"false","text":"3","think":false})"));
+  v1::JobSpec read;
+  Must(FromJson(ToJson(spec), &read));
+  EXPECT_EQ(ToJson(Must(ResolveJob(read))), ToJson(spec));
+  EXPECT_EQ(ToJson(Must(LoadText(ToYaml(spec)))), ToJson(spec));
+  EXPECT_THAT(FaultsOf(kSmallJob, {"data.chat.variables=[1]"}), ElementsAre(HasSubstr("takes names and values")));
+}
+
+TEST_F(JobFileTest, ConversationsAreCutOnlyIfTheJobGivesALength) {
+  EXPECT_TRUE(Must(folder_.Load()).data().chat().truncate());
+  const v1::JobSpec spec = Must(folder_.Load({"data.seq_len=null"}));
+  EXPECT_FALSE(spec.data().chat().truncate());
+  EXPECT_FALSE(Must(ResolveJob(spec)).data().chat().truncate());
+}
+
 TEST_F(JobFileTest, AResolvedJobResolvesAndLoadsToItself) {
   const v1::JobSpec spec =
       Must(folder_.Load({"name=no: #1 \"名\"", "data.skip=[{first: 1, last: 2}, {first: 5, last: 5}]",

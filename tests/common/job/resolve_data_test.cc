@@ -53,7 +53,7 @@ TEST_F(MatchDataFilesTest, AMegatronPairCountsOnceUnderAnyName) {
 }
 
 TEST_F(MatchDataFilesTest, SaysWhatIsWrong) {
-  for (const char* name : {"a.jsonl.gz", "a.parquet", "half.bin"}) dir_.Write(name, "x");
+  for (const char* name : {"a.tar.gz", "a.xlsx", "half.bin"}) dir_.Write(name, "x");
   fs::create_directories(dir_ / "empty");
   fs::create_directories(dir_ / "links");
   fs::create_symlink(dir_ / "gone", dir_ / "links/shard.txt");
@@ -61,8 +61,8 @@ TEST_F(MatchDataFilesTest, SaysWhatIsWrong) {
   for (const auto& [entry, fault] : {std::pair{"none.txt", "none.txt does not exist"},
                                      {"*.txt", "matches no file"},
                                      {"empty", "holds no files"},
-                                     {"a.jsonl.gz", "unpack it"},
-                                     {"a.parquet", "convert it to JSONL"},
+                                     {"a.tar.gz", "unpack it"},
+                                     {"a.xlsx", "convert it to JSONL"},
                                      {"half", "half.idx"},
                                      {"links", "shard.txt"},
                                      {"pipe", "not a regular file"}}) {
@@ -175,6 +175,26 @@ TEST_F(ResolveDataTest, RefusesDamagedTokenFiles) {
   EXPECT_THAT(Resolve(), ElementsAre(HasSubstr("too short for its 2 sequences")));
   dir_.Write("m.idx", std::string(100, 'x'));
   EXPECT_THAT(Resolve(), ElementsAre(HasSubstr("MMIDIDX")));
+}
+
+TEST_F(ResolveDataTest, TheTemplateIsTheTokenizersIfItHasOne) {
+  data_.set_tokenizer(dir_.Write("tokenizer.json", kTinyByteLevel));
+  data_.set_eod_id(12);
+  EXPECT_THAT(Resolve(), IsEmpty());
+  EXPECT_EQ(resolved_.chat().template_(), v1::CHAT_TEMPLATE_CHATML);
+  data_.mutable_chat()->set_template_(v1::CHAT_TEMPLATE_MODEL);
+  EXPECT_THAT(Resolve(), ElementsAre(HasSubstr("has no chat template")));
+  data_.clear_chat();
+  dir_.Write("tokenizer_config.json", R"x({"chat_template": [{"name": "default", "template": "strftime_now()"}]})x");
+  EXPECT_THAT(Resolve(), IsEmpty());
+  EXPECT_EQ(resolved_.chat().template_(), v1::CHAT_TEMPLATE_MODEL);
+  EXPECT_THAT(resolved_.chat().date(), StartsWith("20"));
+  data_.mutable_chat()->set_date("2025-02-30");
+  EXPECT_THAT(Resolve(), ElementsAre(StartsWith("data.chat.date")));
+  data_.clear_chat();
+  data_.mutable_chat()->set_separator("");
+  EXPECT_THAT(Resolve(), IsEmpty());
+  EXPECT_EQ(resolved_.chat().template_(), v1::CHAT_TEMPLATE_CHATML);
 }
 
 }  // namespace

@@ -34,6 +34,9 @@ std::vector<StagedInput> RemoteInputsOf(v1::JobSpec& spec) {
   if (!spec.has_data()) return inputs;
   v1::DataSpec& data = *spec.mutable_data();
   if (data.has_tokenizer()) inputs.push_back({"data.tokenizer", RemoteInput::kTokenizer, data.mutable_tokenizer()});
+  if (data.chat().has_jinja()) {
+    inputs.push_back({"data.chat.jinja", RemoteInput::kData, data.mutable_chat()->mutable_jinja()});
+  }
   for (std::string& entry : *data.mutable_train()) inputs.push_back({"data.train", RemoteInput::kData, &entry});
   for (std::string& entry : *data.mutable_eval()) inputs.push_back({"data.eval", RemoteInput::kData, &entry});
   std::erase_if(inputs, [](const StagedInput& input) { return !IsRemote(*input.path); });

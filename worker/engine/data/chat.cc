@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <string_view>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "common/formats/chat_format.h"
 #include "worker/engine/tokenizer/unicode.h"
 
 namespace muster {
@@ -51,49 +48,20 @@ class MarkedText {
 
 }  // namespace
 
-v1::ChatSpec CompleteChat(const v1::ChatSpec& chat) {
-  v1::ChatSpec complete;
-  const auto use_for_each_role = [&](std::string_view before_role, std::string_view after_role) {
-    complete.set_system(absl::StrCat(before_role, "system", after_role));
-    complete.set_user(absl::StrCat(before_role, "user", after_role));
-    complete.set_assistant(absl::StrCat(before_role, "assistant", after_role));
-  };
-  if (chat.template_() == v1::CHAT_TEMPLATE_LLAMA3) {
-    complete.set_begin("<|begin_of_text|>");
-    use_for_each_role("<|start_header_id|>", "<|end_header_id|>\n\n{content}<|eot_id|>");
-  } else if (chat.template_() == v1::CHAT_TEMPLATE_HUNYUAN) {
-    complete.set_begin("<｜hy_begin▁of▁sentence｜>");
-    complete.set_system("{content}");
-    complete.set_user("<｜hy_User｜>{content}");
-    complete.set_assistant("<｜hy_Assistant｜>{content}<｜hy_eos｜>");
-  } else {
-    use_for_each_role("<|im_start|>", "\n{content}<|im_end|>");
-    complete.set_separator("\n");
-  }
-  complete.MergeFrom(chat);
-  return complete;
-}
-
-void Conversation::Append(std::span<const ChatTurn> turns, const v1::ChatSpec& chat, const Tokenizer& tokenizer,
+void Conversation::Append(std::span<const std::string> stretches, const Ends& ends, const Tokenizer& tokenizer,
                           std::vector<int32_t>& stored) {
   MarkedText text(tokenizer);
-  std::string prompt = chat.begin();
-  for (const ChatTurn& turn : turns) {
-    const bool answers = turn.role == ChatTurn::Role::kAssistant;
-    const std::string& format = answers                              ? chat.assistant()
-                                : turn.role == ChatTurn::Role::kUser ? chat.user()
-                                                                     : chat.system();
-    const std::pair<std::string_view, std::string_view> around = absl::StrSplit(format, kChatContent);
-    prompt += around.first;
-    if (answers) {
-      text.Append(std::exchange(prompt, ""), false);
-      text.Append(absl::StrCat(turn.content, around.second), true);
-    } else {
-      absl::StrAppend(&prompt, turn.content, around.second);
-    }
-    prompt += chat.separator();
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    if (!stretches[i].empty()) text.Append(stretches[i], i % 2 == 1);
   }
-  if (!prompt.empty()) text.Append(prompt, false);
+  if (ends.first) {
+    text.ids.insert(text.ids.begin(), *ends.first);
+    text.supervised.insert(text.supervised.begin(), false);
+  }
+  if (ends.last && (text.ids.empty() || text.ids.back() != *ends.last || !text.supervised.back())) {
+    text.ids.push_back(*ends.last);
+    text.supervised.push_back(true);
+  }
 
   const auto size = static_cast<int32_t>(text.ids.size());
   const auto is_target = [&](int32_t at) { return at > 0 && at < size && text.supervised[at]; };

@@ -2,32 +2,28 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "muster/v1/job.pb.h"
 #include "worker/engine/tokenizer/tokenizer.h"
 
 namespace muster {
-
-struct ChatTurn {
-  enum class Role { kSystem, kUser, kAssistant };
-
-  Role role = Role::kUser;
-  std::string content;
-};
-
-// The named template, with the parts that the job replaces.
-v1::ChatSpec CompleteChat(const v1::ChatSpec& chat);
 
 // A conversation as the cache holds it: the number of tokens, the number of supervised stretches, the start and end
 // of each stretch, then the tokens.
 class Conversation {
  public:
-  // `chat` is complete. The tokens are those of the whole rendered text; one that straddles the edge of an
-  // assistant's turn is supervised.
-  static void Append(std::span<const ChatTurn> turns, const v1::ChatSpec& chat, const Tokenizer& tokenizer,
+  // Ids to put around the text. The last is supervised, and is not repeated if the text ends with it.
+  struct Ends {
+    std::optional<int32_t> first;
+    std::optional<int32_t> last;
+  };
+
+  // `stretches` are by turns context and targets. The tokens are those of their whole text; one that straddles the edge
+  // of a target is supervised.
+  static void Append(std::span<const std::string> stretches, const Ends& ends, const Tokenizer& tokenizer,
                      std::vector<int32_t>& stored);
 
   explicit Conversation(const int32_t* stored) : stored_(stored) {}

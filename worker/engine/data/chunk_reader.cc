@@ -1,8 +1,5 @@
 #include "worker/engine/data/chunk_reader.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -11,7 +8,6 @@
 namespace muster {
 namespace {
 
-constexpr int64_t kReadBlockBytes = 1 << 16;
 constexpr size_t kLongestRowBytes = 1 << 28;
 
 }  // namespace
@@ -24,20 +20,30 @@ int64_t Chunk::LineAt(size_t place) const {
   return line;
 }
 
-ChunkReader::ChunkReader(std::span<const DataFile> files, const Tokenizer& tokenizer, size_t chunk_bytes)
-    : files_(files), tokenizer_(tokenizer), chunk_bytes_(chunk_bytes) {}
+std::string PlaceInFile(const DataFile& file, int64_t line, bool counts_rows) {
+  return absl::StrCat(file.path.string(), counts_rows ? " row " : " line ", line);
+}
+
+ChunkReader::ChunkReader(std::span<const DataFile> files, const Tokenizer& tokenizer, size_t chunk_bytes,
+                         const v1::DataSpec& data, std::stop_token stop)
+    : files_(files), tokenizer_(tokenizer), chunk_bytes_(chunk_bytes), data_(data), stop_(std::move(stop)) {}
 
 absl::StatusOr<std::optional<Chunk>> ChunkReader::Next() {
   if (buffer_.file == files_.size()) return std::nullopt;
-  if (!fd_.valid()) RETURN_IF_ERROR(OpenNextFile());
-  const bool by_line = files_[buffer_.file].kind == DataFile::Kind::kJsonl;
-  ASSIGN_OR_RETURN(const TextCut cut, by_line ? FindLineEnd() : FindTokenBoundary());
+  if (!source_) {
+    ASSIGN_OR_RETURN(source_, FileText::Open(files_[buffer_.file], data_, stop_));
+    buffer_.starts_file = true;
+  }
+  ASSIGN_OR_RETURN(const TextCut cut, source_->holds_rows() ? FindLineEnd() : FindTokenBoundary());
 
   Chunk chunk = std::move(buffer_);
-  chunk.bytes_read = bytes_read_;
-  chunk.ends_file = offset_ == size_ && cut.at == chunk.text.size();
+  chunk.holds_rows = source_->holds_rows();
+  chunk.counts_rows = source_->counts_rows();
+  chunk.bytes_read = bytes_read_ + source_->bytes_read();
+  chunk.ends_file = source_->done() && cut.at == chunk.text.size();
   if (chunk.ends_file) {
-    fd_ = Fd();
+    source_.reset();
+    bytes_read_ = chunk.bytes_read;
     buffer_ = {.file = chunk.file + 1};
     return chunk;
   }
@@ -50,29 +56,11 @@ absl::StatusOr<std::optional<Chunk>> ChunkReader::Next() {
   return chunk;
 }
 
-absl::Status ChunkReader::OpenNextFile() {
-  const std::filesystem::path& path = files_[buffer_.file].path;
-  ASSIGN_OR_RETURN(fd_, OpenFile(path, O_RDONLY));
-  struct stat info{};
-  if (fstat(fd_.get(), &info) != 0) return FileError("cannot read", path);
-  size_ = info.st_size;
-  offset_ = 0;
-  decoder_ = TextDecoder();
-  return absl::OkStatus();
-}
-
 absl::Status ChunkReader::Fill(size_t bytes) {
-  while (buffer_.text.size() < bytes && offset_ < size_) {
-    std::string block(std::min(kReadBlockBytes, size_ - offset_), '\0');
-    RETURN_IF_ERROR(ReadAt(fd_, offset_, block, files_[buffer_.file].path));
-    if (offset_ == 0 && block.starts_with("version https://git-lfs")) {
-      return FaultAt(0, "the file is a Git LFS pointer; fetch the data itself with `git lfs pull`");
-    }
-    offset_ += std::ssize(block);
-    bytes_read_ += std::ssize(block);
-    if (const absl::Status status = decoder_.Append(block, offset_ == size_, buffer_.text); !status.ok()) {
-      return FaultAt(buffer_.text.size(), absl::StrCat(status.message(), ". A glob can leave the file out"));
-    }
+  while (buffer_.text.size() < bytes && !source_->done()) {
+    bool fault_is_here = false;
+    const absl::Status status = source_->Read(buffer_.text, fault_is_here);
+    if (!status.ok()) return fault_is_here ? FaultAt(buffer_.text.size(), status.message()) : status;
   }
   return absl::OkStatus();
 }
@@ -89,7 +77,7 @@ absl::StatusOr<TextCut> ChunkReader::FindLineEnd() {
                      "document in a text file");
     }
     if (end < buffer_.text.size()) return TextCut{end + 1};
-    if (offset_ == size_) return TextCut{end};
+    if (source_->done()) return TextCut{end};
   }
 }
 
@@ -102,13 +90,13 @@ absl::StatusOr<TextCut> ChunkReader::FindTokenBoundary() {
     } catch (const TokenizerGaveUp& error) {
       return FaultAt(earliest, error.what());
     }
-    if (offset_ == size_) return TextCut{buffer_.text.size()};
+    if (source_->done()) return TextCut{buffer_.text.size()};
   }
 }
 
 absl::Status ChunkReader::FaultAt(size_t place_in_buffer, std::string_view message) const {
-  return absl::InvalidArgumentError(
-      absl::StrCat(files_[buffer_.file].path.string(), " line ", buffer_.LineAt(place_in_buffer), ": ", message));
+  return absl::InvalidArgumentError(absl::StrCat(
+      PlaceInFile(files_[buffer_.file], buffer_.LineAt(place_in_buffer), source_->counts_rows()), ": ", message));
 }
 
 }  // namespace muster

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/base/json_file.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
 #include "worker/engine/data/chat.h"
@@ -20,151 +20,174 @@ using nlohmann::json;
 
 // A longer document is tokenised in parts, since merging a word takes some 30 times its size in memory.
 constexpr size_t kDocumentPartBytes = 1 << 20;
-// A conversation is tokenised whole.
-constexpr size_t kLongestConversationBytes = 1 << 24;
+// The helper allows 16 MiB of content, which takes more room as JSON.
+constexpr size_t kLongestConversationRow = 64 << 20;
 
 template <typename... Arguments>
 absl::Status BadRow(const absl::FormatSpec<Arguments...>& format, const Arguments&... arguments) {
   return absl::InvalidArgumentError(absl::StrFormat(format, arguments...));
 }
 
-// A string, or a list of {"type": "text", "text": ...}.
-absl::StatusOr<std::string> ReadContent(const json& content) {
-  if (content.is_string()) return content.get<std::string>();
-  if (!content.is_array()) return BadRow("its \"content\" is %s, not a string", content.type_name());
-  std::string text;
-  for (const json& part : content) {
-    const auto found = part.find("text");
-    if (found == part.end() || !found->is_string()) return BadRow("a part of its \"content\" has no \"text\"");
-    text += found->get_ref<const std::string&>();
-  }
-  return text;
+absl::Status BadByte(char byte) {
+  return BadRow("the byte 0x%02X is not UTF-8; save the file as UTF-8", static_cast<uint8_t>(byte));
 }
-
-absl::StatusOr<ChatTurn> ReadTurn(const json& message) {
-  const auto role = message.find("role");
-  const auto content = message.find("content");
-  if (role == message.end() || !role->is_string() || content == message.end()) {
-    return BadRow(R"(it must look like {"role": "user", "content": "..."})");
-  }
-  if (const auto calls = message.find("tool_calls"); calls != message.end() && !calls->empty()) {
-    return BadRow(R"(no template renders "tool_calls"; write them into its "content")");
-  }
-  ChatTurn turn;
-  const auto& written = role->get_ref<const std::string&>();
-  const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(written));
-  if (name == "system") {
-    turn.role = ChatTurn::Role::kSystem;
-  } else if (name == "assistant") {
-    turn.role = ChatTurn::Role::kAssistant;
-  } else if (name != "user") {
-    return BadRow("its role is %s; use system, user or assistant", Quoted(written));
-  }
-  ASSIGN_OR_RETURN(turn.content, ReadContent(*content));
-  return turn;
-}
-
-class ChunkTokenizer {
- public:
-  ChunkTokenizer(const v1::DataSpec& data, const Tokenizer& tokenizer)
-      : data_(data), chat_(CompleteChat(data.chat())), tokenizer_(tokenizer) {}
-
-  void AddText(std::string_view text, size_t context_bytes, bool ends_document) {
-    const std::vector<int32_t> ids = tokenizer_.Encode(text);
-    const size_t known = context_bytes == 0 ? 0 : tokenizer_.Encode(text.substr(0, context_bytes)).size();
-    tokens.text.insert(tokens.text.end(), ids.begin() + std::min(known, ids.size()), ids.end());
-    if (!ends_document) return;
-    tokens.text.push_back(data_.eod_id());
-    ++tokens.documents;
-  }
-
-  absl::Status AddRow(const json& row) {
-    auto value = row.find(data_.column());
-    // A column that the job names must be there: a misspelt one is not answered with `messages`.
-    if (value == row.end() && data_.column() == v1::DataSpec::default_instance().column()) value = row.find("messages");
-    if (value == row.end()) {
-      std::vector<std::string> keys;
-      for (auto it = row.begin(); it != row.end() && keys.size() < 12; ++it) keys.push_back(Quoted(it.key()));
-      return BadRow(
-          "the row has no %s, and its keys are [%s]; set data.column to the one with the text or the messages",
-          Quoted(data_.column()), absl::StrJoin(keys, ", "));
-    }
-    if (value->is_array()) return AddConversation(*value);
-    if (value.key() == "messages") return BadRow("\"messages\" is a JSON %s; it must be a list", value->type_name());
-    if (!value->is_string())
-      return BadRow("%s is a JSON %s; it must be a string", Quoted(value.key()), value->type_name());
-    AddDocument(value->get_ref<const std::string&>());
-    return absl::OkStatus();
-  }
-
-  ChunkTokens tokens;
-
- private:
-  void AddDocument(std::string_view text) {
-    size_t context_bytes = 0;
-    while (const std::optional<TextCut> cut = FindTextCut(tokenizer_, text, kDocumentPartBytes)) {
-      AddText(text.substr(0, cut->at), context_bytes, false);
-      context_bytes = cut->context_bytes;
-      text.remove_prefix(cut->at - context_bytes);
-    }
-    AddText(text, context_bytes, true);
-  }
-
-  absl::Status AddConversation(const json& messages) {
-    if (messages.empty()) return BadRow("the conversation has no messages; remove the row");
-    std::vector<ChatTurn> turns;
-    size_t bytes = 0;
-    for (const json& message : messages) {
-      absl::StatusOr<ChatTurn> turn = ReadTurn(message);
-      if (!turn.ok()) return WithContext(turn.status(), absl::StrCat("message ", turns.size() + 1));
-      bytes += turn->content.size();
-      if (bytes > kLongestConversationBytes) {
-        return BadRow("the conversation is longer than 16 MiB; shorten it to about data.seq_len tokens");
-      }
-      turns.push_back(*std::move(turn));
-    }
-    tokens.conversation_starts.push_back(static_cast<int64_t>(tokens.conversations.size()));
-    Conversation::Append(turns, chat_, tokenizer_, tokens.conversations);
-    return absl::OkStatus();
-  }
-
-  const v1::DataSpec& data_;
-  v1::ChatSpec chat_;
-  const Tokenizer& tokenizer_;
-};
 
 }  // namespace
 
-absl::StatusOr<ChunkTokens> TokenizeChunk(const Chunk& chunk, const DataFile& file, const v1::DataSpec& data,
-                                          const Tokenizer& tokenizer) {
-  int64_t line = chunk.first_line;
-  const auto located = [&](const absl::Status& status, std::string_view lines = " line ") {
-    return WithContext(status, absl::StrCat(file.path.string(), lines, line));
+absl::Status LongestConversation::CheckFits(const v1::JobSpec& spec, std::span<const DataFile> files) const {
+  const int64_t positions = spec.model().max_positions();
+  // The last token is only a target, and needs no position.
+  if (spec.data().chat().truncate() || !spec.model().has_max_positions() || tokens <= positions + 1) {
+    return absl::OkStatus();
+  }
+  return BadRow(
+      "%s: the conversation has %d tokens, and model.max_positions is %d; shorten or remove it, or cut all such ones "
+      "with data.seq_len: %d and data.chat.truncate: true",
+      PlaceInFile(files[file], line, counts_rows != 0), tokens, positions, positions);
+}
+
+ChunkTokenizer::ChunkTokenizer(const v1::JobSpec& spec, const Tokenizer& tokenizer, std::stop_token stop,
+                               std::vector<std::string>* lacking)
+    : data_(spec.data()),
+      preferences_(spec.has_dpo()),
+      tokenizer_(tokenizer),
+      stop_(std::move(stop)),
+      lacking_(lacking) {}
+
+absl::StatusOr<ChunkTokens> ChunkTokenizer::Tokenize(const Chunk& chunk, const DataFile& file) {
+  tokens_ = {};
+  line_ = chunk.first_line;
+  const auto located = [&](const absl::Status& status) {
+    return WithContext(status, PlaceInFile(file, line_, chunk.counts_rows));
   };
+  try {
+    if (chunk.holds_rows) {
+      const absl::Status rows = AddRows(chunk);
+      const int64_t last_line = line_;
+      // These lie before that fault, if there is one.
+      RETURN_IF_ERROR(located(AddWaitingConversations(chunk)));
+      line_ = last_line;
+      RETURN_IF_ERROR(located(rows));
+    } else if (preferences_) {
+      return BadRow(R"(%s is plain text, but `dpo` needs rows with "chosen" and "rejected")", file.path.string());
+    } else if (const size_t valid = ValidUtf8Length(chunk.text); valid < chunk.text.size()) {
+      line_ = chunk.LineAt(valid);
+      return located(BadByte(chunk.text[valid]));
+    } else {
+      AddText(chunk.text, chunk.context_bytes, chunk.starts_file, chunk.ends_file);
+    }
+    return std::move(tokens_);
+  } catch (const TokenizerGaveUp& error) {
+    if (chunk.holds_rows) return located(absl::InvalidArgumentError(error.what()));
+    return BadRow("%s from line %d: %s", file.path.string(), line_, error.what());
+  }
+}
+
+absl::Status ChunkTokenizer::AddRows(const Chunk& chunk) {
   const std::string_view text = chunk.text;
   const size_t valid = ValidUtf8Length(text);
-  const auto bad_byte = [&] {
-    line = chunk.LineAt(valid);
-    return located(BadRow("the byte 0x%02X is not UTF-8; save the file as UTF-8", static_cast<uint8_t>(text[valid])));
-  };
-  const bool by_line = file.kind == DataFile::Kind::kJsonl;
-  ChunkTokenizer chunk_tokenizer(data, tokenizer);
-  try {
-    if (!by_line) {
-      if (valid < text.size()) return bad_byte();
-      chunk_tokenizer.AddText(text, chunk.context_bytes, chunk.ends_file);
-      return std::move(chunk_tokenizer.tokens);
-    }
-    for (const std::string_view rows : absl::StrSplit(text, '\n')) {
-      if (rows.data() + rows.size() > text.data() + valid) return bad_byte();
-      const absl::Status status = ForEachJsonRow(rows, [&](const json& row) { return chunk_tokenizer.AddRow(row); });
-      if (!status.ok()) return located(status);
-      ++line;
-    }
-    return std::move(chunk_tokenizer.tokens);
-  } catch (const TokenizerGaveUp& error) {
-    return located(absl::InvalidArgumentError(error.what()), by_line ? " line " : " from line ");
+  for (const std::string_view rows : absl::StrSplit(text, '\n')) {
+    if (rows.data() + rows.size() > text.data() + valid) return BadByte(text[valid]);
+    RETURN_IF_ERROR(
+        ForEachJsonRow(rows, [&](const json& row, std::string_view written) { return AddRow(row, written); }));
+    ++line_;
   }
+  return absl::OkStatus();
+}
+
+void ChunkTokenizer::AddText(std::string_view text, size_t context_bytes, bool starts_document, bool ends_document) {
+  if (starts_document && data_.has_bos_id() && data_.bos_id() >= 0) tokens_.text.push_back(data_.bos_id());
+  const std::vector<int32_t> ids = tokenizer_.Encode(text);
+  const size_t known = context_bytes == 0 ? 0 : tokenizer_.Encode(text.substr(0, context_bytes)).size();
+  tokens_.text.insert(tokens_.text.end(), ids.begin() + std::min(known, ids.size()), ids.end());
+  if (!ends_document) return;
+  tokens_.text.push_back(data_.eod_id());
+  ++tokens_.documents;
+}
+
+void ChunkTokenizer::AddDocument(std::string_view text) {
+  size_t context_bytes = 0;
+  bool first = true;
+  while (const std::optional<TextCut> cut = FindTextCut(tokenizer_, text, kDocumentPartBytes)) {
+    AddText(text.substr(0, cut->at), context_bytes, std::exchange(first, false), false);
+    context_bytes = cut->context_bytes;
+    text.remove_prefix(cut->at - context_bytes);
+  }
+  AddText(text, context_bytes, first, true);
+}
+
+bool ChunkTokenizer::IsConversation(const json& row) const {
+  const auto has = [&](std::string_view key) { return !JsonAt(row, key).is_null(); };
+  const json& value = JsonAt(row, data_.column());
+  if (preferences_ || value.is_array()) return true;
+  const bool by_default = data_.column() == v1::DataSpec::default_instance().column();
+  // A column that the job names must be there: a misspelt one is not answered with `messages`.
+  if (!by_default && data_.column() != "messages") return false;
+  // Alpaca comes with a `text` that only repeats its other columns in one format.
+  if (by_default && !value.is_null()) return has("instruction") && has("output") && !IsOfFirstRelease(data_);
+  return has("messages") || has("conversations") || has("instruction") || has("prompt") || has("chosen");
+}
+
+absl::Status ChunkTokenizer::AddRow(const json& row, std::string_view text) {
+  if (IsConversation(row)) {
+    if (text.size() > kLongestConversationRow) {
+      return BadRow("the conversation's row is longer than 64 MiB; shorten it to what the model can read");
+    }
+    absl::StrAppend(&waiting_rows_, text, "\n");
+    waiting_lines_.push_back(line_);
+    return absl::OkStatus();
+  }
+  const auto value = row.find(data_.column());
+  if (value == row.end()) {
+    std::vector<std::string> keys;
+    for (auto it = row.begin(); it != row.end() && keys.size() < 12; ++it) keys.push_back(Quoted(it.key()));
+    return BadRow(
+        "the row has no %s, and its keys are [%s]. For a question and its answer, name them \"instruction\" and "
+        "\"output\"; otherwise set data.column to the key of the text or the messages",
+        Quoted(data_.column()), absl::StrJoin(keys, ", "));
+  }
+  if (!value->is_string()) {
+    return BadRow("%s is a JSON %s; it must be a string", Quoted(value.key()), value->type_name());
+  }
+  AddDocument(value->get_ref<const std::string&>());
+  return absl::OkStatus();
+}
+
+absl::Status ChunkTokenizer::NoteMarkers(const std::vector<std::string>& markers) {
+  if (!data_.chat().add_markers()) return absl::OkStatus();
+  if (lacking_ == nullptr) return RefuseLackingMarkers(markers);
+  for (const std::string& marker : markers) {
+    if (std::ranges::count(*lacking_, marker) == 0) lacking_->push_back(marker);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChunkTokenizer::AddWaitingConversations(const Chunk& chunk) {
+  if (waiting_lines_.empty()) return absl::OkStatus();
+  line_ = waiting_lines_.front();
+  if (!renderer_) {
+    ASSIGN_OR_RETURN(renderer_, ChatRenderer::Start(data_, preferences_, tokenizer_, stop_));
+  }
+  RETURN_IF_ERROR(renderer_->Ask(std::exchange(waiting_rows_, {})));
+  for (const int64_t line : std::exchange(waiting_lines_, {})) {
+    line_ = line;
+    ASSIGN_OR_RETURN(const json answer, renderer_->NextAnswer());
+    // A prompt and a completion that are plain text start and end as a document does.
+    const bool plain = answer.contains("plain");
+    Conversation::Ends ends;
+    if (plain && data_.has_bos_id() && data_.bos_id() >= 0) ends.first = data_.bos_id();
+    if (plain) ends.last = data_.eod_id();
+    if (!plain) RETURN_IF_ERROR(NoteMarkers(answer.at("markers").get<std::vector<std::string>>()));
+    for (const json& stretches : answer.at(plain ? "plain" : "texts")) {
+      const auto start = static_cast<int64_t>(tokens_.conversations.size());
+      tokens_.conversation_starts.push_back(start);
+      Conversation::Append(stretches.get<std::vector<std::string>>(), ends, tokenizer_, tokens_.conversations);
+      const int64_t size = Conversation(&tokens_.conversations[start]).size();
+      if (size <= tokens_.longest.tokens) continue;
+      tokens_.longest = {size, static_cast<int64_t>(chunk.file), line, chunk.counts_rows ? 1 : 0};
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace muster

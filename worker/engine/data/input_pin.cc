@@ -64,9 +64,9 @@ std::string HashOfTokenizer(const v1::JobSpec& spec) {
 }
 
 // `pinned` may be null.
-absl::StatusOr<std::vector<DataFile>> FilesOfEntry(const std::string& entry, const v1::PinnedData::Entry* pinned,
-                                                   const std::string& mirror_dir, std::string& left_out) {
-  absl::StatusOr<std::vector<DataFile>> matched = MatchDataFiles(entry);
+absl::StatusOr<std::vector<DataFile>> FilesOfEntry(absl::StatusOr<std::vector<DataFile>> matched,
+                                                   const v1::PinnedData::Entry* pinned, const std::string& mirror_dir,
+                                                   std::string& left_out) {
   if (pinned == nullptr) return matched;
   std::vector<DataFile> files;
   absl::flat_hash_set<std::string> paths;
@@ -154,8 +154,9 @@ absl::StatusOr<OpenedData> OpenAsPinned(const v1::JobSpec& spec, DataUse use, co
     v1::PinnedData::Entry& found = *opened.found.add_entries();
     found.set_name(PinnedNameOf(entry, options.mirror_dir));
     const bool known = index < pinned.entries_size() && pinned.entries(index).name() == found.name();
-    ASSIGN_OR_RETURN(std::vector<DataFile> files, FilesOfEntry(entry, known ? &pinned.entries(index) : nullptr,
-                                                               options.mirror_dir, opened.left_out));
+    ASSIGN_OR_RETURN(std::vector<DataFile> files,
+                     FilesOfEntry(MatchDataFiles(entry, spec.data(), use == DataUse::kTrain),
+                                  known ? &pinned.entries(index) : nullptr, options.mirror_dir, opened.left_out));
     for (const DataFile& file : files) found.add_files()->set_path(PinnedNameOf(file.path, options.mirror_dir));
     return files;
   };

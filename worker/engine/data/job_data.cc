@@ -55,7 +55,7 @@ absl::StatusOr<std::vector<Corpus>> OpenCorpora(const v1::JobSpec& spec, DataUse
     }
     return !options.on_progress || options.on_progress(bytes_before[corpora.size()] + done, bytes_before.back());
   };
-  TokenCache cache(spec.data(), corpus_options);
+  TokenCache cache(spec, corpus_options);
   for (const auto& files : lists) {
     ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, spec, use, cache, options.mirror_dir));
     corpora.push_back(std::move(corpus));
@@ -69,6 +69,12 @@ int64_t SamplesInEpochs(double epochs, int64_t records) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<JobData>> JobData::Open(const v1::JobSpec& spec, DataUse use,
+                                                       const PrepareOptions& options) {
+  return Open(spec, use, options,
+              [&](const std::string& entry) { return MatchDataFiles(entry, spec.data(), use == DataUse::kTrain); });
+}
 
 absl::StatusOr<std::unique_ptr<JobData>> JobData::Open(const v1::JobSpec& spec, DataUse use,
                                                        const PrepareOptions& options, ListFiles list_files) {

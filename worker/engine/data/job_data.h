@@ -32,8 +32,10 @@ class JobData final : public Dataset {
   using ListFiles = absl::FunctionRef<absl::StatusOr<std::vector<DataFile>>(const std::string& entry)>;
 
   static absl::StatusOr<std::unique_ptr<JobData>> Open(const v1::JobSpec& spec, DataUse use,
-                                                       const PrepareOptions& options,
-                                                       ListFiles list_files = MatchDataFiles);
+                                                       const PrepareOptions& options, ListFiles list_files);
+  // With the files that the entries stand for now.
+  static absl::StatusOr<std::unique_ptr<JobData>> Open(const v1::JobSpec& spec, DataUse use,
+                                                       const PrepareOptions& options);
 
   JobData(std::vector<Corpus> corpora, const v1::JobSpec& spec, DataUse use);
 

@@ -99,7 +99,7 @@ absl::StatusOr<nlohmann::json> ParseObject(std::string_view text) {
 
 }  // namespace
 
-absl::Status ForEachJsonRow(std::string_view line, absl::FunctionRef<absl::Status(const nlohmann::json&)> visit) {
+absl::Status ForEachJsonRow(std::string_view line, JsonRowVisitor visit) {
   for (line = SkipBlanksAndMarks(line); !line.empty(); line = SkipBlanksAndMarks(line)) {
     if (line.front() == '[') {
       return absl::InvalidArgumentError("the row is a JSON array; put one object on each line, as `jq -c '.[]'` does");
@@ -111,7 +111,7 @@ absl::Status ForEachJsonRow(std::string_view line, absl::FunctionRef<absl::Statu
     std::string fixed;
     ASSIGN_OR_RETURN(const std::string_view text, TakeObject(line, fixed));
     ASSIGN_OR_RETURN(const nlohmann::json row, ParseObject(text));
-    RETURN_IF_ERROR(visit(row));
+    RETURN_IF_ERROR(visit(row, text));
   }
   return absl::OkStatus();
 }

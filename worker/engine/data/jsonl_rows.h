@@ -11,6 +11,7 @@ namespace muster {
 
 // Visits each object of a line of valid UTF-8: none if it is blank, and several where files without a final newline
 // were joined. Python's NaN and Infinity read as null. A fault of the line is INVALID_ARGUMENT.
-absl::Status ForEachJsonRow(std::string_view line, absl::FunctionRef<absl::Status(const nlohmann::json&)> visit);
+using JsonRowVisitor = absl::FunctionRef<absl::Status(const nlohmann::json& row, std::string_view as_text)>;
+absl::Status ForEachJsonRow(std::string_view line, JsonRowVisitor visit);
 
 }  // namespace muster

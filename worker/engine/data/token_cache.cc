@@ -13,7 +13,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/formats/chat_format.h"
 #include "common/formats/tokenizer_files.h"
 #include "worker/engine/data/tokenize_files.h"
 
@@ -25,21 +27,24 @@ namespace fs = std::filesystem;
 constexpr auto kLockPollInterval = std::chrono::milliseconds(25);
 constexpr const char* kRecipeLockName = "lock";
 
-std::string RecipeName(std::span<const DataFile> files, const v1::DataSpec& data) {
+std::string RecipeName(std::span<const DataFile> files, const v1::JobSpec& spec) {
   DataDigest digest;
   for (const DataFile& file : files) digest.AddField(file.path.native());
-  const v1::ChatSpec chat = CompleteChat(data.chat());
-  for (const std::string& option : {data.tokenizer(), data.column(), chat.begin(), chat.system(), chat.user(),
-                                    chat.assistant(), chat.separator()}) {
-    digest.AddField(option);
-  }
+  const v1::DataSpec& data = spec.data();
+  v1::ChatSpec chat = data.chat();
+  // Conversations are stored whole.
+  chat.clear_truncate();
+  for (const std::string& option : {data.tokenizer(), data.column(), ToJson(chat)}) digest.AddField(option);
+  for (const std::string& token : data.added_tokens()) digest.AddField(token);
   digest.AddNumber(data.eod_id());
+  digest.AddNumber(data.has_bos_id() ? data.bos_id() : -1);
+  digest.AddNumber(spec.has_dpo() ? 1 : 0);
   return absl::StrCat("v", TokenStore::kVersion, "-", digest.hex());
 }
 
 // Returns its size. A missing file leaves zeros; reading it will say what is wrong.
 int64_t AddSizeAndTime(const fs::path& path, DataDigest& digest) {
-  struct stat info{};
+  struct stat info {};
   stat(path.c_str(), &info);
   digest.AddNumber(info.st_size);
   // A program can put the modification time back, but not the time of the last change.
@@ -99,17 +104,24 @@ struct TokenCache::SourceState {
 TokenCache::SourceState TokenCache::ReadSourceState(std::span<const DataFile> files) const {
   SourceState state;
   DataDigest digest;
-  for (const fs::path& path : TokenizerSources(data_.tokenizer())) AddSizeAndTime(path, digest);
+  for (const fs::path& path : TokenizerSources(spec_.data().tokenizer())) AddSizeAndTime(path, digest);
   state.of_tokenizer = digest.value();
+  for (const fs::path& path : ChatFormatSources(spec_.data())) AddSizeAndTime(path, digest);
   for (const DataFile& file : files) state.data_bytes += AddSizeAndTime(file.path, digest);
   state.name = digest.hex();
   return state;
 }
 
 absl::StatusOr<TokenStore> TokenCache::Open(std::span<const DataFile> files) {
+  ASSIGN_OR_RETURN(TokenStore store, OpenOrMake(files));
+  RETURN_IF_ERROR(store.summary().longest.CheckFits(spec_, files));
+  return store;
+}
+
+absl::StatusOr<TokenStore> TokenCache::OpenOrMake(std::span<const DataFile> files) {
   if (options_.cache_dir.empty()) return absl::FailedPreconditionError("raw data needs a folder for its tokens");
   const SourceState state = ReadSourceState(files);
-  const fs::path entry = options_.cache_dir / RecipeName(files, data_) / state.name;
+  const fs::path entry = options_.cache_dir / RecipeName(files, spec_) / state.name;
   if (auto store = TokenStore::Open(entry, files.size()); !NeedsMaking(store)) return store;
 
   const absl::Status status = MakeUnlessThere(files, state, entry);
@@ -156,7 +168,7 @@ absl::Status TokenCache::Make(std::span<const DataFile> files, const SourceState
   };
   RETURN_IF_ERROR(MakeFolders(draft));
   if (std::exchange(tokenizer_state_, state.of_tokenizer) != state.of_tokenizer) tokenizer_.reset();
-  RETURN_IF_ERROR(TokenizeFiles(files, data_, options_, tokenizer_, draft, [&](int64_t bytes_done) {
+  RETURN_IF_ERROR(TokenizeFiles(files, spec_, options_, tokenizer_, draft, [&](int64_t bytes_done) {
     ShareProgress(lock, bytes_done);
     return Report(bytes_done, state);
   }));

@@ -21,14 +21,15 @@ namespace muster {
 class TokenCache {
  public:
   // The arguments outlive the cache.
-  TokenCache(const v1::DataSpec& data, const PrepareOptions& options) : data_(data), options_(options) {}
+  TokenCache(const v1::JobSpec& spec, const PrepareOptions& options) : spec_(spec), options_(options) {}
 
-  // CANCELLED: options.on_progress said so.
+  // CANCELLED: options.on_progress said so. INVALID_ARGUMENT: the data is at fault.
   absl::StatusOr<TokenStore> Open(std::span<const DataFile> files);
 
  private:
   struct SourceState;
 
+  absl::StatusOr<TokenStore> OpenOrMake(std::span<const DataFile> files);
   SourceState ReadSourceState(std::span<const DataFile> files) const;
   absl::Status Report(int64_t bytes_done, const SourceState& state) const;
   absl::Status MakeUnlessThere(std::span<const DataFile> files, const SourceState& state,
@@ -36,7 +37,7 @@ class TokenCache {
   absl::Status Make(std::span<const DataFile> files, const SourceState& state, const std::filesystem::path& entry,
                     const Fd& lock);
 
-  const v1::DataSpec& data_;
+  const v1::JobSpec& spec_;
   const PrepareOptions& options_;
   // Loaded once for all the corpora of a blend, and again only if its files change.
   std::unique_ptr<Tokenizer> tokenizer_;

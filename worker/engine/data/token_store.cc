@@ -94,6 +94,7 @@ absl::Status TokenStoreWriter::Append(ChunkTokens tokens, bool ends_file) {
   }
   RETURN_IF_ERROR(Write(kConversationArray, RawBytes<int32_t>(tokens.conversations)));
   RETURN_IF_ERROR(Write(kStartArray, RawBytes<int64_t>(tokens.conversation_starts)));
+  if (tokens.longest.tokens > summary_.longest.tokens) summary_.longest = tokens.longest;
   summary_.documents += tokens.documents;
   summary_.conversation_bytes += tokens.conversations.size() * sizeof(int32_t);
   written_.tokens += tokens.text.size();

@@ -21,7 +21,7 @@ namespace muster {
 class TokenStore {
  public:
   // Raise it when the layout changes, or the tokens that any input gives.
-  static constexpr int kVersion = 3;
+  static constexpr int kVersion = 4;
 
   struct Summary {
     int64_t token_type = 0;
@@ -31,6 +31,7 @@ class TokenStore {
     int64_t earliest_answer = std::numeric_limits<int64_t>::max();
     uint64_t text_digest = 0;
     uint64_t conversation_digest = 0;
+    LongestConversation longest;
   };
 
   // How much the files before some file hold.

@@ -18,7 +18,7 @@ namespace muster {
 // Writes a TokenStore into the empty `folder`, holding a few chunks a thread in memory. Of several faults it reports
 // the first in the files. It loads `tokenizer` if that is null. `on_progress` gets the bytes done, on the caller's
 // thread; an error from it stops the work.
-absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::DataSpec& data, const PrepareOptions& options,
+absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::JobSpec& spec, const PrepareOptions& options,
                            std::unique_ptr<Tokenizer>& tokenizer, const std::filesystem::path& folder,
                            absl::FunctionRef<absl::Status(int64_t)> on_progress);
 

@@ -56,6 +56,7 @@ void ConfineEngine(v1::Assignment& assignment) {
   v1::DataSpec& data = *spec.mutable_data();
   if (spec.model().has_from()) spec.mutable_model()->set_from(ThroughCache(spec.model().from()));
   if (data.has_tokenizer()) data.set_tokenizer(ThroughCache(data.tokenizer()));
+  if (data.chat().has_jinja()) data.mutable_chat()->set_jinja(ThroughCache(data.chat().jinja()));
   for (auto* entries : {data.mutable_train(), data.mutable_eval()}) {
     for (std::string& entry : *entries) entry = ThroughCache(entry);
   }

@@ -59,6 +59,25 @@ void HashBesideTraining(WorkerLink& link, v1::PinRequest request, const std::str
   if (IsHashed(pin)) spdlog::info("the token files are hashed");
 }
 
+// `data` may be null.
+void WarnOfCutConversations(WorkerLink& link, const v1::JobSpec& spec, std::string_view key, const JobData* data) {
+  if (data == nullptr || !spec.data().chat().truncate()) return;
+  int64_t records = 0;
+  int64_t cut = 0;
+  int64_t emptied = 0;
+  for (const Corpus& corpus : data->corpora()) {
+    const Corpus::Counts counts = corpus.Count(corpus.records());
+    records += corpus.records();
+    cut += counts.truncated_records;
+    emptied += counts.records_without_targets;
+  }
+  if (cut == 0) return;
+  link.Warn(absl::StrFormat(
+      "%d of the %d records in %s are conversations that are cut at data.seq_len = %d, and %d are left with no "
+      "target. With data.seq_len unset, none is cut",
+      cut, records, key, spec.data().seq_len(), emptied));
+}
+
 }  // namespace
 
 JobRows JobInputs::Open(Generation& generation, Group& world) {
@@ -68,6 +87,10 @@ JobRows JobInputs::Open(Generation& generation, Group& world) {
   if (pin_is_new_) PinAnew(generation, world);
   ThrowIfError(OpenOnce(generation, DataUse::kTrain));
   ThrowIfError(HoldToPin(spec, DataUse::kTrain, pin_, train_));
+  if (pin_is_new_ && world.index() == 0) {
+    WarnOfCutConversations(link_, spec, "data.train", train_.data.get());
+    WarnOfCutConversations(link_, spec, "data.eval", eval_.data.get());
+  }
   if (!train_.left_out.empty()) {
     link_.Warn(absl::StrCat("data.train has new files, which this run leaves out: ", train_.left_out));
   }

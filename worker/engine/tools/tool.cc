@@ -9,6 +9,7 @@
 #include "common/job/check.h"
 #include "common/model/schedule_simulator.h"
 #include "common/rpc/channel.h"
+#include "worker/engine/data/check_data.h"
 #include "worker/engine/data/data_tools.h"
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/runtime/errors.h"
@@ -49,6 +50,9 @@ v1::ToolResponse Dispatch(const v1::ToolRequest& request) {
       break;
     case v1::ToolRequest::kPrepareData:
       *response.mutable_prepare_data() = ValueOrThrow(PrepareData(request.prepare_data()));
+      break;
+    case v1::ToolRequest::kCheckData:
+      *response.mutable_check_data() = ValueOrThrow(CheckData(request.check_data()));
       break;
     case v1::ToolRequest::kShowData:
       *response.mutable_show_data() = ValueOrThrow(ShowData(request.show_data()));

@@ -2,7 +2,9 @@
 
 #include "tests/common/job/sample_files.h"
 #include "tests/worker/engine/data/data_fixture.h"
+#include "worker/engine/data/chat_prompt.h"
 #include "worker/engine/data/data_tools.h"
+#include "worker/engine/data/token_cache.h"
 
 namespace muster {
 namespace {
@@ -121,6 +123,82 @@ TEST_F(ChatTest, SaysWhenNothingIsSupervised) {
   EXPECT_EQ(Must(Train())->CountTargets(0), 1);
   dir_.Write("chat.jsonl", R"({"messages": [{"role": "user", "content": "q"}]})");
   EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "none has an assistant's turn"));
+}
+
+TEST_F(ChatTest, APartStaysTextWhateverItHolds) {
+  AddFile("chat.jsonl", Exchange("q", "a"));
+  UseFormats("{{ '\"\\n\r\x01é %}{content}", "$0{content}{#");
+  EXPECT_EQ(Marked(), "{{ '\"\\n\r\x01é %}q$0[a{#]");
+}
+
+TEST_F(ChatTest, AJobOfTheFirstReleaseKeepsItsTokens) {
+  dir_.Write("d/README.md", "r");
+  dir_.Write("d/a.csv", "text\nb");
+  dir_.Write("d/chat.jsonl", R"({"system": "S", "label": false, "messages": [{"role": "user", "content": "q"},)"
+                             R"( {"role": "assistant", "content": "a", "weight": 0, "reasoning_content": "r"}]})");
+  AddEntry(dir_ / "d");
+  UseFormats("{content}", "{content}");
+  data_.mutable_chat()->set_template_(v1::CHAT_TEMPLATE_CHATML);
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "\"label\""));
+
+  data_.set_tokenizer("bytes");
+  data_.set_eod_id(256);
+  const std::string stored = Must(OpenTrainData(spec_, options_))->fingerprint();
+  WriteOutFirstRelease(&data_);
+  EXPECT_EQ(Must(Train())->fingerprint(), stored);
+  data_.Clear();
+  data_.set_seq_len(4);
+  UseFormats("{content}", "{content}");
+  AddFile("1.txt", "r");
+  AddFile("2.txt", "text\nb");
+  AddFile("3.jsonl", Exchange("q", "a"));
+  EXPECT_EQ(Must(Train())->fingerprint(), stored);
+}
+
+TEST_F(ChatTest, AMarkerIsATokenOrIsRefused) {
+  data_.set_tokenizer(dir_.Write("t.json", kTinyByteLevel));
+  data_.set_eod_id(12);
+  AddFile("chat.jsonl", Exchange("a", "b"));
+  UseFormats("{content}", ":{content}<|stop|>");
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, R"(["<|stop|>"], which the tokenizer lacks)"));
+  const int32_t stop = Must(LoadTokenizer(data_.tokenizer()))->size();
+  data_.add_added_tokens("<|stop|>");
+  EXPECT_THAT(Read(*Must(Train()), 0).labels, testing::Contains(stop));
+
+  const auto tokenizer = Must(LoadTokenizer(data_));
+  const std::vector<ChatMessage> question = {{"user", "a"}};
+  EXPECT_THAT(Must(EncodeChatPrompt(Resolved().data(), *tokenizer, question)), ElementsAre(0, 10));
+  EXPECT_THAT(Must(EndOfTurnTokens(Resolved().data(), *tokenizer)), ElementsAre(stop));
+
+  data_.clear_chat();
+  dir_.Write("chat_template.jinja",
+             "{% for m in messages %}{{ m.content }}{{ ':' if m.role == 'user' else '<|stop|>' }}{% endfor %}");
+  EXPECT_THAT(Must(EncodeChatPrompt(Resolved().data(), *tokenizer, question)), ElementsAre(0, 10));
+  EXPECT_THAT(Must(EndOfTurnTokens(Resolved().data(), *tokenizer)), ElementsAre(stop));
+}
+
+TEST_F(ChatTest, AChangedTemplateIsRenderedAgain) {
+  AddFile("chat.jsonl", Exchange("q", "a"));
+  const std::string turns = "{{ messages[0].content }}{% generation %}{{ messages[1].content }}{% endgeneration %}";
+  data_.mutable_chat()->set_jinja(dir_.Write("t.jinja", turns));
+  EXPECT_EQ(Marked(), "q[a]");
+  dir_.Write("t.jinja", "!" + turns);
+  EXPECT_EQ(Marked(), "!q[a]");
+}
+
+TEST_F(ChatTest, APreferenceIsTwoConversations) {
+  const std::vector<DataFile> files = {
+      {AddFile("a.jsonl", R"({"prompt": "q", "chosen": "a", "rejected": "bc"})"), DataFile::Kind::kJsonl}};
+  v1::JobSpec spec = Resolved();
+  spec.mutable_dpo();
+  const TokenStore store = Must(TokenCache(spec, options_).Open(files));
+  ASSERT_EQ(store.file_starts().back().conversations, 2);
+  for (const auto& [index, expected] : {std::pair{0, Ids{'q', 'a', 256}}, {1, Ids{'q', 'b', 'c', 256}}}) {
+    const Conversation one = store.GetConversation(index);
+    EXPECT_EQ(Ids(one.tokens(), one.tokens() + one.size()), expected);
+    EXPECT_THAT((Ids{one.stretches(), one.stretch_start(0), one.stretch_end(0)}), ElementsAre(1, 1, one.size()));
+  }
+  EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, "add a `dpo` section"));
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ TEST_F(DataLimitsDeathTest, RowsAreRefusedBeforeTheyAreParsed) {
   dir_.Write("a.jsonl", absl::StrCat(R"({"text": "fine", "more": [)", objects, "0]}"));
   ExpectUnderCaps(128, "INVALID_ARGUMENT.*line 1: the row has more than 4194304 values");
   dir_.Write("a.jsonl", absl::StrCat("[", objects, "0]"));
-  ExpectUnderCaps(128, "INVALID_ARGUMENT.*line 1: the row is a JSON array");
+  ExpectUnderCaps(128, "INVALID_ARGUMENT.*row 1: the row has no");
 }
 
 TEST_F(DataLimitsDeathTest, AConversationHasALimit) {

@@ -184,7 +184,8 @@ TEST_F(PrepareTest, ABadRowIsReportedWithItsLine) {
         {R"({"messages": []})", "the conversation has no messages"},
         {R"({"messages": ["hi"]})", "message 1: it must look like"},
         {R"({"messages": [{"role": "\u001b[2J", "content": ""}]})", R"(message 1: its role is "\u001b[2J")"},
-        {R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})", "message 1: no template"}}) {
+        {R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]})",
+         "message 1: the tool call {} must look like"}}) {
     UseFile("rows.jsonl", absl::StrCat(good, row, "\n", good, "a later fault\n"));
     EXPECT_THAT(Train(), FailsWith(absl::StatusCode::kInvalidArgument, absl::StrCat("rows.jsonl line 81: ", fault)));
   }
@@ -285,7 +286,7 @@ TEST_F(PrepareTest, ATokenizerThatChangesWithinABlendIsLoadedAgain) {
   data_.set_eod_id(2);
   const std::vector<DataFile> first = {{dir_.Write("a.txt", "a")}};
   const std::vector<DataFile> second = {{dir_.Write("b.txt", "a")}};
-  TokenCache cache(data_, options_);
+  TokenCache cache(spec_, options_);
   EXPECT_EQ(*Must(cache.Open(first)).Text(0).data, 0);
   dir_.Write("t.json", kTinyFallback);
   EXPECT_EQ(*Must(cache.Open(second)).Text(0).data, 8);
@@ -339,6 +340,30 @@ TEST_F(PrepareDeathTest, AKillOrAFullDiskLeavesNothingThatIsTakenForAnEntry) {
   EXPECT_THAT(CacheEntries(), SizeIs(1));
   EXPECT_THAT(AllTokens(), SizeIs(10000));
   EXPECT_THAT(CacheEntries(), SizeIs(1));
+}
+
+TEST_F(PrepareTest, EachDocumentStartsOnceAsTheTokenizerStartsIt) {
+  data_.set_tokenizer(dir_.Write("t.json", kTinyFallback));
+  data_.set_eod_id(2);
+  options_.chunk_bytes = 1;
+  AddFile("a.txt", "a b a b");
+  AddFile("b.json", R"([{"text": "a"}, {"text": "b"}])");
+  const Ids ids = AllTokens();
+  EXPECT_EQ(ids.front(), 1);
+  EXPECT_EQ(std::ranges::count(ids, 1), 3);
+  data_.set_bos_id(-1);
+  EXPECT_EQ(std::ranges::count(AllTokens(), 1), 0);
+}
+
+TEST_F(PrepareTest, AJsonArrayIsTheSameWhereverItsBlocksEnd) {
+  const std::string_view array = "\n [{\"a\": \"]\\\\\",\n\"b\": [\"\\\"}\"]},\n {}\n]\n";
+  for (size_t cut = 0; cut < array.size(); ++cut) {
+    JsonArraySplitter splitter;
+    std::string lines;
+    Must(splitter.Append(array.substr(0, cut), false, lines));
+    Must(splitter.Append(array.substr(cut), true, lines));
+    EXPECT_EQ(lines, "{\"a\": \"]\\\\\",\t\"b\": [\"\\\"}\"]}\n{}\n") << cut;
+  }
 }
 
 }  // namespace
