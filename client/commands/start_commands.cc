@@ -15,6 +15,7 @@
 #include "absl/strings/strip.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
+#include "client/local/data_check.h"
 #include "client/local/hardware.h"
 #include "client/local/local_run.h"
 #include "client/local/mirrors.h"
@@ -63,7 +64,9 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
                       spec.train().has_steps() ? "train.steps" : "train.epochs", " to train on."));
   }
   RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(WithMirroredCheckpoints(spec)), job.file));
-  return spec;
+  absl::StatusOr<v1::JobSpec> checked = CheckFirstRows(std::move(spec));
+  RETURN_IF_ERROR(WithContext(checked.status(), job.file));
+  return checked;
 }
 
 // With its layout settled for this machine.
@@ -111,7 +114,7 @@ absl::Status Check(const StartArguments& arguments, const CommonArguments& commo
   std::string what = RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters";
   if (FreezesWeights(spec))
     what += ", with " + FormatCount(std::llround(CountTrained(TunedArchitecture(spec)))) + " that train";
-  Print(absl::StrCat(ToYaml(spec), "# ", what, ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
+  Print(absl::StrCat(ToYaml(spec), DescribeDataFolders(spec), "# ", what, ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
   return absl::OkStatus();
 }
 

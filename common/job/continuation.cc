@@ -13,6 +13,7 @@
 #include "common/formats/families.h"
 #include "common/job/check_launch.h"
 #include "common/job/keys/keys.h"
+#include "common/job/resolve_data.h"
 #include "google/protobuf/util/message_differencer.h"
 
 namespace muster {
@@ -136,11 +137,7 @@ std::vector<std::string> ListChangesOfResult(const v1::Manifest& run, const v1::
 }  // namespace
 
 v1::JobSpec WithStoredMeanings(v1::JobSpec spec) {
-  if (!spec.data().has_bos_id()) spec.mutable_data()->set_bos_id(-1);
-  v1::ChatSpec& chat = *spec.mutable_data()->mutable_chat();
-  if (!chat.has_truncate()) chat.set_truncate(true);
-  if (!chat.has_add_markers()) chat.set_add_markers(false);
-  if (!chat.has_train_on()) chat.set_train_on(v1::TRAIN_ON_ASSISTANT);
+  WriteOutFirstRelease(spec.mutable_data());
   return spec;
 }
 

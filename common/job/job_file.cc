@@ -61,8 +61,10 @@ void AddSections(Message* message) {
 void WriteModelDefaults(v1::JobSpec* spec) {
   const bool given = spec->recovery().has_stop_seconds();
   const v1::RopeScaling scaling = spec->model().rope_scaling();
+  const bool first_release = KeepsFirstRelease(spec->data());
   WriteDeclaredDefaults(spec);
   if (spec->model().has_rope_scaling()) *spec->mutable_model()->mutable_rope_scaling() = scaling;
+  if (first_release) spec->mutable_data()->mutable_chat()->clear_train_on();
   if (!given && spec->has_recovery()) spec->mutable_recovery()->clear_stop_seconds();
 }
 
@@ -141,6 +143,10 @@ void InheritRemoteTokenizer(ParsedJob* job, MirrorFetcher fetch) {
 void ResolveSource(ParsedJob* job, MirrorFetcher fetch) {
   v1::JobSpec* spec = &job->spec;
   Diagnostics* diagnostics = &job->diagnostics;
+  // Before a preset gives data.seq_len.
+  if (!spec->data().chat().has_truncate()) {
+    spec->mutable_data()->mutable_chat()->set_truncate(spec->data().has_seq_len());
+  }
   if (!diagnostics->Doubts("model.from")) {
     FindBase(spec->mutable_model(), diagnostics);
     if (IsRemote(spec->model().base())) MirrorRemoteInputs(job, fetch);
@@ -335,7 +341,7 @@ v1::DataSpec DataKeysOf(const WeightsFolder& run, bool scores) {
     *chat = trained.chat();
     chat->set_add_markers(trained.chat().add_markers());
   }
-  chat->set_train_on(trained.chat().train_on());
+  if (trained.chat().has_train_on()) chat->set_train_on(trained.chat().train_on());
   chat->set_truncate(trained.chat().truncate());
   if (trained.chat().has_date()) chat->set_date(trained.chat().date());
   return data;
@@ -426,9 +432,9 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   }
   for (const std::string& file : options.eval_files) spec.mutable_data()->add_eval(AbsolutePathOrUrl(file, "."));
   const std::vector<std::string_view> keys_that_matter = {
-      "model.",           "data.tokenizer",       "data.seq_len", "data.column",
-      "data.eod_id",      "data.reset_documents", "data.chat",    "resources.threads_per_rank",
-      "resources.device", "train.micro_batch",    "eval.max_rows"};
+      "model.",      "data.tokenizer",       "data.seq_len",      "data.column",
+      "data.eod_id", "data.reset_documents", "data.chat",         "resources.threads_per_rank",
+      "data.bos_id", "resources.device",     "train.micro_batch", "eval.max_rows"};
   ASSIGN_OR_RETURN(ParsedJob job, Amend(spec, options.sets, keys_that_matter));
   for (const char* training_only : {"output_dir", "data.train", "train.steps"}) job.diagnostics.Mute(training_only);
   // Other weights, such as those that the run began with, get the text as the run read it.
@@ -500,12 +506,12 @@ absl::StatusOr<v1::JobSpec> ForkJob(v1::JobSpec parent, const std::string& check
   return FinishJob(std::move(job), fetch);
 }
 
-absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch) {
+absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fetch, MirrorExtent extent) {
   absl::Status status;
   RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || key == "fork_from" || !status.ok()) return path;
-    const absl::StatusOr<std::string> mirror = fetch(path, *input, MirrorExtent::kWhole);
+    const absl::StatusOr<std::string> mirror = fetch(path, *input, extent);
     status = WithContext(mirror.status(), key);
     return mirror.value_or(path);
   });
