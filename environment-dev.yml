@@ -11,8 +11,6 @@ dependencies:
   - ruff
   - mypy
   - pytest
-  - python=3.12
-  - pip
   - pytorch=2.10.0=cpu_mkl*
   - transformers=5.17
   - safetensors

@@ -25,6 +25,8 @@ dependencies:
   - zlib
   - pcre2=10.47
   - libutf8proc=2.11
+  - python=3.12 # For the ingest helper, whose libraries are in pyproject.toml.
+  - pip
   - cxx-compiler
   - gxx=15
   - sysroot_linux-64=2.28 # The oldest glibc that the wheel runs on.

@@ -45,6 +45,9 @@ check_recipe() {
     grep -qxF "    - $package" deploy/conda/recipe.yaml ||
       die "deploy/conda/recipe.yaml lacks environment.yml's $package"
   done < <(packages_in environment.yml | grep -v '^cxx-compiler\|^gxx=\|^sysroot\|^patchelf' | sed -E 's/\.\*(=|$)/\1/; s/=([^=]*)/ \1.*/; s/=/ /')
+  while read -r package; do
+    grep -qxF "    - ${package/>/ >}" deploy/conda/recipe.yaml || die "deploy/conda/recipe.yaml lacks pyproject.toml's $package"
+  done < <(helper_requirements | grep -v ^pyarrow)
   version=$(sed -n 's/^project(Muster VERSION \([0-9.]*\).*/\1/p' CMakeLists.txt)
   if grep -rnE '(muster:|^  version: )[0-9]+\.' deploy/{conda,docker,kubernetes} | grep -vF "$version"; then
     die "these lines do not name version $version"

@@ -54,11 +54,29 @@ train_example() {
   compgen -G "$scratch/home/run/checkpoints/*/COMMITTED" >/dev/null || die "the example left no checkpoint"
 }
 
+# A table needs pyarrow, and a template Jinja2. The refusal in offline mode comes from huggingface_hub.
+try_helper() {
+  local muster=$scratch/prefix/bin/muster refusal
+  (use_environment && python -c 'import sys, pyarrow, pyarrow.parquet as parquet
+parquet.write_table(pyarrow.table({"instruction": ["Say yes."], "output": ["Yes."]}), sys.argv[1])' "$scratch/home/chats.parquet")
+  echo '{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}' \
+    >"$scratch/home/chat.jinja"
+  cat >"$scratch/home/chats.yaml" <<END
+model: {family: llama, layers: 1, hidden: 16, heads: 2}
+data: {train: [chats.parquet], tokenizer: bytes, seq_len: 64, chat: {jinja: chat.jinja}}
+train: {steps: 1}
+END
+  as_new_user "$muster" data prepare chats.yaml
+  refusal=$(as_new_user HF_HUB_OFFLINE=1 "$muster" check chats.yaml --set model.from=hf://some/model 2>&1) || true
+  [[ $refusal == *"HF_HUB_OFFLINE is set"* ]] || die "hf:// does not work: $refusal"
+}
+
 [[ $# == 1 && $1 =~ ^(wheel|git|package|clone)$ ]] || die "usage: scripts/check-install.sh wheel|git|package|clone"
 scratch=$(mktemp --directory --tmpdir muster-install.XXXXXX)
 say "Working in $scratch"
 "install_$1"
 train_example
+try_helper
 as_new_user "$scratch/prefix/bin/muster" selftest --quick
 rm -rf "$scratch"
 say "It installs and trains: $1"

@@ -17,12 +17,15 @@ Install one (https://mamba.readthedocs.io/en/latest/installation/micromamba-inst
 
 digest() { sha256sum | cut -c1-16; }
 
-packages_in() { sed -n '/^dependencies:/,$s/^ *- *\([^ #]*\).*/\1/p' "$@"; }
+packages_in() { sed --separate -n '/^dependencies:/,$s/^ *- *\([^ #]*\).*/\1/p' "$@"; }
 
-# install_packages PREFIX FILE...: what those files list, from conda-forge. It does nothing the second time.
+# The ingest helper's libraries, in a form that both conda and pip take.
+helper_requirements() { sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml | grep -v '^torch=='; }
+
+# install_packages PREFIX LINES: those packages, from conda-forge. It does nothing the second time.
 install_packages() {
   local packages stamp installer verb=install
-  mapfile -t packages < <(for file in "${@:2}"; do packages_in "$file"; done)
+  mapfile -t packages <<<"$2"
   stamp=$1/muster-$(printf '%s\n' "${packages[@]}" | digest).installed
   [[ -e $stamp ]] && return
   installer=$(find_installer)
@@ -37,7 +40,10 @@ install_packages() {
 # use_environment [dev]: installs what is missing, and sets `prefix` and PATH.
 use_environment() {
   prefix=$cache/env-cpu
-  install_packages "$prefix" environment.yml ${1:+environment-dev.yml}
+  # conda-forge's pyarrow needs another gRPC than ours, so that one comes from pip.
+  install_packages "$prefix" "$(packages_in environment.yml ${1:+environment-dev.yml} && helper_requirements | grep -v ^pyarrow)"
+  helper_requirements >"$prefix/helper.txt"
+  pip_install "$prefix" "$prefix/helper.txt"
   export PATH=$prefix/bin:$PATH
   export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -56,7 +62,7 @@ pip_install() {
 use_cuda() {
   cuda_prefix=$cache/env-nvcc
   # The variable lets the CUDA packages install on a machine that only compiles them.
-  CONDA_OVERRIDE_CUDA=13.0 install_packages "$cuda_prefix" environment-cuda.yml
+  CONDA_OVERRIDE_CUDA=13.0 install_packages "$cuda_prefix" "$(packages_in environment-cuda.yml)"
   grep -o 'torch==[0-9.]*' pyproject.toml >"$cuda_prefix/torch.txt"
   pip_install "$cuda_prefix" "$cuda_prefix/torch.txt" --no-compile
 }

@@ -13,6 +13,10 @@ if [[ -n ${CCACHE_DIR:-} ]]; then
 fi
 
 cmake -S . -B build-package -G Ninja -DCMAKE_PREFIX_PATH="$PREFIX" -DCMAKE_INSTALL_PREFIX="$PREFIX" \
-  -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" -DCMAKE_LINKER_TYPE=MOLD
+  -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" -DCMAKE_LINKER_TYPE=MOLD -DMUSTER_PYTHON="$PREFIX/bin/python3"
 cmake --build build-package --parallel "$(nproc)"
 cmake --install build-package
+
+# conda-forge's pyarrow needs another gRPC than ours, so the package keeps PyPI's beside the ingest helper.
+env --unset PIP_NO_INDEX "$PREFIX/bin/python3" -m pip install --no-deps --only-binary :all: \
+  --target "$PREFIX/lib/muster/python" "$(sed -n 's/^ *"\(pyarrow[<>=].*\)",$/\1/p' pyproject.toml)"

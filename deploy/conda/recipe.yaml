@@ -1,6 +1,7 @@
 # The CPU build as a conda package:
 #   rattler-build build --recipe deploy/conda --channel conda-forge --output-dir /tmp/muster-package
-# scripts/check-deploy.sh keeps the version and the pins equal to those of CMakeLists.txt and environment.yml.
+# scripts/check-deploy.sh keeps the version and the pins equal to those of CMakeLists.txt, environment.yml and
+# pyproject.toml.
 package:
   name: muster
   version: 0.1.0
@@ -48,6 +49,8 @@ requirements:
     - zlib
     - pcre2 10.47.*
     - libutf8proc 2.11.*
+    - python 3.12.*
+    - pip
     # Linked through the packages above, and named here so that the package is pinned to them.
     - aws-crt-cpp
     - fmt
@@ -55,6 +58,10 @@ requirements:
   run:
     - libtorch 2.10.0.* cpu_mkl*
     - onednn 3.13.* omp*
+    # For the ingest helper. build.sh adds pyarrow.
+    - python 3.12.*
+    - huggingface_hub >=1.32,<2
+    - jinja2 >=3.1.6,<4
 
 tests:
   - script:

@@ -36,7 +36,7 @@ class Installation:
 
 
 def test_a_job_trains_through_them_and_none_imports_torch(tmp_path: Path) -> None:
-    (pin,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pin, *_ = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     installed = Installation(tmp_path, pin.removeprefix("torch==") + "+cu130", "13.0")
     done = installed.run("muster", "run", write_job(tmp_path, "job", tiny_job(train={"steps": 2})))
     assert done.returncode == 0, done.stderr
