@@ -49,7 +49,7 @@ muster_flavour(service_test FLAGS -O0 LIBRARIES muster_contract GTest::gmock
                HEADERS ${MUSTER_STANDARD_HEADERS} ${MUSTER_SERVICE_HEADERS} <gmock/gmock.h>)
 muster_library(muster_test_support FLAVOUR service_test FOLDERS support LIBRARIES muster_common GTest::gmock_main)
 
-muster_program(common_tests FLAVOUR service_test FOLDERS common/base common/rpc common/formats common/job
+muster_program(common_tests FLAVOUR service_test FOLDERS common/base common/host common/rpc common/formats common/job
                LIBRARIES muster_test_support)
 # Apart, since the search for deadlocks is too slow for the sanitizers.
 muster_program(schedule_tests FLAVOUR service_test FOLDERS common/model LIBRARIES muster_test_support)

@@ -15,6 +15,7 @@
 #include "client/ui/terminal.h"
 #include "common/base/files.h"
 #include "common/base/status.h"
+#include "common/host/cgroups.h"
 #include "common/job/check.h"
 #include "common/job/rank_place.h"
 
@@ -38,6 +39,9 @@ LocalMachine ProbeLocalMachine() {
   if (int64_t limit = 0; absl::SimpleAtoi(ReadFile("/sys/fs/cgroup/memory.max").value_or(""), &limit)) {
     machine.memory_bytes = std::min(machine.memory_bytes, limit);
   }
+  if (const std::optional<double> quota = CpuQuota("/")) {
+    machine.cores = static_cast<int>(std::clamp<double>(*quota, 1, machine.cores));
+  }
   machine.gpus = FindGpus();
   return machine;
 }
@@ -55,6 +59,10 @@ Hardware LocalHardware(const v1::JobSpec& spec, int workers, const LocalMachine&
   const int sharing =
       spec.parallel().auto_() ? std::max(machine.cores / spec.resources().threads_per_rank(), 1) : slots;
   return {.slots_per_node = sharing, .slot_memory_bytes = machine.memory_bytes / sharing};
+}
+
+int CoresOfSlot(const v1::ParallelSpec& layout, int workers, const LocalMachine& machine) {
+  return std::max(machine.cores / std::max(WorldSize(layout), workers), 1);
 }
 
 std::optional<Hardware> ClusterHardware(const v1::JobSpec& spec, const v1::ListNodesResponse& list) {

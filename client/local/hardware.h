@@ -13,6 +13,7 @@
 namespace muster::client {
 
 struct LocalMachine {
+  // Those that this process may use, and that its quota can keep busy.
   int cores = 1;
   int64_t memory_bytes = 0;
   Gpus gpus;
@@ -22,6 +23,9 @@ LocalMachine ProbeLocalMachine();
 
 // What `muster run` gives the job. Under `device: auto` it takes GPUs only if each rank and spare worker can have one.
 Hardware LocalHardware(const v1::JobSpec& spec, int workers, const LocalMachine& machine);
+
+// The cores that `muster run` has for each rank of a settled layout. At least 1.
+int CoresOfSlot(const v1::ParallelSpec& layout, int workers, const LocalMachine& machine);
 
 // The nodes that could take the job's ranks, each counted as the smallest of them. Empty if there is none.
 std::optional<Hardware> ClusterHardware(const v1::JobSpec& spec, const v1::ListNodesResponse& list);

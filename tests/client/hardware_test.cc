@@ -29,6 +29,15 @@ TEST(HardwareTest, RunTakesGpusOnlyWhereEverySlotGetsOne) {
   EXPECT_THAT(given({"parallel=auto", "resources={device: cpu, threads_per_rank: 2}"}), FieldsAre(1, 4, 600, false));
 }
 
+TEST(HardwareTest, RanksAndSpareWorkersShareTheCores) {
+  v1::ParallelSpec layout;
+  EXPECT_EQ(CoresOfSlot(layout, 1, {.cores = 8}), 8);
+  layout.set_data(3);
+  EXPECT_EQ(CoresOfSlot(layout, 1, {.cores = 8}), 2);
+  EXPECT_EQ(CoresOfSlot(layout, 5, {.cores = 8}), 1);
+  EXPECT_EQ(CoresOfSlot(layout, 1, {.cores = 2}), 1);
+}
+
 TEST(HardwareTest, AClusterCountsOnlyTheNodesThatCouldTakeTheJob) {
   v1::ListNodesResponse list;
   const auto add = [&](v1::Device device, int slots, int64_t gpu_memory) {

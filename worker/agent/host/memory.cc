@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/files.h"
+#include "common/host/cgroups.h"
 
 namespace muster::agent {
 
@@ -37,11 +38,6 @@ int64_t SystemMemoryBytes(const fs::path& proc, std::string_view key) {
   return kibibytes ? *kibibytes * 1024 : kNoMemoryLimit;
 }
 
-bool ListsMemory(std::string_view controllers) {
-  const std::vector<std::string_view> names = absl::StrSplit(controllers, ',');
-  return std::ranges::count(names, "memory") > 0;
-}
-
 // That of v1 includes the groups above, which a container cannot see.
 int64_t LimitOfGroup(const fs::path& group) {
   return std::min(KernelNumber(group / "memory.max").value_or(kNoMemoryLimit),
@@ -50,29 +46,7 @@ int64_t LimitOfGroup(const fs::path& group) {
 
 }  // namespace
 
-MemoryLimits::MemoryLimits(const fs::path& root) : proc_(root / "proc") {
-  // Where both versions are mounted, a controller that v1 has is not in v2.
-  bool v1 = false;
-  fs::path own;
-  for (const std::string& line : KernelLines(proc_ / "self/cgroup")) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (v1 || fields.size() < 3) continue;
-    v1 = ListsMemory(fields[1]);
-    if (v1 || fields[1].empty()) own = fields[2];
-  }
-  for (const std::string& line : KernelLines(proc_ / "self/mountinfo")) {
-    // ID PARENT DEVICE ROOT MOUNT_POINT ... - TYPE SOURCE OPTIONS
-    const std::vector<std::string> fields = absl::StrSplit(line, ' ');
-    if (fields.size() < 10 || fields.end()[-3] != (v1 ? "cgroup" : "cgroup2")) continue;
-    // A container's mount may begin at its own group.
-    const fs::path below = own.lexically_relative(fields[3]);
-    if ((v1 && !ListsMemory(fields.back())) || below.empty() || *below.begin() == "..") continue;
-    groups_ = {root / fs::path(fields[4]).relative_path()};
-    for (const fs::path& name : below) {
-      if (name != ".") groups_.push_back(groups_.back() / name);
-    }
-  }
-}
+MemoryLimits::MemoryLimits(const fs::path& root) : proc_(root / "proc"), groups_(ControlGroups(root, "memory")) {}
 
 int64_t MemoryLimits::TotalBytes() const {
   int64_t bytes = SystemMemoryBytes(proc_, "MemTotal:");
