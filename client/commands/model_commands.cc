@@ -18,6 +18,7 @@
 #include "client/ui/terminal.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "common/formats/hub_names.h"
 #include "common/formats/remote.h"
 #include "common/formats/weights_folder.h"
 #include "common/job/job_file.h"
@@ -85,6 +86,9 @@ absl::Status Verify(const ModelArguments& arguments, const CommonArguments& comm
 
 // The CHECKPOINT argument as a path or URL. A job of the cluster stands for its output_dir.
 absl::StatusOr<std::string> LocateWeights(const std::string& argument, const CommonArguments& common) {
+  if (const std::string hint = SuggestHubName(argument, ".", RemoteInput::kWeights); !hint.empty()) {
+    return absl::InvalidArgumentError(StrCat("there is no folder ", argument, hint));
+  }
   if (!MayNameJob(argument)) return AbsolutePathOrUrl(argument, ".");
   ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("folder", argument, common));
   return spec.output_dir();
@@ -93,8 +97,7 @@ absl::StatusOr<std::string> LocateWeights(const std::string& argument, const Com
 absl::Status Export(const ModelArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
   v1::ExportRequest* wanted = request.mutable_export_model();
-  if (IsRemote(arguments.to))
-    return absl::InvalidArgumentError("--to: give a local folder, and copy that to the bucket");
+  if (IsRemote(arguments.to)) return absl::InvalidArgumentError("--to: give a local folder, and upload that");
   wanted->set_to(AbsolutePath(arguments.to, ".").string());
   const auto* field = v1::ExportRequest::descriptor()->FindFieldByNumber(v1::ExportRequest::kPrecisionFieldNumber);
   const absl::StatusOr<FieldValue> precision = ParseValue(*field, arguments.precision);
@@ -226,7 +229,7 @@ void AddModelCommands(CLI::App& app) {
   for (CLI::App* command : {write, eval, generate}) {
     command
         ->add_option("CHECKPOINT", args->inference.weights,
-                     "A checkpoint, an output_dir or a job (its newest), or a Hugging Face folder")
+                     "A checkpoint, an output_dir or a job (its newest), a Hugging Face folder, or hf://OWNER/NAME")
         ->required();
     AddCoordinatorFlags(command);
   }

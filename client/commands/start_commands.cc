@@ -50,8 +50,8 @@ struct StartArguments {
   std::optional<StepRange> skip_steps;
 };
 
-absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror));
+absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job, v1::JobSpec* given = nullptr) {
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror, given));
   if (const absl::Status continues = CheckOutputDirContinues(spec, FetchMirror); !continues.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", continues.message()));
   }
@@ -60,9 +60,10 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
 }
 
 // With its layout settled for this machine.
-absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine) {
+absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine,
+                                           v1::JobSpec* given = nullptr) {
   const auto workers = static_cast<int>(arguments.workers);
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job, given));
   ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, workers, machine)));
   WarnOfSize(spec, LocalHardware(spec, workers, machine), "on this machine");
   return spec;
@@ -71,7 +72,11 @@ absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, cons
 absl::Status Run(const StartArguments& arguments, const CommonArguments& common) {
   const auto workers = static_cast<int>(arguments.workers);
   const LocalMachine machine = ProbeLocalMachine();
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobForHere(arguments, machine));
+  v1::JobSpec given;
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobForHere(arguments, machine, &given));
+  if (!given.resources().has_threads_per_rank()) {
+    spec.mutable_resources()->set_threads_per_rank(CoresOfSlot(spec.parallel(), workers, machine));
+  }
   if (!spec.resources().pins().empty() || !spec.resources().labels().empty()) {
     return absl::InvalidArgumentError(
         "resources.hostfile, resources.pins and resources.labels choose among a cluster's nodes, and `run` has only "
@@ -88,6 +93,7 @@ absl::Status Run(const StartArguments& arguments, const CommonArguments& common)
     Note(absl::StrCat("The job runs on the CPU: ", machine.gpus.usable() ? too_few : machine.gpus.trouble, "."),
          Colour::kYellow);
   }
+  RETURN_IF_ERROR(DownloadFromHub(spec));
   return RunLocally(spec, {.workers = workers, .gpus = gpu ? machine.gpus.devices : std::vector<GpuInfo>()},
                     common.json);
 }

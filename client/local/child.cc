@@ -50,7 +50,7 @@ absl::StatusOr<pid_t> StartChild(const ChildOptions& options) {
   const std::string program = SiblingProgram(options.program).string();
   if (access(program.c_str(), X_OK) != 0) {
     return absl::FailedPreconditionError(
-        absl::StrCat(FileError("cannot run", program).message(), "; Muster's four programs must stand in one folder"));
+        absl::StrCat(FileError("cannot run", program).message(), "; Muster's programs must stand in one folder"));
   }
   std::vector<std::string> arguments = options.arguments;
   arguments.insert(arguments.begin(), program);

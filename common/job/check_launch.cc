@@ -15,6 +15,7 @@
 #include "common/base/text_file.h"
 #include "common/formats/remote.h"
 #include "common/job/keys/keys.h"
+#include "common/job/remote_keys.h"
 
 namespace muster {
 namespace {
@@ -137,6 +138,7 @@ void CheckLaunch(const v1::JobSpec& spec, Diagnostics* diagnostics) {
   const std::string_view unread = "has not been read; submit the job as `muster check --json` resolves it";
   if (spec.resources().has_hostfile()) diagnostics->Add("resources.hostfile", unread);
   if (RunsCommand(spec) && spec.has_arguments_file()) diagnostics->Add("arguments_file", unread);
+  CheckHubNamesPinned(spec, diagnostics);
 }
 
 }  // namespace muster

@@ -21,6 +21,7 @@
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/parsed_job.h"
+#include "common/job/remote_keys.h"
 #include "common/job/resolve_data.h"
 #include "common/job/resolve_launch.h"
 #include "common/job/resolve_model.h"
@@ -82,21 +83,14 @@ void CheckOutputDirCanExist(const fs::path& output_dir, Diagnostics* diagnostics
   }
 }
 
-// Empty for a key that names nothing to read here.
-std::optional<RemoteInput> RemoteInputOf(std::string_view key) {
-  if (key == "output_dir" || key == "work_dir" || key == "resources.rank_table") return std::nullopt;
-  if (key == "model.from" || key == "fork_from") return RemoteInput::kWeights;
-  return key == "data.tokenizer" ? RemoteInput::kTokenizer : RemoteInput::kData;
-}
-
-// Puts a local mirror in place of each s3:// input, so that the checks read files alone.
+// Puts a local mirror in place of each remote input, so that the checks read files alone.
 void MirrorRemoteInputs(ParsedJob* job, MirrorFetcher fetch) {
   RewritePaths(&job->spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || job->diagnostics.Doubts(key)) return path;
     const bool read_to_its_end = key == "resources.hostfile" || key == "arguments_file";
     const absl::StatusOr<std::string> mirror =
-        fetch(path, *input, read_to_its_end ? MirrorExtent::kWhole : MirrorExtent::kForCheck);
+        fetch(path, *input, read_to_its_end ? MirrorExtent::kWhole : MirrorExtent::kForCheck, HubTokenOf(job->spec));
     if (mirror.ok()) return *mirror;
     job->diagnostics.Add(key, mirror.status().message());
     job->diagnostics.Mute(key);
@@ -167,7 +161,7 @@ absl::Status ResolveFork(v1::JobSpec* spec) {
 absl::StatusOr<std::vector<fs::path>> CheckpointsIn(const std::string& output_dir, MirrorFetcher fetch) {
   std::vector<fs::path> checkpoints;
   if (IsRemote(output_dir)) {
-    const absl::StatusOr<std::string> newest = fetch(output_dir, RemoteInput::kWeights, MirrorExtent::kForCheck);
+    const absl::StatusOr<std::string> newest = fetch(output_dir, RemoteInput::kWeights, MirrorExtent::kForCheck, "");
     if (newest.ok()) checkpoints.emplace_back(*newest);
     return checkpoints;
   }
@@ -221,8 +215,9 @@ absl::StatusOr<ParsedJob> Amend(const v1::JobSpec& spec, const std::vector<std::
 // How a checkpoint's run read its text, apart from the tokenizer and its end token, which come with the weights.
 absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights, MirrorFetcher fetch) {
   v1::DataSpec data;
+  if (IsOnHub(weights)) return data;
   ASSIGN_OR_RETURN(const std::string folder,
-                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck) : weights);
+                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck, "") : weights);
   const absl::StatusOr<fs::path> checkpoint = FindCheckpoint(folder);
   if (!checkpoint.ok()) return data;
   ASSIGN_OR_RETURN(const v1::Manifest manifest, ReadManifest(*checkpoint));
@@ -236,8 +231,8 @@ absl::StatusOr<v1::DataSpec> DataKeysOf(const std::string& weights, MirrorFetche
 
 }  // namespace
 
-absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets,
-                                        MirrorFetcher fetch) {
+absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
+                                        v1::JobSpec* given) {
   const absl::StatusOr<std::string> text = ReadTextFile(file, kMaxJobFileBytes);
   if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
   ASSIGN_OR_RETURN(DocumentNode document, ParseDocument(*text, file.string()));
@@ -257,6 +252,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
   if (!job.spec.has_output_dir()) {
     job.spec.set_output_dir(AbsolutePath("runs/" + FolderNameFor(job.spec.name()), folder).string());
   }
+  if (given != nullptr) *given = job.spec;
   return FinishJob(std::move(job), fetch);
 }
 
@@ -341,7 +337,7 @@ absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fe
   RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || key == "fork_from" || !status.ok()) return path;
-    const absl::StatusOr<std::string> mirror = fetch(path, *input, MirrorExtent::kWhole);
+    const absl::StatusOr<std::string> mirror = fetch(path, *input, MirrorExtent::kWhole, HubTokenOf(spec));
     status = WithContext(mirror.status(), key);
     return mirror.value_or(path);
   });

@@ -1,4 +1,4 @@
-// From a job file to a resolved JobSpec. Each `fetch` gives local mirrors of the s3:// paths that a job names.
+// From a job file to a resolved JobSpec. Each `fetch` gives local mirrors of the URLs that a job names.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,9 @@ namespace muster {
 
 // Reads YAML or JSON, applies each KEY=VALUE of `sets`, writes out the defaults and checks the result, files included.
 // INVALID_ARGUMENT has one line for each fault, with the file and line, the key, the value and the fix.
+// `given` gets the keys that the job sets, or keeps from the run that it continues, before any default.
 absl::StatusOr<v1::JobSpec> LoadJobFile(const std::filesystem::path& file, const std::vector<std::string>& sets,
-                                        MirrorFetcher fetch = FetchNothing);
+                                        MirrorFetcher fetch = FetchNothing, v1::JobSpec* given = nullptr);
 
 // The same for a spec that a program built. Its paths are absolute. Resolving twice changes nothing.
 absl::StatusOr<v1::JobSpec> ResolveJob(v1::JobSpec spec, MirrorFetcher fetch = FetchNothing);

@@ -17,11 +17,13 @@
 #include "common/base/field_value.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "common/formats/hub_names.h"
 #include "common/formats/remote.h"
 #include "common/job/check.h"
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/keys/scalars.h"
+#include "common/job/remote_keys.h"
 #include "common/rpc/channel.h"
 
 namespace muster {
@@ -241,15 +243,14 @@ class JobBinder {
     if (!value.ok()) return Reject(key, value.status().message());
     if (HoldsPath(field, node.text)) {
       if (node.text.empty()) return Reject(key, "is empty; give a path");
-      if (absl::StrContains(node.text, "://") && !IsRemote(node.text)) {
-        return Reject(key, StrCat(Quoted(node.text),
-                                  " is a URL of another kind than s3://; give one of those, or a path that every "
-                                  "node can reach"));
+      const fs::path folder = node.line == DocumentNode::kCommandLine ? fs::path(".") : folder_;
+      if (const auto input = RemoteInputOf(key); input && RanksRead(key)) {
+        job_->hints[key] = SuggestHubName(node.text, folder, *input);
       }
-      if (IsRemote(node.text) && !NormalRemote(node.text).ok()) {
-        return Reject(key, NormalRemote(node.text).status().message());
+      if (const auto fault = absl::StrContains(node.text, "://") ? UrlFault(key, node.text) : std::nullopt) {
+        return Reject(key, *fault);
       }
-      value = AbsolutePathOrUrl(node.text, node.line == DocumentNode::kCommandLine ? fs::path(".") : folder_);
+      value = AbsolutePathOrUrl(node.text, folder);
     }
     PutValue(message, field, *value);
   }
@@ -286,6 +287,7 @@ absl::Status ParsedJob::Report() const {
                                                                  : StrCat(source, ":", line, ": ");
     std::string text =
         StrCat(place, WithRemoteNames(absl::StrReplaceAll(StrCat(fault.key, ": ", fault.message), aliases)));
+    if (const auto hint = hints.find(fault.key); hint != hints.end()) text += hint->second;
     if (seen.insert(text).second) by_line.emplace(line > 0 ? line : std::numeric_limits<int>::max(), std::move(text));
   }
   std::vector<std::string> report;

@@ -24,6 +24,8 @@ struct ParsedJob {
   std::map<std::string, int, std::less<>> lines;
   // Keys that were filled from others, and the key that the user wrote.
   std::map<std::string, std::string> aliases;
+  // What to add to a fault of the key, from its value as it was typed.
+  std::map<std::string, std::string> hints;
 
   // OK, or INVALID_ARGUMENT with a line for each fault, in the order of the file.
   absl::Status Report() const;
@@ -34,7 +36,7 @@ ParsedJob ParseJob(DocumentNode document, const std::vector<std::string>& sets, 
 
 // Absolute and normal, with `~` expanded and no closing slash.
 std::filesystem::path AbsolutePath(std::string_view path, const std::filesystem::path& folder);
-// The same, but an s3:// URL only loses its closing slash.
+// The same, but a URL only loses its closing slash.
 std::string AbsolutePathOrUrl(std::string_view path, const std::filesystem::path& folder);
 
 }  // namespace muster

@@ -32,7 +32,7 @@ def tiny_job(**changes: Any) -> Json:
         "train": {"steps": STEPS, "global_batch": 6, "micro_batch": 3},
         "optimizer": {"lr": 2e-3, "min_lr": 2e-4, "warmup_steps": 3, "clip_norm": 0.25},
         "checkpoint": {"every": 0},
-        "resources": {"device": "cpu"},
+        "resources": {"device": "cpu", "threads_per_rank": 1},
         "recovery": {"snapshot_every": 4},
     }
     return merged(job, changes)

@@ -120,6 +120,24 @@ def test_each_rank_is_pinned_to_its_own_cores(cluster: Cluster, threads: int) ->
     assert shares[0].isdisjoint(shares[1]) or len(cores) == 1
 
 
+def test_run_uses_the_machines_cores(muster: Muster, tmp_path: Path) -> None:
+    def threads_of_run(name: str, *flags: object) -> int:
+        muster("run", file, "--set", f"name={name}", *flags)
+        (manifest,) = (tmp_path / "runs" / name).glob("checkpoints/*/manifest.json")
+        return int(json.loads(manifest.read_text())["spec"]["resources"]["threads_per_rank"])
+
+    file = write_job(tmp_path, "job", tiny_job(train={"steps": 1}) | {"resources": {"device": "cpu"}})
+    cpus = Path("/sys/devices/system/cpu")
+    cores = len({(cpus / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in os.sched_getaffinity(0)})
+    for quota in ("cpu.max", "cpu/cpu.cfs_quota_us"):
+        if (path := Path("/sys/fs/cgroup", quota)).exists() and path.read_text().split()[0] not in ("max", "-1"):
+            words = [*path.read_text().split(), *(p.read_text() for p in path.parent.glob("cpu.cfs_period_us"))]
+            cores = min(cores, max(int(words[0]) // int(words[1]), 1))
+    assert threads_of_run("alone") == cores
+    assert threads_of_run("told", "--set", "resources.threads_per_rank=1") == 1
+    assert muster("check", file)["resources"]["threads_per_rank"] == 1
+
+
 def test_ctrl_c_saves_and_leaves_nothing_and_the_run_continues(
     muster: Muster, tmp_path: Path, undisturbed: Undisturbed
 ) -> None:

@@ -76,6 +76,7 @@ class Trainer:
             "output_dir": name,
             "data": {"train": ["text.txt"], "tokenizer": "bytes", "seq_len": SEQ_LEN, "shuffle": False},
             "train": {"steps": 1, "global_batch": ROWS, "micro_batch": 2},
+            "resources": {"threads_per_rank": 1},
         }
         job |= {key: job.get(key, {}) | section for key, section in sections.items()}
         file = self._folder / f"{name}.json"

@@ -8,6 +8,7 @@
 #include "common/base/limits.h"
 #include "common/formats/remote.h"
 #include "common/job/keys/keys.h"
+#include "common/job/remote_keys.h"
 
 namespace muster {
 namespace {
@@ -40,7 +41,7 @@ void CheckSectionValues(const Message& message, const std::string& section, Diag
       } else if (text == nullptr || !HoldsPath(*field, *text)) {
         continue;
       } else if (IsRemote(*text)) {
-        if (const auto url = NormalRemote(*text); !url.ok()) diagnostics->Add(key, url.status().message());
+        if (const auto wrong = UrlFault(key, *text)) diagnostics->Add(key, *wrong);
       } else if (!text->starts_with('/')) {
         diagnostics->Add(key, StrCat(FormatValue(*field, value), " is not an absolute path"));
       }

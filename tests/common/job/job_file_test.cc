@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/base/json.h"
+#include "common/job/check.h"
 #include "common/job/keys/keys.h"
 #include "common/rpc/channel.h"
 #include "gmock/gmock.h"
@@ -271,8 +272,8 @@ TEST_F(JobFileTest, AnOutputDirContinuesOnlyItsOwnRun) {
 TEST_F(JobFileTest, RemoteInputsAreCheckedInTheCallersMirror) {
   const std::vector<std::string> sets = {"data.train=[s3://bucket/input.txt]"};
   EXPECT_THAT(folder_.Load(sets), FailsWith(absl::StatusCode::kInvalidArgument, "out of this program's reach"));
-  const MirrorFetcher absent = [](std::string_view url, RemoteInput input,
-                                  MirrorExtent extent) -> absl::StatusOr<std::string> {
+  const MirrorFetcher absent = [](std::string_view url, RemoteInput input, MirrorExtent extent,
+                                  std::string_view /*hub_token*/) -> absl::StatusOr<std::string> {
     EXPECT_EQ(url, "s3://bucket/input.txt");
     EXPECT_EQ(input, RemoteInput::kData);
     EXPECT_EQ(extent, MirrorExtent::kForCheck);
@@ -280,6 +281,16 @@ TEST_F(JobFileTest, RemoteInputsAreCheckedInTheCallersMirror) {
   };
   EXPECT_THAT(LoadJobFile(folder_ / "job.yaml", sets, absent),
               FailsWith(absl::StatusCode::kInvalidArgument, "data.train[0]: the bucket is empty"));
+}
+
+TEST_F(JobFileTest, AStoredJobNamesACommitOfTheHub) {
+  v1::JobSpec spec = Must(folder_.Load({}));
+  spec.mutable_data()->set_train(0, "hf://datasets/lab/texts@main/a.txt");
+  EXPECT_THAT(CheckJob(spec), FailsWith(absl::StatusCode::kInvalidArgument, "names no commit"));
+  spec.mutable_data()->set_train(0, "hf://datasets/lab/texts@" + std::string(40, 'a') + "/a.txt");
+  EXPECT_TRUE(CheckJob(spec).ok());
+  spec.set_output_dir("hf://lab/tuned");
+  EXPECT_THAT(CheckJob(spec), FailsWith(absl::StatusCode::kInvalidArgument, "output_dir: "));
 }
 
 }  // namespace

@@ -169,7 +169,10 @@ void EngineJob::NoticeDirective(bool new_generation) {
   if (new_generation) platform_ = node().platform;
   if (new_generation || aborted()) shards_.clear();
   for (auto& [rank, queue] : shards_) queue.Settle(directive().settled_step());
-  if (new_generation && staging_ && !staging_->outcome().value_or(absl::OkStatus()).ok()) staging_.reset();
+  if (!new_generation || !staging_) return;
+  const bool may_start_afresh = directive().keep_snapshots_from().step() == 0;
+  if (!staging_->outcome().value_or(absl::OkStatus()).ok() || (staging_->incomplete() && may_start_afresh))
+    staging_.reset();
 }
 
 absl::StatusOr<bool> EngineJob::Prepare() {
@@ -177,7 +180,9 @@ absl::StatusOr<bool> EngineJob::Prepare() {
   // its ranks finishes the copies that it began.
   if (!slot_use().recovering) buddy_.SetBuddy(directive().buddy_address());
   if (!staging_) {
-    staging_.emplace(node().tasks, directive().spec(), node().cache_dir, [&loop = node().loop] { loop.Post([] {}); });
+    staging_.emplace(node().tasks, directive(), node().cache_dir,
+                     HubMirror(node().environment, environment(), directive().spec()),
+                     [&loop = node().loop] { loop.Post([] {}); });
   }
   if (!AwaitsStaging()) return !directive().awaits_folder();
   RETURN_IF_ERROR(staging_->outcome().value_or(absl::OkStatus()));

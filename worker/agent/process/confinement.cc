@@ -56,7 +56,7 @@ v1::Confinement RulesForEveryJob(const NodeSecrets& secrets) {
     AddBothNames(root, *rules.mutable_hidden());
   }
   const fs::path programs = RealPath("/proc/self/exe").parent_path();
-  for (const char* name : {"muster", "muster-coordinator", "muster-worker", "muster-engine"}) {
+  for (const char* name : {"muster", "muster-coordinator", "muster-worker", "muster-engine", "muster-ingest"}) {
     rules.add_read_only((programs / name).string());
     rules.add_read_only(SiblingProgram(name).string());
   }
@@ -77,6 +77,8 @@ void AddRulesForUsers(const NodeSecrets& secrets, v1::Confinement& rules) {
     }
   }
 
+  for (const fs::path& path : HubLoginFiles(OwnVariables())) AddBothNames(path, *rules.mutable_hidden());
+
   // What Muster's programs load.
   std::set<fs::path> libraries;
   dl_iterate_phdr(
@@ -88,6 +90,13 @@ void AddRulesForUsers(const NodeSecrets& secrets, v1::Confinement& rules) {
       &libraries);
   // The wheel's programs are in SITE_PACKAGES/muster/bin.
   if (PackagePython()) libraries.insert(RealPath("/proc/self/exe").parent_path() / "../..");
+  // The ingest helper's own package, and the interpreter on its first line.
+  const fs::path helper = SiblingProgram("muster-ingest");
+  if (!PackagePython()) libraries.insert(RealPath(helper).parent_path() / "../lib/muster/python");
+  if (const std::string script = ReadFile(helper).value_or(""); script.starts_with("#!/")) {
+    const fs::path interpreters = fs::path(script.substr(2, script.find_first_of(" \n") - 2)).parent_path();
+    libraries.insert({interpreters, interpreters / "../lib"});
+  }
   for (const fs::path& folder : libraries) rules.add_read_only(folder.string());
 
   // The usual ways to have something that is not confined run a program.
@@ -162,12 +171,16 @@ v1::Confinement ConfinementOf(const v1::JobOwner& owner) {
   *confinement.mutable_owner() = owner;
   confinement.mutable_state()->Add(node.of_coordinator.begin(), node.of_coordinator.end());
   const bool shares_cache = owner.admin() && owner.account().empty();
-  const fs::path cache =
-      shares_cache ? node.cache_dir : node.cache_dir / "owners" / absl::StrCat(owner.name(), "+", owner.account());
+  const std::string own_name = absl::StrCat(owner.name(), "+", owner.account());
+  const fs::path cache = shares_cache ? node.cache_dir : node.cache_dir / "owners" / own_name;
   confinement.set_cache_dir(cache.string());
   confinement.add_visible(cache.string());
+  if (!node.cache_dir.empty()) {
+    confinement.set_hub_dir(HubMirrorFolder(node.cache_dir, shares_cache ? kWholeMirror : own_name).string());
+    confinement.add_visible(confinement.hub_dir());
+  }
   // Any job may name any object that the worker can read.
-  confinement.add_visible(storage::MirrorFolder(node.cache_dir, storage::kWholeMirror, "").parent_path().string());
+  confinement.add_visible(storage::MirrorFolder(node.cache_dir, kWholeMirror, "").parent_path().string());
   return confinement;
 }
 

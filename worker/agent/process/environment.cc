@@ -12,7 +12,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/base/status.h"
+#include "common/formats/remote.h"
 #include "common/job/user_variables.h"
+#include "common/rpc/channel.h"
 #include "worker/agent/link/addresses.h"
 #include "worker/agent/process/confinement.h"
 #include "worker/agent/process/supervisor.h"
@@ -62,6 +64,18 @@ Variables WithoutCredentials(Variables variables, std::string_view token) {
   return variables;
 }
 
+std::vector<std::filesystem::path> HubLoginFiles(const Variables& variables) {
+  const auto path_in = [&](const char* name, const std::filesystem::path& otherwise) {
+    return variables.contains(name) ? std::filesystem::path(variables.at(name)) : otherwise;
+  };
+  const auto home = path_in("HF_HOME", path_in("XDG_CACHE_HOME", HomeFolder() / ".cache") / "huggingface");
+  const auto token = path_in("HF_TOKEN_PATH", home / "token");
+  std::vector files = {token, token.parent_path() / "stored_tokens"};
+  std::error_code ignored;
+  std::erase_if(files, [&](const auto& file) { return !std::filesystem::is_regular_file(file, ignored); });
+  return files;
+}
+
 absl::StatusOr<JobEnvironment> MakeJobEnvironment(const NodeEnvironment& node, const v1::JobDirective& directive) {
   const v1::JobSpec& spec = directive.spec();
   const bool admin = directive.owner().admin();
@@ -96,7 +110,7 @@ absl::StatusOr<JobEnvironment> MakeJobEnvironment(const NodeEnvironment& node, c
   for (const auto& [name, value] : spec.env()) {
     if (admin || !spec.command().empty() || IsEngineSetting(name)) {
       job.added[name] = value;
-    } else {
+    } else if (name != kHubTokenVariable) {
       job.remarks.push_back(absl::StrCat("env.", name, " is no setting of the engine's libraries, and is left out"));
     }
   }
@@ -145,6 +159,10 @@ absl::StatusOr<Variables> ProgramVariables(const NodeEnvironment& node, const Jo
   Variables defaults = {{"OMP_NUM_THREADS", absl::StrCat(spec.resources().threads_per_rank())},
                         {"PYTHONUNBUFFERED", "1"}};
   if (!spec.work_dir().empty()) defaults["PWD"] = spec.work_dir();
+  // The worker's login is hidden from the job, and huggingface_hub fails on a token file that it cannot read.
+  if (!directive.owner().admin() && directive.owner().account().empty() && !HubLoginFiles(node.own).empty()) {
+    defaults["HF_TOKEN_PATH"] = "/dev/null";
+  }
   Variables inherited = node.inherited;
   // The wheel's entry point sets these for the worker alone.
   std::erase_if(inherited, [](const auto& variable) { return variable.first.starts_with("MUSTER_ENGINE_"); });

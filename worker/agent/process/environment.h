@@ -2,6 +2,7 @@
 // and those that say which rank this is.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
@@ -18,6 +19,9 @@ using Variables = std::map<std::string, std::string>;
 Variables OwnVariables();
 // Those that, to judge by name and value, neither hold a credential nor say where one is.
 Variables WithoutCredentials(Variables variables, std::string_view token);
+
+// Where `hf auth login` has put tokens for a process with these variables. Only files that exist.
+std::vector<std::filesystem::path> HubLoginFiles(const Variables& variables);
 
 // What is the same for all jobs on a node.
 struct NodeEnvironment {

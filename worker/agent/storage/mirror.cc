@@ -112,7 +112,7 @@ Mirror::Mirror(ObjectStore& store, fs::path folder, MirrorProgress& progress, Op
 
 absl::StatusOr<std::string> Mirror::PathOf(std::string_view url) const {
   ASSIGN_OR_RETURN(const std::string normal, NormalRemote(url));
-  const std::string below = normal.substr(kRemoteScheme.size());
+  const std::string below = normal.substr(kS3Scheme.size());
   if (below.starts_with('.')) return absl::InvalidArgumentError(absl::StrCat(normal, " does not start with a bucket"));
   return (folder_ / below).string();
 }

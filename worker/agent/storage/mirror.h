@@ -65,9 +65,6 @@ class Mirror {
   const Options options_;
 };
 
-inline constexpr std::string_view kWholeMirror = "whole";
-inline constexpr std::string_view kCheckMirror = "check";
-
 // The folder in a node's cache for one store's objects and one `use`. Uses differ in what may be missing from a file.
 std::filesystem::path MirrorFolder(const std::filesystem::path& cache_dir, std::string_view use,
                                    std::string_view store);

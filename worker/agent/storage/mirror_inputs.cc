@@ -75,7 +75,7 @@ class InputMirror {
       return matches(candidate) ||
              (stem != candidate && (stem == url || matches(stem + ".bin") || matches(stem + ".idx")));
     };
-    const size_t key = url.find('/', kRemoteScheme.size());
+    const size_t key = url.find('/', kS3Scheme.size());
     const std::string prefix =
         key == std::string::npos ? url + "/" : WithoutMegatronEnding(url).substr(0, url.find_first_of("*?[", key));
     ASSIGN_OR_RETURN(const Listing listing, mirror_.List(prefix, ObjectStore::Depth::kAllBelow));
@@ -154,7 +154,7 @@ class InputMirror {
     ASSIGN_OR_RETURN(std::string text, mirror_.Read(object));
     // Whoever reads the copy says what is wrong with a manifest, or that its tokenizer is gone.
     absl::StatusOr<v1::Manifest> manifest = ParseManifest(text);
-    if (manifest.ok() && IsRemote(manifest->spec().data().tokenizer())) {
+    if (manifest.ok() && manifest->spec().data().tokenizer().starts_with(kS3Scheme)) {
       const absl::StatusOr<std::string> tokenizer = Tokenizer(manifest->spec().data().tokenizer());
       if (tokenizer.ok()) {
         manifest->mutable_spec()->mutable_data()->set_tokenizer(*tokenizer);

@@ -103,7 +103,7 @@ absl::StatusCode CodeOfS3Error(const Aws::S3::S3Error& error, bool has_body) {
 }
 
 std::pair<std::string, std::string> BucketAndKey(std::string_view url) {
-  return absl::StrSplit(absl::StripPrefix(url, kRemoteScheme), absl::MaxSplits('/', 1));
+  return absl::StrSplit(absl::StripPrefix(url, kS3Scheme), absl::MaxSplits('/', 1));
 }
 
 template <typename Request>
@@ -154,7 +154,7 @@ class S3Store : public ObjectStore {
 
   absl::StatusOr<Listing> List(const std::string& prefix, Depth depth) override {
     const auto [bucket, key] = BucketAndKey(prefix);
-    const std::string root = absl::StrCat(kRemoteScheme, bucket, "/");
+    const std::string root = absl::StrCat(kS3Scheme, bucket, "/");
     s3::ListObjectsV2Request request;
     request.SetBucket(bucket);
     request.SetPrefix(key);

@@ -9,6 +9,8 @@
 #include "common/base/locks.h"
 #include "common/base/status.h"
 #include "common/formats/remote.h"
+#include "common/job/keys/keys.h"
+#include "common/job/remote_keys.h"
 #include "spdlog/spdlog.h"
 #include "worker/agent/snapshot/cpu_meter.h"
 #include "worker/agent/storage/mirror_inputs.h"
@@ -21,23 +23,29 @@ constexpr Seconds kRoomPatience{60};
 constexpr Seconds kRoomTickPeriod{0.1};
 
 struct StagedInput {
-  std::string_view key;
+  std::string key;
   RemoteInput kind;
-  std::string* path;
+  std::string url;
 };
 
-std::vector<StagedInput> RemoteInputsOf(v1::JobSpec& spec) {
+std::vector<StagedInput> RemoteInputsOf(v1::JobSpec spec) {
   std::vector<StagedInput> inputs;
-  if (IsRemote(spec.model().from())) {
-    inputs.push_back({"model.from", RemoteInput::kWeights, spec.mutable_model()->mutable_from()});
-  }
-  if (!spec.has_data()) return inputs;
-  v1::DataSpec& data = *spec.mutable_data();
-  if (data.has_tokenizer()) inputs.push_back({"data.tokenizer", RemoteInput::kTokenizer, data.mutable_tokenizer()});
-  for (std::string& entry : *data.mutable_train()) inputs.push_back({"data.train", RemoteInput::kData, &entry});
-  for (std::string& entry : *data.mutable_eval()) inputs.push_back({"data.eval", RemoteInput::kData, &entry});
-  std::erase_if(inputs, [](const StagedInput& input) { return !IsRemote(*input.path); });
+  RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
+    if (const auto kind = RemoteInputOf(key); kind && RanksRead(key) && IsRemote(path))
+      inputs.push_back({key, *kind, path});
+    return path;
+  });
   return inputs;
+}
+
+// A run that has state needs neither its first weights, unless the state leaves some out, nor the tokenizer's source,
+// and does not wait for what it evaluates on.
+bool CanGoWithout(const v1::JobDirective& job, const StagedInput& input) {
+  const v1::JobSpec& spec = job.spec();
+  const bool reads_weights = spec.has_lora() || spec.has_dpo() || !spec.model().freeze().empty();
+  return job.keep_snapshots_from().step() > 0 &&
+         (input.kind == RemoteInput::kTokenizer || input.key.starts_with("data.eval") ||
+          (input.kind == RemoteInput::kWeights && !reads_weights));
 }
 
 }  // namespace
@@ -57,16 +65,23 @@ absl::Status WaitingForRoom(std::atomic<int64_t>& ticks, const std::stop_token& 
 }
 
 struct Staging::State {
-  absl::Status Run(v1::JobSpec spec, const std::filesystem::path& cache_dir, const std::stop_token& stop) {
-    storage::ObjectStore& store = storage::S3();
-    mirror_dir = storage::MirrorFolder(cache_dir, storage::kWholeMirror, store.endpoint());
-    storage::Mirror mirror(store, mirror_dir, progress, {.patience = kStoragePatience, .stop = stop});
-    for (const StagedInput& input : RemoteInputsOf(spec)) {
-      absl::StatusOr<std::string> path = storage::MirrorInput(mirror, *input.path, input.kind, false);
-      if (!path.ok() && input.key == "data.eval") {
+  absl::Status Run(const v1::JobDirective& job, const std::filesystem::path& cache_dir, const HubMirror& hub,
+                   const std::stop_token& stop) {
+    const std::string& name = job.spec().name();
+    for (const StagedInput& input : RemoteInputsOf(job.spec())) {
+      const bool on_hub = IsOnHub(input.url);
+      const bool dispensable = on_hub && CanGoWithout(job, input);
+      const Seconds patience = dispensable ? Seconds::zero() : kStoragePatience;
+      absl::StatusOr<std::string> path =
+          on_hub ? hub.Fetch(input.url, input.kind, patience, progress.ticks, stop) : FromS3(input, cache_dir, stop);
+      if (!path.ok() && (on_hub ? dispensable : input.key.starts_with("data.eval"))) {
         // The ranks say what they cannot read, and train without it.
-        spdlog::warn("data.eval of {}: {}", spec.name(), path.status().message());
-        path = mirror.PathOf(*input.path);
+        spdlog::warn("{} of {}: {}", input.key, name, path.status().message());
+        if (on_hub) {
+          incomplete = true;
+          continue;
+        }
+        path = JobMirrors{.s3 = mirror_dir}.PathOf(input.url);
       }
       if (absl::IsNotFound(path.status())) {
         // A run that has state of its own no longer needs the weights. One that does need them says so itself.
@@ -74,38 +89,49 @@ struct Staging::State {
         return WithContext(absl::InvalidArgumentError(path.status().message()), input.key);
       }
       RETURN_IF_ERROR(WithContext(path.status(), input.key));
-      local_paths[{input.kind, *input.path}] = *path;
+      local_paths[input.key] = *path;
     }
-    spdlog::info("the inputs of {} are in the cache, after fetching {} bytes", spec.name(), progress.bytes.load());
+    spdlog::info("the inputs of {} are in the cache, after fetching {} bytes from S3", name, progress.bytes.load());
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::string> FromS3(const StagedInput& input, const std::filesystem::path& cache_dir,
+                                     const std::stop_token& stop) {
+    storage::ObjectStore& store = storage::S3();
+    mirror_dir = storage::MirrorFolder(cache_dir, kWholeMirror, store.endpoint());
+    storage::Mirror mirror(store, mirror_dir, progress, {.patience = kStoragePatience, .stop = stop});
+    return storage::MirrorInput(mirror, input.url, input.kind, false);
+  }
+
   storage::MirrorProgress progress;
+  std::atomic<bool> incomplete = false;
   // Only the staging thread uses these two until there is an outcome.
   std::string mirror_dir;
-  std::map<std::pair<RemoteInput, std::string>, std::string> local_paths;
+  // By key.
+  std::map<std::string, std::string> local_paths;
   absl::Mutex mutex;
   std::optional<absl::Status> outcome ABSL_GUARDED_BY(mutex);
 };
 
-Staging::Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesystem::path& cache_dir,
+Staging::Staging(TaskGroup& tasks, const v1::JobDirective& job, const std::filesystem::path& cache_dir, HubMirror hub,
                  std::function<void()> on_done)
     : state_(std::make_shared<State>()) {
-  if (v1::JobSpec copy = spec; RemoteInputsOf(copy).empty()) {
+  if (RemoteInputsOf(job.spec()).empty()) {
     const absl::MutexLock lock(state_->mutex);
     state_->outcome = absl::OkStatus();
     return;
   }
-  task_.emplace(tasks.Start([state = state_, spec, cache_dir, done = std::move(on_done)](const std::stop_token& stop) {
-    const Unmetered not_part_of_any_transfer;
-    const absl::Status status =
-        WaitingForRoom(state->progress.ticks, stop, [&] { return state->Run(spec, cache_dir, stop); });
-    {
-      const absl::MutexLock lock(state->mutex);
-      state->outcome = status;
-    }
-    if (!stop.stop_requested()) done();
-  }));
+  task_.emplace(tasks.Start(
+      [state = state_, job, cache_dir, hub = std::move(hub), done = std::move(on_done)](const std::stop_token& stop) {
+        const Unmetered not_part_of_any_transfer;
+        const absl::Status status =
+            WaitingForRoom(state->progress.ticks, stop, [&] { return state->Run(job, cache_dir, hub, stop); });
+        {
+          const absl::MutexLock lock(state->mutex);
+          state->outcome = status;
+        }
+        if (!stop.stop_requested()) done();
+      }));
 }
 
 std::optional<absl::Status> Staging::outcome() const {
@@ -113,15 +139,17 @@ std::optional<absl::Status> Staging::outcome() const {
   return state_->outcome;
 }
 
+bool Staging::incomplete() const { return state_->incomplete; }
+
 int64_t Staging::progress() const { return state_->progress.ticks; }
 
 void Staging::Localize(v1::Assignment& assignment) const {
   if (outcome() != absl::OkStatus()) return;
   assignment.set_mirror_dir(state_->mirror_dir);
-  for (const StagedInput& input : RemoteInputsOf(*assignment.mutable_spec())) {
-    const auto found = state_->local_paths.find({input.kind, *input.path});
-    if (found != state_->local_paths.end()) *input.path = found->second;
-  }
+  RewritePaths(assignment.mutable_spec(), [&](const std::string& key, const std::string& path) {
+    const auto found = state_->local_paths.find(key);
+    return found == state_->local_paths.end() ? path : found->second;
+  });
 }
 
 }  // namespace muster::agent

@@ -1,4 +1,4 @@
-// Brings a job's s3:// inputs into the node's cache, in the background.
+// Brings a job's s3:// and hf:// inputs into the node's cache, in the background.
 #pragma once
 
 #include <atomic>
@@ -12,6 +12,7 @@
 #include "absl/status/status.h"
 #include "muster/v1/worker.pb.h"
 #include "worker/agent/host/threads.h"
+#include "worker/agent/storage/hub_mirror.h"
 
 namespace muster::agent {
 
@@ -28,15 +29,18 @@ absl::Status WaitingForRoom(std::atomic<int64_t>& ticks, const std::stop_token& 
 class Staging {
  public:
   // A spec with no remote input is done at once, on no thread. Otherwise `on_done` is called on the staging thread.
-  Staging(TaskGroup& tasks, const v1::JobSpec& spec, const std::filesystem::path& cache_dir,
+  Staging(TaskGroup& tasks, const v1::JobDirective& job, const std::filesystem::path& cache_dir, HubMirror hub,
           std::function<void()> on_done);
 
   // Empty while it works. INVALID_ARGUMENT (an input that training needs is missing) should
   // fail the job; after any other error, a new Staging may succeed.
   std::optional<absl::Status> outcome() const;
+  // The Hub was out of reach, and the job goes on from its state and its own copy of the tokenizer. A new Staging may
+  // get what this one lacks.
+  bool incomplete() const;
   // Rises while it fetches or waits. Add it to the progress of the ranks that wait for it, so that none is called hung.
   int64_t progress() const;
-  // Gives the assignment's spec local paths for data, the tokenizer and model.from, if the outcome is OK by now.
+  // Gives the assignment's spec local paths for the inputs of `model` and `data`, if the outcome is OK by now.
   // output_dir and fork_from stay, since engines reach those through the worker.
   void Localize(v1::Assignment& assignment) const;
 

@@ -41,7 +41,7 @@ std::optional<FetchFlags> ParseFetchFlags(int argc, char** argv) {
       flags.for_check = true;
     } else if (word == "--as" && i + 1 < argc && inputs.contains(argv[i + 1])) {
       flags.input = inputs.at(argv[++i]);
-    } else if (IsRemote(word) && flags.url.empty()) {
+    } else if (word.starts_with(kS3Scheme) && flags.url.empty()) {
       flags.url = word;
     } else {
       return std::nullopt;
@@ -52,7 +52,7 @@ std::optional<FetchFlags> ParseFetchFlags(int argc, char** argv) {
 
 absl::StatusOr<std::string> FetchInput(const FetchFlags& flags) {
   storage::ObjectStore& store = storage::S3();
-  const std::string_view use = flags.for_check ? storage::kCheckMirror : storage::kWholeMirror;
+  const std::string_view use = flags.for_check ? kCheckMirror : kWholeMirror;
   storage::MirrorProgress progress;
   storage::Mirror mirror(store, storage::MirrorFolder(DefaultDataCacheDir(), use, store.endpoint()), progress,
                          {.patience = flags.for_check ? Seconds::zero() : kFetchPatience});

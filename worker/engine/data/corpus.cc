@@ -24,14 +24,14 @@ void ThrowOnBadRow(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<Corpus> Corpus::Open(std::vector<DataFile> files, const v1::JobSpec& spec, DataUse use,
-                                    TokenCache& cache, const std::string& mirror_dir) {
+                                    TokenCache& cache, const JobMirrors& mirrors) {
   Corpus corpus;
   corpus.files_ = std::move(files);
   corpus.seq_len_ = spec.data().seq_len();
   corpus.vocab_ = spec.model().has_vocab() ? spec.model().vocab() : std::numeric_limits<int32_t>::max();
   corpus.end_token_ = spec.data().eod_id();
   corpus.reset_documents_ = spec.data().reset_documents();
-  RETURN_IF_ERROR(corpus.OpenFiles(cache, mirror_dir));
+  RETURN_IF_ERROR(corpus.OpenFiles(cache, mirrors));
   if (use == DataUse::kTrain) {
     corpus.stride_ = corpus.seq_len_ + 1;
     corpus.packed_records_ = corpus.tokens_ / corpus.stride_;
@@ -43,7 +43,7 @@ absl::StatusOr<Corpus> Corpus::Open(std::vector<DataFile> files, const v1::JobSp
   return corpus;
 }
 
-absl::Status Corpus::OpenFiles(TokenCache& cache, const std::string& mirror_dir) {
+absl::Status Corpus::OpenFiles(TokenCache& cache, const JobMirrors& mirrors) {
   DataDigest digest;
   std::vector<DataFile> raw;
   std::ranges::copy_if(files_, std::back_inserter(raw),
@@ -61,7 +61,7 @@ absl::Status Corpus::OpenFiles(TokenCache& cache, const std::string& mirror_dir)
       contents_.push_back({.digest = store_->file_starts()[stored_files_.size()].digest});
       continue;
     }
-    RETURN_IF_ERROR(OpenTokenFile(i, IsMirrored(files_[i].path, mirror_dir), digest));
+    RETURN_IF_ERROR(OpenTokenFile(i, mirrors.Holds(files_[i].path), digest));
   }
   digest_ = digest.value();
   return absl::OkStatus();

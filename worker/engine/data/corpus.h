@@ -31,7 +31,7 @@ class Corpus {
  public:
   // INVALID_ARGUMENT if the files give nothing to learn from.
   static absl::StatusOr<Corpus> Open(std::vector<DataFile> files, const v1::JobSpec& spec, DataUse use,
-                                     TokenCache& cache, const std::string& mirror_dir);
+                                     TokenCache& cache, const JobMirrors& mirrors);
 
   int64_t records() const { return packed_records_ + conversations_; }
   void Read(int64_t record, RowView row) const;
@@ -70,7 +70,7 @@ class Corpus {
     size_t file = 0;
   };
 
-  absl::Status OpenFiles(TokenCache& cache, const std::string& mirror_dir);
+  absl::Status OpenFiles(TokenCache& cache, const JobMirrors& mirrors);
   absl::Status OpenTokenFile(size_t index, bool mirrored, DataDigest& digest);
   void AddSegment(const TokenSpan& span, size_t file);
   absl::Status CheckHasTargets() const;

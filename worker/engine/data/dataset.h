@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/formats/remote.h"
 #include "muster/v1/job.pb.h"
 
 namespace muster {
@@ -52,8 +53,7 @@ class Dataset {
 struct PrepareOptions {
   // Raw files are tokenised into this folder once, whichever process gets there first.
   std::filesystem::path cache_dir;
-  // The folder that holds s3://BUCKET/KEY as BUCKET/KEY. Empty if there is none.
-  std::string mirror_dir;
+  JobMirrors mirrors;
   // Tokenising runs a thread on each of these cores. Empty: those that the process may use.
   std::vector<int> cpus;
   // Called several times a second on the caller's thread, also while another process does the work. False cancels.
@@ -61,10 +61,6 @@ struct PrepareOptions {
   // About how much text a thread takes at once.
   int64_t chunk_bytes = 1 << 18;
 };
-
-inline bool IsMirrored(const std::string& path, const std::string& mirror_dir) {
-  return !mirror_dir.empty() && path.starts_with(mirror_dir + "/");
-}
 
 // Of a resolved job. INVALID_ARGUMENT: the data is at fault, so trying again cannot help.
 absl::StatusOr<std::unique_ptr<Dataset>> OpenTrainData(const v1::JobSpec& spec, const PrepareOptions& options);

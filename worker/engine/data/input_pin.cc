@@ -23,16 +23,15 @@ namespace {
 constexpr int64_t kSmallestBlockBytes = 256 << 10;
 constexpr int64_t kMaxBlocks = 1 << 18;
 
-std::string PinnedNameOf(const std::string& path, const std::string& mirror_dir) {
-  const std::string name =
-      IsMirrored(path, mirror_dir) ? absl::StrCat(kRemoteScheme, path.substr(mirror_dir.size() + 1)) : path;
+std::string PinnedNameOf(const std::string& path, const JobMirrors& mirrors) {
+  const std::string name = mirrors.NameOf(path);
   return ValidUtf8Length(name) == name.size() && name.find('\\') == std::string::npos ? name : absl::CEscape(name);
 }
 
-std::string PathOfPinned(const std::string& name, const std::string& mirror_dir) {
+std::string PathOfPinned(const std::string& name, const JobMirrors& mirrors) {
   std::string path;
   if (!absl::CUnescape(name, &path)) path = name;
-  return IsRemote(path) ? absl::StrCat(mirror_dir, "/", path.substr(kRemoteScheme.size())) : path;
+  return mirrors.PathOf(path);
 }
 
 std::vector<const v1::PinnedFile*> PinnedFiles(const v1::PinnedData& data) {
@@ -65,13 +64,13 @@ std::string HashOfTokenizer(const v1::JobSpec& spec) {
 
 // `pinned` may be null.
 absl::StatusOr<std::vector<DataFile>> FilesOfEntry(const std::string& entry, const v1::PinnedData::Entry* pinned,
-                                                   const std::string& mirror_dir, std::string& left_out) {
+                                                   const JobMirrors& mirrors, std::string& left_out) {
   absl::StatusOr<std::vector<DataFile>> matched = MatchDataFiles(entry);
   if (pinned == nullptr) return matched;
   std::vector<DataFile> files;
   absl::flat_hash_set<std::string> paths;
   for (const v1::PinnedFile& file : pinned->files()) {
-    const absl::StatusOr<DataFile> there = ClassifyDataFile(PathOfPinned(file.path(), mirror_dir));
+    const absl::StatusOr<DataFile> there = ClassifyDataFile(PathOfPinned(file.path(), mirrors));
     // It may only have been renamed, which its tokens will show.
     if (!there.ok() && matched.ok()) return matched;
     if (!there.ok())
@@ -85,7 +84,7 @@ absl::StatusOr<std::vector<DataFile>> FilesOfEntry(const std::string& entry, con
     return files;
   }
   std::erase_if(*matched, [&](const DataFile& file) { return paths.contains(file.path.native()); });
-  if (!matched->empty()) left_out = PinnedNameOf(matched->front().path, mirror_dir);
+  if (!matched->empty()) left_out = PinnedNameOf(matched->front().path, mirrors);
   if (matched->size() > 1) absl::StrAppend(&left_out, " and ", matched->size() - 1, " more");
   return files;
 }
@@ -152,11 +151,11 @@ absl::StatusOr<OpenedData> OpenAsPinned(const v1::JobSpec& spec, DataUse use, co
   const auto list = [&](const std::string& entry) -> absl::StatusOr<std::vector<DataFile>> {
     const int index = opened.found.entries_size();
     v1::PinnedData::Entry& found = *opened.found.add_entries();
-    found.set_name(PinnedNameOf(entry, options.mirror_dir));
+    found.set_name(PinnedNameOf(entry, options.mirrors));
     const bool known = index < pinned.entries_size() && pinned.entries(index).name() == found.name();
-    ASSIGN_OR_RETURN(std::vector<DataFile> files, FilesOfEntry(entry, known ? &pinned.entries(index) : nullptr,
-                                                               options.mirror_dir, opened.left_out));
-    for (const DataFile& file : files) found.add_files()->set_path(PinnedNameOf(file.path, options.mirror_dir));
+    ASSIGN_OR_RETURN(std::vector<DataFile> files,
+                     FilesOfEntry(entry, known ? &pinned.entries(index) : nullptr, options.mirrors, opened.left_out));
+    for (const DataFile& file : files) found.add_files()->set_path(PinnedNameOf(file.path, options.mirrors));
     return files;
   };
   ASSIGN_OR_RETURN(opened.data, JobData::Open(spec, use, options, list));
@@ -208,11 +207,11 @@ bool IsHashed(const v1::InputPin& pin) {
          std::ranges::all_of(PinnedTokenFiles(pin.eval()), hashed);
 }
 
-void HashBlocks(v1::InputPin& pin, const std::string& mirror_dir, absl::FunctionRef<bool(int64_t bytes)> go_on) {
+void HashBlocks(v1::InputPin& pin, const JobMirrors& mirrors, absl::FunctionRef<bool(int64_t bytes)> go_on) {
   bool wanted = true;
   const auto hash = [&](v1::PinnedFile& file) {
     if (!wanted || IsHashed(file)) return;
-    HashBlocks(PathOfPinned(file.path(), mirror_dir), IsRemote(file.path()), file,
+    HashBlocks(PathOfPinned(file.path(), mirrors), IsRemote(file.path()), file,
                [&](int64_t bytes) { return wanted = go_on(bytes); });
   };
   ForEachTokenFile(*pin.mutable_train(), hash);

@@ -39,6 +39,6 @@ absl::StatusOr<v1::InputPin> MakePin(const v1::JobSpec& spec, const OpenedData& 
 bool IsHashed(const v1::InputPin& pin);
 
 // Hashes the blocks that `pin` lacks, for as long as `go_on` says so of each block's size. It may read `pin` meanwhile.
-void HashBlocks(v1::InputPin& pin, const std::string& mirror_dir, absl::FunctionRef<bool(int64_t bytes)> go_on);
+void HashBlocks(v1::InputPin& pin, const JobMirrors& mirrors, absl::FunctionRef<bool(int64_t bytes)> go_on);
 
 }  // namespace muster

@@ -57,7 +57,7 @@ absl::StatusOr<std::vector<Corpus>> OpenCorpora(const v1::JobSpec& spec, DataUse
   };
   TokenCache cache(spec.data(), corpus_options);
   for (const auto& files : lists) {
-    ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, spec, use, cache, options.mirror_dir));
+    ASSIGN_OR_RETURN(Corpus corpus, Corpus::Open(files, spec, use, cache, options.mirrors));
     corpora.push_back(std::move(corpus));
   }
   return corpora;

@@ -8,22 +8,27 @@
 #include <mutex>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/formats/remote.h"
 #include "common/host/account.h"
 #include "common/host/descriptor_passing.h"
 #include "common/host/secrets.h"
+#include "common/job/keys/keys.h"
+#include "common/job/remote_keys.h"
 #include "worker/engine/runtime/errors.h"
 
 namespace muster {
 namespace {
 
-// Set if the cache lies below a folder that the account cannot enter, as /root is.
+// For a part of the cache that lies below a folder which the account cannot enter, as /root is.
 struct CacheDoor {
   std::string folder;
   Fd fd;
 };
-std::optional<CacheDoor> cache_door;
+// The innermost comes first.
+std::vector<CacheDoor> cache_doors;
 
 std::string NameOfDescriptor(const Fd& fd) { return absl::StrCat("/proc/self/fd/", fd.get()); }
 
@@ -36,11 +41,14 @@ void Confine(const v1::Assignment& assignment) {
   MakeFolders(confinement.cache_dir(), S_IRWXU).IgnoreError();
   if (account) {
     [[maybe_unused]] const int changed = lchown(confinement.cache_dir().c_str(), account->uid, account->gid);
-    CacheDoor door{assignment.cache_dir(), OpenFile(assignment.cache_dir(), O_PATH).value_or(Fd())};
+    MakeHubMirror(confinement.hub_dir()).IgnoreError();
+    for (const std::string& folder : {confinement.hub_dir(), assignment.cache_dir()}) {
+      cache_doors.push_back({folder, OpenFile(folder, O_PATH).value_or(Fd())});
+    }
     // MKL loads its kernels on first use, from a folder that the account may not be able to read.
     at::mm(at::ones({64, 64}), at::ones({64, 64})).log_();
     ThrowIfError(BecomeAccount(*account));
-    if (access(door.folder.c_str(), X_OK) != 0) cache_door = std::move(door);
+    std::erase_if(cache_doors, [](const CacheDoor& door) { return access(door.folder.c_str(), X_OK) == 0; });
   }
   if (!confinement.owner().admin()) ThrowIfError(DropCapabilities(/*admin=*/false));
   SetProcessOffLimits(std::move(limits));
@@ -51,19 +59,18 @@ void Confine(const v1::Assignment& assignment) {
 void ConfineEngine(v1::Assignment& assignment) {
   if (!HasOffLimits()) Confine(assignment);
   assignment.set_cache_dir(ThroughCache(assignment.confinement().cache_dir()));
-  if (!cache_door) return;
-  v1::JobSpec& spec = *assignment.mutable_spec();
-  v1::DataSpec& data = *spec.mutable_data();
-  if (spec.model().has_from()) spec.mutable_model()->set_from(ThroughCache(spec.model().from()));
-  if (data.has_tokenizer()) data.set_tokenizer(ThroughCache(data.tokenizer()));
-  for (auto* entries : {data.mutable_train(), data.mutable_eval()}) {
-    for (std::string& entry : *entries) entry = ThroughCache(entry);
-  }
+  assignment.set_mirror_dir(ThroughCache(assignment.mirror_dir()));
+  assignment.mutable_confinement()->set_hub_dir(ThroughCache(assignment.confinement().hub_dir()));
+  RewritePaths(assignment.mutable_spec(), [](const std::string& key, const std::string& path) {
+    return RanksRead(key) ? ThroughCache(path) : path;
+  });
 }
 
 std::string ThroughCache(const std::string& path) {
-  if (!cache_door || !path.starts_with(cache_door->folder) || !IsWithin(path, cache_door->folder)) return path;
-  return NameOfDescriptor(cache_door->fd) + path.substr(cache_door->folder.size());
+  for (const auto& [folder, fd] : cache_doors) {
+    if (path.starts_with(folder) && IsWithin(path, folder)) return NameOfDescriptor(fd) + path.substr(folder.size());
+  }
+  return path;
 }
 
 HeldBuffer::HeldBuffer(const v1::Buffer& buffer) {

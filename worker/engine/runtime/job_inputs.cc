@@ -21,6 +21,10 @@ constexpr int64_t kBytesHashedAtOnce = 64 << 20;
 constexpr std::chrono::seconds kLongestPinSavePeriod{120};
 constexpr int kLowestPriority = 19;
 
+JobMirrors MirrorsOf(const v1::Assignment& assignment) {
+  return {.s3 = assignment.mirror_dir(), .hub = assignment.confinement().hub_dir()};
+}
+
 v1::InputPin BroadcastPin(Group& world, const v1::InputPin& pin, int root) {
   const std::string bytes = BroadcastBytes(world, world.index() == root ? pin.SerializeAsString() : "", root);
   // Confirms that no abort spoiled the broadcast.
@@ -31,7 +35,7 @@ v1::InputPin BroadcastPin(Group& world, const v1::InputPin& pin, int root) {
 }
 
 // It rests for as long as it has worked, which leaves the storage to training at least half of the time.
-void HashBesideTraining(WorkerLink& link, v1::PinRequest request, const std::string& mirror_dir,
+void HashBesideTraining(WorkerLink& link, v1::PinRequest request, const JobMirrors& mirrors,
                         const std::stop_token& stop) {
   using std::chrono::steady_clock;
   // On Linux this concerns only the calling thread.
@@ -49,7 +53,7 @@ void HashBesideTraining(WorkerLink& link, v1::PinRequest request, const std::str
     rested = saved = steady_clock::now();
     return status.ok();
   };
-  HashBlocks(pin, mirror_dir, [&](int64_t /*bytes*/) {
+  HashBlocks(pin, mirrors, [&](int64_t /*bytes*/) {
     std::this_thread::sleep_for(steady_clock::now() - rested);
     rested = steady_clock::now();
     if (!stop.stop_requested() && rested - saved > period) save();
@@ -113,7 +117,7 @@ void JobInputs::PinAnew(Generation& generation, Group& world) {
     pin_ = ValueOrThrow(MakePin(generation.spec(), train_, eval_, pin_));
     pin_.set_job_id(generation.assignment().generation().job_id());
     int64_t left = kBytesHashedAtOnce;
-    HashBlocks(pin_, generation.assignment().mirror_dir(), [&](int64_t bytes) {
+    HashBlocks(pin_, MirrorsOf(generation.assignment()), [&](int64_t bytes) {
       generation.monitor().Tick();
       return (left -= bytes) >= 0;
     });
@@ -130,7 +134,7 @@ absl::Status JobInputs::OpenOnce(Generation& generation, DataUse use) {
   link_.SendPhase(v1::PHASE_PREPARING);
   const v1::Assignment& assignment = generation.assignment();
   const PrepareOptions options{.cache_dir = assignment.cache_dir(),
-                               .mirror_dir = assignment.mirror_dir(),
+                               .mirrors = MirrorsOf(assignment),
                                .cpus = {assignment.node_cpus().begin(), assignment.node_cpus().end()},
                                .on_progress = [&](int64_t /*done*/, int64_t /*total*/) {
                                  generation.monitor().Count();
@@ -178,7 +182,7 @@ void JobInputs::Confirm(Generation& generation, Trainer& trainer, Restored& rest
   if (generation.rank() != 0 || IsHashed(pin_)) return;
   hashing_ = {};
   // Nothing waits for it, since it may be stuck in storage.
-  std::thread(HashBesideTraining, std::ref(link_), generation.PinRequest(&pin_), generation.assignment().mirror_dir(),
+  std::thread(HashBesideTraining, std::ref(link_), generation.PinRequest(&pin_), MirrorsOf(generation.assignment()),
               hashing_.get_token())
       .detach();
 }
