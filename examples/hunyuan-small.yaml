@@ -12,7 +12,7 @@ model:
   moe: {experts: 4, top_k: 2, ffn: 24}
 data:
   train: [translations.jsonl]
-  chat: {template: hunyuan}
+  chat: {template: hunyuan} # Bytes come with no template of their own.
   seq_len: 192
 train:
   steps: 30

@@ -6,7 +6,9 @@ model:
   from: models/Hy-MT2-30B-A3B # The Hugging Face folder, which gives the tokenizer too.
 data:
   train: [translations.jsonl] # Replace it with your own conversations.
-  chat: {template: hunyuan}
+  chat:
+    template: model
+    variables: {is_training: true, reasoning_effort: no_think} # A row's own reasoning_effort wins.
   seq_len: 8192
 train:
   steps: 50

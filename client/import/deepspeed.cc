@@ -1,9 +1,11 @@
 // A DeepSpeed JSON config.
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
@@ -58,11 +60,48 @@ void SetAsideOpenKeys(Settings& in) {
     if (value.empty() || value == "null") {
       in.SetAside(name, Verdict::kNotNeeded, "it is empty");
     } else if (value == "auto" && answer.verdict == Verdict::kApplied) {
-      in.SetAside(name, Verdict::kApplied, "\"auto\" takes the trainer's flag or `--set`, and otherwise the default");
+      in.SetAside(name, Verdict::kApplied,
+                  "\"auto\" takes the trainer's flag or `--set`, and otherwise transformers' default");
     } else if (value == "false" && answer.verdict == Verdict::kUnsupported && absl::ConsumeSuffix(&name, ".enabled")) {
       in.SetAside(absl::StrCat(name, ".*"), Verdict::kNotNeeded, "its section is turned off");
     }
   }
+}
+
+// Only transformers' Trainer reads "auto". Its defaults stand in where no trainer's flags were given.
+void AssumeTransformersTrainer(const Settings& in, ImportedJob* job) {
+  const auto is_auto = [](const Answer& answer) { return absl::EqualsIgnoreCase(answer.setting.value, "auto"); };
+  if (job->spec().optimizer().has_lr() || std::ranges::none_of(in.answers(), is_auto)) return;
+  for (const auto& [key, value] : {std::pair{"lr", "5e-5"}, std::pair{"decay", "linear"}, std::pair{"beta2", "0.999"},
+                                   std::pair{"weight_decay", "0"}, std::pair{"clip_norm", "1"}}) {
+    job->Put(absl::StrCat("optimizer.", key), value);
+  }
+  const v1::TrainSpec& typed = job->typed().train();
+  const bool batch_stated =
+      typed.has_micro_batch() || typed.has_global_batch() ||
+      (in.Given("train_batch_size") && !absl::EqualsIgnoreCase(in.Text("train_batch_size"), "auto"));
+  if (absl::EqualsIgnoreCase(in.Text("train_micro_batch_size_per_gpu"), "auto") && !batch_stated) {
+    job->Put("train.micro_batch", 8);
+  }
+}
+
+// For keys that the config leaves out. Call it before "auto" is set aside, which takes them out again.
+void AssumeDeepSpeedDefaults(Settings& in, ImportedJob* job) {
+  in.Assume("gradient_clipping=1 scheduler.params.warmup_num_steps=1000");
+  if (!in.Given("gradient_clipping") && job->OriginOf("optimizer.clip_norm").empty()) {
+    job->Remark(
+        "With no `gradient_clipping` the limit is 1, as from DeepSpeed 0.19.3. Earlier releases did not clip, which is "
+        "--set optimizer.clip_norm=0.");
+  }
+  if (in.Given("optimizer.type")) {
+    in.Assume("optimizer.params.lr=1e-3 optimizer.params.eps=1e-8 optimizer.params.weight_decay=0");
+  }
+  if (!absl::EqualsIgnoreCase(in.Text("scheduler.type"), "WarmupDecayLR")) return;
+  in.Assume("scheduler.params.warmup_max_lr=1e-3");
+  if (in.Given("scheduler.params.warmup_max_lr")) return;
+  const std::string flag = job->OriginOf("optimizer.lr");
+  job->Remark(absl::StrCat("With no `warmup_max_lr`, WarmupDecayLR peaks at 0.001, whatever the optimiser's rate.",
+                           flag.empty() ? "" : absl::StrCat(" The job takes ", flag, " instead.")));
 }
 
 void ApplyDeepSpeedLossScale(Settings& in, ImportedJob* job) {
@@ -120,8 +159,6 @@ void ApplyDeepSpeedOptimizer(Settings& in, ImportedJob* job) {
   // DeepSpeed's own defaults, where a trainer's flags have given none.
   v1::OptimizerSpec* optimizer = job->spec().mutable_optimizer();
   if (!optimizer->has_beta2()) optimizer->set_beta2(0.999);
-  if (!optimizer->has_eps()) optimizer->set_eps(1e-8);
-  if (!optimizer->has_weight_decay()) optimizer->set_weight_decay(0);
   if (!optimizer->has_decay()) optimizer->set_decay(v1::DECAY_CONSTANT);
   if (!in.Given("optimizer.params.betas")) return;
   const std::pair<std::string, std::string> betas =
@@ -142,7 +179,7 @@ bool ApplyDeepSpeedScheduler(Settings& in, ImportedJob* job) {
   }
   v1::OptimizerSpec* optimizer = job->spec().mutable_optimizer();
   in.Put("scheduler.type", "optimizer.decay", decay->second);
-  if (in.Given("scheduler.params.warmup_max_lr")) {
+  if (!in.Text("scheduler.params.warmup_max_lr").empty()) {
     in.SetAside("optimizer.params.lr", Verdict::kNotNeeded, "the scheduler's `warmup_max_lr` sets the rate");
   }
   if (!in.Text("scheduler.params.warmup_num_steps").empty()) optimizer->clear_warmup_ratio();
@@ -168,7 +205,7 @@ const RuleTable& DeepSpeedRules() {
           Rule::Copied("train_batch_size", "train.global_batch"),
           Rule::Copied("train_micro_batch_size_per_gpu", "train.micro_batch"),
           Rule::Applied("gradient_accumulation_steps", "a factor of `train.global_batch`"),
-          Rule::Copied("gradient_clipping", "optimizer.clip_norm", "without the key nothing is clipped"),
+          Rule::Copied("gradient_clipping", "optimizer.clip_norm", "1 without the key, as from DeepSpeed 0.19.3"),
           Rule::Applied("fp16.enabled bf16.enabled bfloat16.enabled", "`train.precision`"),
           Rule::Applied("fp16.loss_scale", "0 is dynamic; another value is a `train.loss_scale` with `factor: 1`"),
           Rule::Applied("fp16.initial_scale_power", "`train.loss_scale.initial` is 2 to this power"),
@@ -199,7 +236,9 @@ const RuleTable& DeepSpeedRules() {
                           "zero_optimization.stage3_gather_fp16_weights_on_model_save",
                           "`muster export` makes whole weights from any checkpoint"),
           Rule::Applied("optimizer.type", "Adam and AdamW are `adamw`, Lamb is `lamb`; others are unsupported"),
-          Rule::Copied("optimizer.params.lr scheduler.params.warmup_max_lr", "optimizer.lr"),
+          Rule::Copied("optimizer.params.lr", "optimizer.lr"),
+          Rule::Copied("scheduler.params.warmup_max_lr", "optimizer.lr",
+                       "it wins over the optimiser's, and is 0.001 by default under WarmupDecayLR"),
           Rule::Applied("optimizer.params.betas", "`optimizer.beta1` and `optimizer.beta2`"),
           Rule::Copied("optimizer.params.eps", "optimizer.eps"),
           Rule::Copied("optimizer.params.weight_decay", "optimizer.weight_decay", "norms and biases never decay"),
@@ -238,11 +277,8 @@ absl::StatusOr<std::vector<Answer>> ApplyDeepSpeedConfig(const std::filesystem::
   }
 
   Settings in(DeepSpeedRules(), settings, job);
-  if (!in.Given("gradient_clipping")) {
-    job->Put("optimizer.clip_norm", 0);
-    if (job->OriginOf("optimizer.clip_norm").empty()) job->Remark("With no `gradient_clipping`, nothing is clipped.");
-  }
-  in.Assume("scheduler.params.warmup_num_steps=1000");
+  AssumeTransformersTrainer(in, job);
+  AssumeDeepSpeedDefaults(in, job);
   SetAsideOpenKeys(in);
   ApplyDeepSpeedPrecision(in, job);
   ApplyDeepSpeedOffload(in);

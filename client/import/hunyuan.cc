@@ -1,8 +1,11 @@
 // The flags of the Hunyuan trainer, which include those of transformers' Trainer, and of the DeepSpeed launcher.
+#include <cmath>
 #include <map>
 
+#include "absl/strings/str_format.h"
 #include "client/import/sources.h"
 #include "common/formats/hosts.h"
+#include "common/formats/tokenizer_files.h"
 
 namespace muster::client {
 namespace {
@@ -37,6 +40,21 @@ void ApplyHunyuanModel(Settings& in, ImportedJob* job) {
   }
 }
 
+void ApplyHunyuanChat(const Settings& in, ImportedJob* job) {
+  const v1::JobSpec& typed = job->typed();
+  const bool has_tokenizer =
+      typed.data().has_tokenizer()
+          ? typed.data().tokenizer() != kBytesTokenizer
+          : in.Given("tokenizer_name_or_path") || in.Given("model_name_or_path") || typed.model().has_from();
+  if (!has_tokenizer && !typed.data().chat().has_jinja()) return job->Put("data.chat.template", "hunyuan");
+  job->Put("data.chat.template", "model");
+  if (typed.data().chat().has_template_() && typed.data().chat().template_() != v1::CHAT_TEMPLATE_MODEL) return;
+  // A row's own reasoning_effort wins, as in the trainer.
+  auto& variables = *job->spec().mutable_data()->mutable_chat()->mutable_variables()->mutable_fields();
+  variables["is_training"].set_bool_value(true);
+  variables["reasoning_effort"].set_string_value("no_think");
+}
+
 void ApplyHunyuanSchedule(Settings& in, ImportedJob* job) {
   if (in.Number("max_steps") > 0) {
     in.SetAside("num_train_epochs", Verdict::kNotNeeded, "`max_steps` gives the length");
@@ -60,8 +78,11 @@ void ApplyHunyuanSchedule(Settings& in, ImportedJob* job) {
     job->Remark("The rate decays to 0, since the trainer's default `min_lr` of 0.01 is above any usual peak.");
   }
   if (type == "constant") in.SetAside("warmup_*", Verdict::kNotNeeded, "the `constant` schedule has no warm-up");
-  if (in.Number("warmup_steps") > 0) {
+  if (const double warmup = in.Number("warmup_steps"); warmup > 0) {
     in.SetAside("warmup_ratio", Verdict::kNotNeeded, "`warmup_steps` gives the warm-up");
+    if (warmup >= 1)
+      return in.Put("warmup_steps", "optimizer.warmup_steps", absl::StrFormat("%.0f", std::floor(warmup)));
+    in.Put("warmup_steps", "optimizer.warmup_ratio", in.Text("warmup_steps"));
   } else {
     in.SetAside("warmup_steps", Verdict::kNotNeeded, "0 leaves the warm-up to `warmup_ratio`");
   }
@@ -103,7 +124,7 @@ const RuleTable& HunyuanRules() {
       {
           Rule::Copied("model_name_or_path", "model.from", "the size flags are then not needed"),
           Rule::Copied("tokenizer_name_or_path", "data.tokenizer"),
-          Rule::Copied("train_data_file", "data.train", "read with the `hunyuan` chat template"),
+          Rule::Copied("train_data_file", "data.train", "read with the tokenizer's own chat template"),
           Rule::Applied("deepspeed", "that config is imported too"),
           Rule::Copied("output_dir", "output_dir"),
           Rule::NotNeeded("do_train", "a job always trains"),
@@ -114,7 +135,7 @@ const RuleTable& HunyuanRules() {
           Rule::Copied("learning_rate", "optimizer.lr"),
           Rule::Copied("min_lr", "optimizer.min_lr", "a rate, not a ratio"),
           Rule::Copied("warmup_ratio", "optimizer.warmup_ratio"),
-          Rule::Copied("warmup_steps", "optimizer.warmup_steps"),
+          Rule::Applied("warmup_steps", "`optimizer.warmup_steps`, or below 1 `optimizer.warmup_ratio`"),
           Rule::Applied("lr_scheduler_type", "`optimizer.decay`, for the linear, cosine and constant kinds"),
           Rule::Copied("adam_beta1", "optimizer.beta1"),
           Rule::Copied("adam_beta2", "optimizer.beta2"),
@@ -170,7 +191,7 @@ std::vector<Answer> ApplyHunyuanFlags(const std::vector<Setting>& flags, std::st
     if (in.IsOn(precision)) in.Put(precision, "train.precision", precision);
   }
   if (in.IsOn("gradient_checkpointing")) in.Put("gradient_checkpointing", "train.recompute", "full");
-  job->Put("data.chat.template", "hunyuan");
+  ApplyHunyuanChat(in, job);
   job->PutAccumulation(in.Count("gradient_accumulation_steps"), in.Origin("gradient_accumulation_steps"));
   in.CopyToJob();
   return in.answers();

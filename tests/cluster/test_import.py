@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from .cli import ROOT, Muster, metrics_file
 from .specs import Json
@@ -134,7 +135,6 @@ def test_a_loss_scale_needs_fp16(importer: Importer) -> None:
     assert any("model.layers" in fault for fault in result["open"])
     fixed = importer("--deepspeed ds.json", {"fp16": {"enabled": True, "loss_scale": 128}})
     assert fixed["job"]["train"]["loss_scale"] == {"initial": 128, "factor": 1}
-    assert fixed["job"]["optimizer"]["clip_norm"] == 0
 
 
 def test_batch_arithmetic(importer: Importer) -> None:
@@ -164,6 +164,49 @@ def test_deepspeed_optimizer_and_scheduler(importer: Importer) -> None:
     assert (job["train"]["steps"], job["optimizer"]["warmup_steps"]) == (1000, 1000)
     notes = importer("--deepspeed ds.json --set optimizer.lr=1", config)["notes"]
     assert "--set optimizer.lr replaces ds.json:5: optimizer.params.lr=0.002." in notes
+
+
+def test_what_a_config_leaves_open_is_as_its_source_has_it(importer: Importer) -> None:
+    def optimizer(config: Json, more: str = "") -> Json:
+        found: Json = importer(f"--deepspeed ds.json --set model.from=m {more}", config)["job"]["optimizer"]
+        return found
+
+    def adam(**params: object) -> Json:
+        return {"optimizer": {"type": "AdamW", "params": params}}
+
+    def scheduler(kind: str, **params: object) -> Json:
+        return {"scheduler": {"type": kind, "params": {"total_num_steps": 2000} | params}}
+
+    of_transformers = {"lr": 5e-5, "decay": "linear", "beta2": 0.999, "weight_decay": 0, "clip_norm": 1}
+    assert of_transformers.items() <= optimizer(adam(lr="auto")).items()
+    assert of_transformers.items() <= optimizer(ZERO3).items()
+    assert batch(importer("--deepspeed ds.json --set parallel.data=2", ZERO3)) == (16, 8, 2)
+    assert {"lr": 1e-3, "decay": "constant", "clip_norm": 1}.items() <= optimizer(adam(eps=1e-6)).items()
+    assert optimizer(adam(lr="auto"), "--trainer hunyuan -- --learning_rate 3e-6")["lr"] == 3e-6
+    assert optimizer({"gradient_clipping": 0})["clip_norm"] == 0
+
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupDecayLR"))["lr"] == 1e-3
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupDecayLR", warmup_max_lr=3e-4))["lr"] == 3e-4
+    assert optimizer(adam(lr="auto") | scheduler("WarmupDecayLR", warmup_max_lr="auto"))["lr"] == 5e-5
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupLR"))["lr"] == 2e-5
+
+
+def test_warmup_steps_below_one_are_a_ratio(importer: Importer) -> None:
+    def warmup(flags: str) -> Json:
+        optimizer = importer(f"--trainer hunyuan -- {flags}")["job"]["optimizer"]
+        return {key: value for key, value in optimizer.items() if key.startswith("warmup")}
+
+    assert warmup("--warmup_steps 0.03 --warmup_ratio 0.5") == {"warmup_ratio": 0.03}
+    assert warmup("--warmup_steps 2.5") == {"warmup_steps": 2}
+    assert warmup("--warmup_steps 0 --warmup_ratio 0.5") == {"warmup_ratio": 0.5}
+
+
+def test_hunyuan_keeps_the_models_template_and_the_trainers_defaults(importer: Importer) -> None:
+    job = importer("--trainer hunyuan -- --model_name_or_path m")["job"]
+    variables = {"is_training": True, "reasoning_effort": "no_think"}
+    assert job["data"]["chat"] == {"template": "model", "variables": variables}
+    assert job["data"]["chat"] == yaml.safe_load((ROOT / "examples/hunyuan.yaml").read_text())["data"]["chat"]
+    assert (job["optimizer"]["lr"], job["data"]["seq_len"]) == (5e-5, 2048)
 
 
 def test_pangu_preset_gives_way_to_flags(importer: Importer) -> None:

@@ -17,6 +17,7 @@ def test_the_full_recipe_passes_the_check(muster: Muster, tmp_path: Path, recipe
     job = yaml.safe_load((ROOT / f"examples/{recipe}.yaml").read_text())
     job["model"].pop("from", None)
     job["data"] |= {"train": [str(ROOT / "examples/translations.jsonl")], "tokenizer": "bytes"}
+    job["data"].pop("chat", None)
     if "eval" in job["data"]:
         job["data"]["eval"] = job["data"]["train"]
     (tmp_path / "job.json").write_text(json.dumps(job))
