@@ -73,7 +73,7 @@ absl::StatusOr<ImportResult> ImportSources(const ImportArguments& arguments) {
   ImportedJob job(ParseJob({}, arguments.sets, ".").spec);
   ImportResult result;
   std::string config = arguments.deepspeed;
-  ASSIGN_OR_RETURN(result.answers, ApplyTrainerFlags(arguments.trainer, command.flags, &config, &job));
+  ASSIGN_OR_RETURN(result.answers, ApplyTrainerFlags(arguments.trainer, command, &config, &job));
   result.Add(ApplyVariables(command.variables, &job));
   result.Add(command.other_words);
   if (!config.empty()) {

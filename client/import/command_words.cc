@@ -188,10 +188,11 @@ absl::Status ReadFlagFile(const std::filesystem::path& file, TrainerCommand* com
   return absl::InvalidArgumentError(absl::StrCat(file.string(), " holds no flag; write each as --NAME VALUE"));
 }
 
-absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const std::vector<Setting>& flags,
+absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const TrainerCommand& command,
                                                       std::string* deepspeed_config, ImportedJob* job) {
+  const std::vector<Setting>& flags = command.flags;
   if (trainer.empty() && flags.empty()) return std::vector<Answer>();
-  if (trainer == "hunyuan") return ApplyHunyuanFlags(flags, deepspeed_config, job);
+  if (trainer == "hunyuan") return ApplyHunyuanFlags(command, deepspeed_config, job);
   if (trainer == "pangu") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPangu, job);
   if (trainer == "pangu-pipeline") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPanguPipeline, job);
   if (trainer == "pengcheng") return ApplyMindSporeFlags(flags, MindSporeTrainer::kPengCheng, job);

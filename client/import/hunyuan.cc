@@ -1,4 +1,5 @@
-// The flags of the Hunyuan trainer, which include those of transformers' Trainer, and of the DeepSpeed launcher.
+// The flags of the Hunyuan trainers, which include those of transformers' Trainer, and of the DeepSpeed launcher.
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -13,26 +14,28 @@ namespace {
 constexpr std::string_view kHunyuanDefaults = R"(
     per_device_train_batch_size=8 gradient_accumulation_steps=1 learning_rate=5e-5 lr_scheduler_type=linear
     num_train_epochs=3 save_strategy=steps save_steps=500 max_seq_length=2048 seed=42
-    adam_beta1=0.9 adam_beta2=0.999 adam_epsilon=1e-8 weight_decay=0 max_grad_norm=1)";
+    adam_beta1=0.9 adam_beta2=0.999 adam_epsilon=1e-8 weight_decay=0 max_grad_norm=1
+    lora_rank=64 lora_alpha=8 lora_dropout=0)";
+// Where train_dense.py, for the 1.8B and 7B models, differs from train.py.
+constexpr std::string_view kHunyuanDenseDefaults = "max_seq_length=4096 min_lr=1e-6 lora_alpha=128";
 
 // The five flags that the trainer passes under names its model ignores have no default here. Left out, they get the
 // family's values, which are what it built.
 constexpr std::string_view kHunyuanScratchDefaults = R"(
     model_max_length=2048 hidden_size=2048 intermediate_size=8192 num_layers=24 num_attention_heads=16
-    num_key_value_heads=16 num_experts=8 moe_intermediate_size=1536)";
+    num_key_value_heads=16 num_experts=8 moe_intermediate_size=1536 tie_word_embeddings=true)";
 
-void ApplyHunyuanModel(Settings& in, ImportedJob* job) {
-  if (in.Given("model_name_or_path") || job->typed().model().has_from()) {
+void ApplyHunyuanModel(Settings& in, bool dense, ImportedJob* job) {
+  if (dense || in.Given("model_name_or_path") || job->typed().model().has_from()) {
     return in.SetAside(
         "model_max_length hidden_size intermediate_size num_layers num_attention_heads num_key_value_heads "
-        "num_experts moe_* use_mixed_mlp_moe num_shared_expert use_qk_norm",
+        "num_experts moe_* use_mixed_mlp_moe num_shared_expert use_qk_norm tie_word_embeddings",
         Verdict::kNotNeeded, "the weights' own config gives the model");
   }
   in.Assume(kHunyuanScratchDefaults);
   job->Put("model.family", "hy_v3");
   job->Put("model.head_dim", 128);
   job->Put("model.vocab", 120832);
-  job->Put("model.tie_embeddings", "true");
   if (in.Given("use_qk_norm")) in.Put("use_qk_norm", "model.qk_norm", in.IsOn("use_qk_norm") ? "true" : "false");
   if (in.Given("use_mixed_mlp_moe") && !in.IsOn("use_mixed_mlp_moe")) {
     in.SetAside("num_shared_expert", Verdict::kNotNeeded, "`use_mixed_mlp_moe` is off");
@@ -40,7 +43,21 @@ void ApplyHunyuanModel(Settings& in, ImportedJob* job) {
   }
 }
 
-void ApplyHunyuanChat(const Settings& in, ImportedJob* job) {
+void ApplyHunyuanTuning(Settings& in, ImportedJob* job) {
+  if (in.IsOn("use_lora")) {
+    in.SetAside("train_attention_params_only", Verdict::kNotNeeded, "under LoRA only attention's adapters train");
+    for (const char* target : {"q_proj", "k_proj", "v_proj", "o_proj"}) job->spec().mutable_lora()->add_targets(target);
+    return;
+  }
+  in.SetAside("lora_*", Verdict::kNotNeeded, "`use_lora` is off");
+  if (!in.IsOn("train_attention_params_only")) return;
+  // All outside the blocks, and in them the first norm and the MLP or experts with their norm. Each of the three
+  // matches something, whether the model is dense, sparse or tied.
+  for (const char* glob : {"[!l]*", "layers.*.attention_norm.*", "layers.*.m*"})
+    job->spec().mutable_model()->add_freeze(glob);
+}
+
+void ApplyHunyuanChat(const Settings& in, bool dense, ImportedJob* job) {
   const v1::JobSpec& typed = job->typed();
   const bool has_tokenizer =
       typed.data().has_tokenizer()
@@ -48,7 +65,8 @@ void ApplyHunyuanChat(const Settings& in, ImportedJob* job) {
           : in.Given("tokenizer_name_or_path") || in.Given("model_name_or_path") || typed.model().has_from();
   if (!has_tokenizer && !typed.data().chat().has_jinja()) return job->Put("data.chat.template", "hunyuan");
   job->Put("data.chat.template", "model");
-  if (typed.data().chat().has_template_() && typed.data().chat().template_() != v1::CHAT_TEMPLATE_MODEL) return;
+  if (dense || (typed.data().chat().has_template_() && typed.data().chat().template_() != v1::CHAT_TEMPLATE_MODEL))
+    return;
   // A row's own reasoning_effort wins, as in the trainer.
   auto& variables = *job->spec().mutable_data()->mutable_chat()->mutable_variables()->mutable_fields();
   variables["is_training"].set_bool_value(true);
@@ -74,7 +92,7 @@ void ApplyHunyuanSchedule(Settings& in, ImportedJob* job) {
   }
   if (type != "cosine_with_min_lr") {
     in.SetAside("min_lr", Verdict::kNotNeeded, "only `cosine_with_min_lr` reads it");
-  } else if (!in.Given("min_lr")) {
+  } else if (in.Text("min_lr").empty()) {
     job->Remark("The rate decays to 0, since the trainer's default `min_lr` of 0.01 is above any usual peak.");
   }
   if (type == "constant") in.SetAside("warmup_*", Verdict::kNotNeeded, "the `constant` schedule has no warm-up");
@@ -161,11 +179,21 @@ const RuleTable& HunyuanRules() {
           Rule::Copied("moe_topk", "model.moe.top_k", "the trainer ignored it and used 8"),
           Rule::Copied("moe_layer_num_skipped", "model.moe.dense_layers", "the trainer ignored it and used 1"),
           Rule::Copied("num_shared_expert", "model.moe.shared_experts", "the trainer ignored it and used 1"),
+          Rule::Copied("tie_word_embeddings", "model.tie_embeddings"),
           Rule::Applied("use_mixed_mlp_moe", "off is `model.moe.shared_experts: 0`; the trainer always had it on"),
           Rule::Applied("use_qk_norm", "`model.qk_norm`; the trainer always had it on"),
           Rule::NotNeeded("use_flash_attn dataloader_num_workers",
                           "Muster chooses its kernels and maps its data into memory"),
-          Rule::Unsupported("use_lora", "Muster trains all the weights", "off"),
+          Rule::Applied("use_lora", "`lora`, with the targets `q_proj`, `k_proj`, `v_proj` and `o_proj`"),
+          Rule::Copied("lora_rank", "lora.rank"),
+          Rule::Copied("lora_alpha", "lora.alpha", "8 by default, and 128 in the dense trainer"),
+          Rule::Copied("lora_dropout", "lora.dropout"),
+          Rule::Applied("train_attention_params_only", "`model.freeze`, for all but attention's maps and its QK norms"),
+          Rule::Applied("model_size", "it chooses the dense trainer's defaults; the template tells where an answer is"),
+          Rule::Unsupported("optim", "the job gets AdamW", "adamw_torch"),
+          Rule::Unsupported("use_dummy_data", "give `data.train`", "off"),
+          Rule::NotNeeded("max_position_embeddings vocab_size type_vocab_size layer_norm_eps complex_data cache_dir",
+                          "the trainer never read it"),
           Rule::Unsupported("resume_from_checkpoint",
                             "its optimiser state is not read; give its weights as `model.from`"),
           Rule::Copied("hostfile", "resources.hostfile", "it also gives `parallel.data`"),
@@ -176,13 +204,17 @@ const RuleTable& HunyuanRules() {
   return *table;
 }
 
-std::vector<Answer> ApplyHunyuanFlags(const std::vector<Setting>& flags, std::string* deepspeed_config,
-                                      ImportedJob* job) {
-  Settings in(HunyuanRules(), flags, job);
+std::vector<Answer> ApplyHunyuanFlags(const TrainerCommand& command, std::string* deepspeed_config, ImportedJob* job) {
+  Settings in(HunyuanRules(), command.flags, job);
+  const bool dense = in.Given("model_size") || std::ranges::any_of(command.other_words, [](const Answer& word) {
+                       return word.setting.name.ends_with("train_dense.py");
+                     });
   in.Assume(kHunyuanDefaults);
+  if (dense) in.Assume(kHunyuanDenseDefaults);
   if (!deepspeed_config->empty()) in.SetAside("deepspeed", Verdict::kNotNeeded, "muster's own --deepspeed replaces it");
   if (in.Given("deepspeed")) *deepspeed_config = in.Text("deepspeed");
-  ApplyHunyuanModel(in, job);
+  ApplyHunyuanModel(in, dense, job);
+  ApplyHunyuanTuning(in, job);
   ApplyHunyuanSchedule(in, job);
   ApplyHunyuanSaving(in, job);
   ApplyDeepSpeedLauncher(in, job);
@@ -191,7 +223,7 @@ std::vector<Answer> ApplyHunyuanFlags(const std::vector<Setting>& flags, std::st
     if (in.IsOn(precision)) in.Put(precision, "train.precision", precision);
   }
   if (in.IsOn("gradient_checkpointing")) in.Put("gradient_checkpointing", "train.recompute", "full");
-  ApplyHunyuanChat(in, job);
+  ApplyHunyuanChat(in, dense, job);
   job->PutAccumulation(in.Count("gradient_accumulation_steps"), in.Origin("gradient_accumulation_steps"));
   in.CopyToJob();
   return in.answers();

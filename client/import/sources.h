@@ -26,7 +26,7 @@ absl::Status ReadFlagWords(const std::vector<std::string>& words, TrainerCommand
 
 inline constexpr std::string_view kImportTrainers = "hunyuan, pangu, pangu-pipeline, pengcheng or ascend-launcher";
 // Calls the Apply below that belongs to one of those.
-absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const std::vector<Setting>& flags,
+absl::StatusOr<std::vector<Answer>> ApplyTrainerFlags(std::string_view trainer, const TrainerCommand& command,
                                                       std::string* deepspeed_config, ImportedJob* job);
 
 const RuleTable& VariableRules();
@@ -39,8 +39,7 @@ absl::StatusOr<std::vector<Answer>> ApplyDeepSpeedConfig(const std::filesystem::
 
 const RuleTable& HunyuanRules();
 // If `*deepspeed_config` is empty, it gets the file that the flags name.
-std::vector<Answer> ApplyHunyuanFlags(const std::vector<Setting>& flags, std::string* deepspeed_config,
-                                      ImportedJob* job);
+std::vector<Answer> ApplyHunyuanFlags(const TrainerCommand& command, std::string* deepspeed_config, ImportedJob* job);
 
 // They share their flags' names, but not the defaults.
 enum class MindSporeTrainer { kPangu, kPanguPipeline, kPengCheng };

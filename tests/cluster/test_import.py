@@ -1,5 +1,6 @@
 """`muster import`: what each source's settings become, and that the result trains."""
 
+import fnmatch
 import json
 import shlex
 from pathlib import Path
@@ -207,6 +208,50 @@ def test_hunyuan_keeps_the_models_template_and_the_trainers_defaults(importer: I
     assert job["data"]["chat"] == {"template": "model", "variables": variables}
     assert job["data"]["chat"] == yaml.safe_load((ROOT / "examples/hunyuan.yaml").read_text())["data"]["chat"]
     assert (job["optimizer"]["lr"], job["data"]["seq_len"]) == (5e-5, 2048)
+
+
+@pytest.mark.parametrize(
+    ("example", "flags"),
+    [
+        ("hunyuan-dense", "model_size=1.8B max_steps=30 save_steps=30 learning_rate=1e-5 max_seq_length=4096"),
+        (
+            "hunyuan-dense-lora",
+            "model_size=7B max_steps=30 save_steps=30 learning_rate=2e-4 min_lr=1e-5 use_lora lora_dropout=0.05",
+        ),
+        (
+            "hunyuan-lora",
+            "num_gpus=8 max_steps=200 save_steps=100 learning_rate=1e-5 min_lr=1e-6 max_seq_length=8192 use_lora "
+            "lora_rank=64 lora_alpha=128 lora_dropout=0.1 moe_topk=8 use_mixed_mlp_moe",
+        ),
+    ],
+    ids=["dense", "dense-lora", "lora"],
+)
+def test_a_hunyuan_recipe_imports_as_its_example(importer: Importer, example: str, flags: str) -> None:
+    shared = """model_name_or_path=m tokenizer_name_or_path=m deepspeed=ds.json per_device_train_batch_size=1 bf16
+        gradient_checkpointing lr_scheduler_type=cosine_with_min_lr warmup_ratio=0.01 hidden_size=2048 use_qk_norm"""
+    result = importer(f"--trainer hunyuan -- {as_flags(shared)} {as_flags(flags)}", ZERO3)
+    assert "unsupported" not in answers(result).values()
+    job, wanted = result["job"], yaml.safe_load((ROOT / f"examples/{example}.yaml").read_text())
+    assert (job.get("lora"), job["train"]) == (wanted.get("lora"), wanted["train"])
+    assert job["data"]["chat"] == wanted["data"].get("chat", {"template": "model"})
+    assert job["data"]["seq_len"] == wanted["data"]["seq_len"]
+    # PyYAML takes 1e-5 for text.
+    assert {key: float(value) for key, value in wanted["optimizer"].items()}.items() <= job["optimizer"].items()
+
+
+def test_each_hunyuan_trainer_has_its_own_alpha(importer: Importer) -> None:
+    assert importer("--trainer hunyuan -- train.py --use_lora")["job"]["lora"]["alpha"] == 8
+    assert importer("--trainer hunyuan -- train_dense.py --use_lora")["job"]["lora"]["alpha"] == 128
+    assert "lora" not in importer("--trainer hunyuan -- --use_lora False --lora_rank 4")["job"]
+
+
+def test_training_only_attention_freezes_all_else(importer: Importer) -> None:
+    globs = importer("--trainer hunyuan -- --train_attention_params_only")["job"]["model"]["freeze"]
+    attention = {f"layers.10.attention.{name}.weight" for name in ("q", "k", "v", "out", "q_norm", "k_norm")}
+    always = {"embedding.weight", "layers.10.attention_norm.weight", "layers.10.mlp_norm.weight", "final_norm.weight"}
+    others = {"head.weight", "layers.0.mlp.up.weight", "layers.1.moe.router.weight", "layers.1.moe.experts.3.up.weight"}
+    assert {name for glob in globs for name in fnmatch.filter(attention | always | others, glob)} == always | others
+    assert all(fnmatch.filter(always, glob) for glob in globs)
 
 
 def test_pangu_preset_gives_way_to_flags(importer: Importer) -> None:

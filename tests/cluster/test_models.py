@@ -113,10 +113,17 @@ def test_generation_takes_prompts_penalties_and_an_end_token(
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(ROOT.glob("examples/*-small.yaml")) + [ROOT / "examples/tiny.yaml"], ids=lambda path: path.stem
+    "recipe",
+    sorted({*ROOT.glob("examples/*-small.yaml"), ROOT / "examples/tiny.yaml"} - {*ROOT.glob("examples/*-lora-*")}),
+    ids=lambda path: path.stem,
 )
 def test_a_small_recipe_trains(muster: Muster, tmp_path: Path, recipe: Path) -> None:
     done = muster("run", recipe, "--set", f"output_dir={tmp_path / 'run'}")
     assert (done["state"], done["incidents"]) == ("COMPLETED", [])
     rows = metrics_file(tmp_path / "run")
     assert rows[-1]["loss"] < rows[0]["loss"] - 1
+
+    if (adapting := recipe.with_name(recipe.name.replace("-small", "-lora-small"))) != recipe and adapting.exists():
+        muster("run", adapting, "--set", f"output_dir={tmp_path / 'lora'}", "--set", f"model.from={tmp_path / 'run'}")
+        text = ("--data", ROOT / "examples/translations.jsonl")
+        assert muster("eval", tmp_path / "lora", *text)["loss"] < muster("eval", tmp_path / "run", *text)["loss"]

@@ -8,7 +8,14 @@ import yaml
 
 from tests.cluster.cli import ROOT, Muster
 
-PRESETS = {"pangu": "pangu-2.6b", "pengcheng": "pengcheng-7b", "hunyuan": "hy-mt2-30b-a3b"}
+PRESETS = {
+    "pangu": "pangu-2.6b",
+    "pengcheng": "pengcheng-7b",
+    "hunyuan": "hy-mt2-30b-a3b",
+    "hunyuan-lora": "hy-mt2-30b-a3b",
+    "hunyuan-dense": "hy-mt2-1.8b",
+    "hunyuan-dense-lora": "hy-mt2-1.8b",
+}
 
 
 @pytest.mark.parametrize("recipe", PRESETS)
