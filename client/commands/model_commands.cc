@@ -19,6 +19,7 @@
 #include "client/ui/terminal.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
+#include "common/formats/hub_names.h"
 #include "common/formats/remote.h"
 #include "common/formats/weights_folder.h"
 #include "common/job/job_file.h"
@@ -91,6 +92,9 @@ absl::Status Verify(const ModelArguments& arguments, const CommonArguments& comm
 absl::StatusOr<std::string> LocateWeights(const InferenceOptions& options, const CommonArguments& common) {
   const std::string& argument = options.weights;
   if (options.best) return LocateBestCheckpoint(argument, common);
+  if (const std::string hint = SuggestHubName(argument, ".", RemoteInput::kWeights); !hint.empty()) {
+    return absl::InvalidArgumentError(StrCat("there is no folder ", argument, hint));
+  }
   if (!MayNameJob(argument)) return AbsolutePathOrUrl(argument, ".");
   ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("folder", argument, common));
   return spec.output_dir();
@@ -99,8 +103,7 @@ absl::StatusOr<std::string> LocateWeights(const InferenceOptions& options, const
 absl::Status Export(const ModelArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
   v1::ExportRequest* wanted = request.mutable_export_model();
-  if (IsRemote(arguments.to))
-    return absl::InvalidArgumentError("--to: give a local folder, and copy that to the bucket");
+  if (IsRemote(arguments.to)) return absl::InvalidArgumentError("--to: give a local folder, and upload that");
   wanted->set_to(AbsolutePath(arguments.to, ".").string());
   if (arguments.precision) {
     const auto* field = v1::ExportRequest::descriptor()->FindFieldByNumber(v1::ExportRequest::kPrecisionFieldNumber);
@@ -252,7 +255,7 @@ void AddModelCommands(CLI::App& app) {
   for (CLI::App* command : {write, eval, generate}) {
     command
         ->add_option("CHECKPOINT", args->inference.weights,
-                     "A checkpoint, an output_dir or a job (its newest), or a Hugging Face folder")
+                     "A checkpoint, an output_dir or a job (its newest), a Hugging Face folder, or hf://OWNER/NAME")
         ->required();
     command->add_flag("--best", args->inference.best, "Takes the run's checkpoint with the lowest evaluation loss");
     command->add_option("--base", args->inference.base, "Where the frozen weights of a run or an adapter are now")

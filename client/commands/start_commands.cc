@@ -53,8 +53,8 @@ struct StartArguments {
   std::optional<StepRange> skip_steps;
 };
 
-absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror));
+absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job, v1::JobSpec* given = nullptr) {
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror, given));
   const absl::StatusOr<bool> complete = CheckOutputDirContinues(spec, FetchMirror);
   if (!complete.ok()) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", complete.status().message()));
@@ -70,9 +70,10 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job) {
 }
 
 // With its layout settled for this machine.
-absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine) {
+absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine,
+                                           v1::JobSpec* given = nullptr) {
   const auto workers = static_cast<int>(arguments.workers);
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job, given));
   ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, workers, machine)));
   WarnOfSize(spec, LocalHardware(spec, workers, machine), "on this machine");
   return spec;
@@ -81,7 +82,11 @@ absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, cons
 absl::Status Run(const StartArguments& arguments, const CommonArguments& common) {
   const auto workers = static_cast<int>(arguments.workers);
   const LocalMachine machine = ProbeLocalMachine();
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobForHere(arguments, machine));
+  v1::JobSpec given;
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobForHere(arguments, machine, &given));
+  if (!given.resources().has_threads_per_rank()) {
+    spec.mutable_resources()->set_threads_per_rank(CoresOfSlot(spec.parallel(), workers, machine));
+  }
   if (!spec.resources().pins().empty() || !spec.resources().labels().empty()) {
     return absl::InvalidArgumentError(
         "resources.hostfile, resources.pins and resources.labels choose among a cluster's nodes, and `run` has only "
@@ -98,6 +103,7 @@ absl::Status Run(const StartArguments& arguments, const CommonArguments& common)
     Note(absl::StrCat("The job runs on the CPU: ", machine.gpus.usable() ? too_few : machine.gpus.trouble, "."),
          Colour::kYellow);
   }
+  RETURN_IF_ERROR(DownloadFromHub(spec));
   return RunLocally(spec, {.workers = workers, .gpus = gpu ? machine.gpus.devices : std::vector<GpuInfo>()},
                     common.json);
 }
@@ -114,7 +120,8 @@ absl::Status Check(const StartArguments& arguments, const CommonArguments& commo
   std::string what = RunsCommand(spec) ? "A command" : FormatCount(parameters) + " parameters";
   if (FreezesWeights(spec))
     what += ", with " + FormatCount(std::llround(CountTrained(TunedArchitecture(spec)))) + " that train";
-  Print(absl::StrCat(ToYaml(spec), DescribeDataFolders(spec), "# ", what, ", on ", ranks, ranks == 1 ? " rank" : " ranks"));
+  Print(absl::StrCat(ToYaml(spec), DescribeDataFolders(spec), "# ", what, ", on ", ranks,
+                     ranks == 1 ? " rank" : " ranks"));
   return absl::OkStatus();
 }
 

@@ -24,6 +24,7 @@
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
 #include "common/job/parsed_job.h"
+#include "common/job/remote_keys.h"
 #include "common/job/resolve_assets.h"
 #include "common/job/resolve_data.h"
 #include "common/job/resolve_launch.h"
@@ -100,21 +101,14 @@ void CheckOutputDirCanExist(const fs::path& output_dir, Diagnostics* diagnostics
   }
 }
 
-// Empty for a key that names nothing to read here.
-std::optional<RemoteInput> RemoteInputOf(std::string_view key) {
-  if (key == "output_dir" || key == "work_dir" || key == "resources.rank_table") return std::nullopt;
-  if (key == "model.from" || key == "fork_from") return RemoteInput::kWeights;
-  return key == "data.tokenizer" ? RemoteInput::kTokenizer : RemoteInput::kData;
-}
-
-// Puts a local mirror in place of each s3:// input, so that the checks read files alone.
+// Puts a local mirror in place of each remote input, so that the checks read files alone.
 void MirrorRemoteInputs(ParsedJob* job, MirrorFetcher fetch) {
   RewritePaths(&job->spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || job->diagnostics.Doubts(key)) return path;
     const bool read_to_its_end = key == "resources.hostfile" || key == "arguments_file";
     const absl::StatusOr<std::string> mirror =
-        fetch(path, *input, read_to_its_end ? MirrorExtent::kWhole : MirrorExtent::kForCheck);
+        fetch(path, *input, read_to_its_end ? MirrorExtent::kWhole : MirrorExtent::kForCheck, HubTokenOf(job->spec));
     if (mirror.ok()) return *mirror;
     job->diagnostics.Add(key, mirror.status().message());
     job->diagnostics.Mute(key);
@@ -198,7 +192,7 @@ absl::Status ResolveFork(v1::JobSpec* spec) {
 absl::StatusOr<std::vector<fs::path>> CheckpointsIn(const std::string& output_dir, MirrorFetcher fetch) {
   std::vector<fs::path> checkpoints;
   if (IsRemote(output_dir)) {
-    const absl::StatusOr<std::string> newest = fetch(output_dir, RemoteInput::kWeights, MirrorExtent::kForCheck);
+    const absl::StatusOr<std::string> newest = fetch(output_dir, RemoteInput::kWeights, MirrorExtent::kForCheck, "");
     if (newest.ok()) checkpoints.emplace_back(*newest);
     return checkpoints;
   }
@@ -215,7 +209,7 @@ v1::DataSpec UseAssetsOfAnyRun(ParsedJob* job, MirrorFetcher fetch) {
   if (!job->spec.has_fork_from()) return {};
   const std::string& parent = job->spec.fork_from();
   StandInRunAssets(
-      IsRemote(parent) ? fetch(parent, RemoteInput::kWeights, MirrorExtent::kForCheck).value_or("") : parent,
+      IsRemote(parent) ? fetch(parent, RemoteInput::kWeights, MirrorExtent::kForCheck, "").value_or("") : parent,
       /*continues=*/false, job, fetch);
   return {};
 }
@@ -272,7 +266,7 @@ void KeepValuesOfAnyRun(const std::vector<std::string>& sets, ParsedJob* job, Mi
   }
   if (!spec.has_fork_from()) return;
   const absl::StatusOr<std::string> place =
-      IsRemote(spec.fork_from()) ? fetch(spec.fork_from(), RemoteInput::kWeights, MirrorExtent::kForCheck)
+      IsRemote(spec.fork_from()) ? fetch(spec.fork_from(), RemoteInput::kWeights, MirrorExtent::kForCheck, "")
                                  : spec.fork_from();
   const absl::StatusOr<fs::path> checkpoint = place.ok() ? FindCheckpoint(*place) : place.status();
   absl::StatusOr<v1::Manifest> parent = checkpoint.ok() ? ReadManifest(*checkpoint) : checkpoint.status();
@@ -371,8 +365,8 @@ void CheckHasChatFormat(const v1::JobSpec& spec, Diagnostics* diagnostics) {
 
 }  // namespace
 
-absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets,
-                                        MirrorFetcher fetch) {
+absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
+                                        v1::JobSpec* given) {
   const absl::StatusOr<std::string> text = ReadTextFile(file, kMaxJobFileBytes);
   if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
   ASSIGN_OR_RETURN(DocumentNode document, ParseDocument(*text, file.string()));
@@ -393,6 +387,7 @@ absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<
     job.spec.set_output_dir(AbsolutePath("runs/" + FolderNameFor(job.spec.name()), folder).string());
   }
   KeepValuesOfAnyRun(sets, &job, fetch);
+  if (given != nullptr) *given = job.spec;
   return FinishJob(std::move(job), fetch);
 }
 
@@ -414,7 +409,7 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
   if (!options.base.empty()) spec.mutable_model()->set_base(AbsolutePathOrUrl(options.base, "."));
   const std::string weights = spec.model().from();
   ASSIGN_OR_RETURN(const std::string local,
-                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck) : weights);
+                   IsRemote(weights) ? fetch(weights, RemoteInput::kWeights, MirrorExtent::kForCheck, "") : weights);
   // ResolveSource reports one that cannot be read.
   const absl::StatusOr<WeightsFolder> folder = DescribeWeights(local);
   const bool is_run = folder.ok() && folder->manifest;
@@ -511,7 +506,7 @@ absl::StatusOr<v1::JobSpec> FetchRemoteInputs(v1::JobSpec spec, MirrorFetcher fe
   RewritePaths(&spec, [&](const std::string& key, const std::string& path) {
     const std::optional<RemoteInput> input = RemoteInputOf(key);
     if (!IsRemote(path) || !input || key == "fork_from" || !status.ok()) return path;
-    const absl::StatusOr<std::string> mirror = fetch(path, *input, extent);
+    const absl::StatusOr<std::string> mirror = fetch(path, *input, extent, HubTokenOf(spec));
     status = WithContext(mirror.status(), key);
     return mirror.value_or(path);
   });

@@ -27,6 +27,8 @@ struct ParsedJob {
   std::map<std::string, std::string> aliases;
   // Keys that have the value of the run which the job goes on with, or are absent as they are there.
   std::set<std::string> kept;
+  // What to add to a fault of the key, from its value as it was typed.
+  std::map<std::string, std::string> hints;
 
   // OK, or INVALID_ARGUMENT with a line for each fault, in the order of the file.
   absl::Status Report() const;
@@ -37,7 +39,7 @@ ParsedJob ParseJob(DocumentNode document, const std::vector<std::string>& sets, 
 
 // Absolute and normal, with `~` expanded and no closing slash.
 std::filesystem::path AbsolutePath(std::string_view path, const std::filesystem::path& folder);
-// The same, but an s3:// URL only loses its closing slash.
+// The same, but a URL only loses its closing slash.
 std::string AbsolutePathOrUrl(std::string_view path, const std::filesystem::path& folder);
 
 }  // namespace muster

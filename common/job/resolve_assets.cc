@@ -11,6 +11,7 @@
 #include "common/formats/data_files.h"
 #include "common/formats/run_assets.h"
 #include "common/formats/tokenizer_files.h"
+#include "common/job/remote_keys.h"
 
 namespace muster {
 namespace {
@@ -92,7 +93,8 @@ v1::DataSpec StandInRunAssets(const std::string& checkpoint, bool continues, Par
     const char* key = is_tokenizer ? "data.tokenizer" : "data.chat.jinja";
     if (given == kBytesTokenizer || recorded == copied || job->diagnostics.Doubts(key)) return false;
     const RemoteInput input = is_tokenizer ? RemoteInput::kTokenizer : RemoteInput::kData;
-    const std::string local = IsRemote(given) ? fetch(given, input, MirrorExtent::kForCheck).value_or(given) : given;
+    const std::string local =
+        IsRemote(given) ? fetch(given, input, MirrorExtent::kForCheck, HubTokenOf(job->spec)).value_or(given) : given;
     if (DigestOfKey(local, is_tokenizer) == DigestOfKey(copied, is_tokenizer)) return false;
     const bool is_the_runs = given == recorded || given == std::filesystem::path(recorded).parent_path();
     if (is_the_runs || !continues) return is_the_runs;

@@ -1,10 +1,12 @@
 """`muster import`: what each source's settings become, and that the result trains."""
 
+import fnmatch
 import json
 import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from .cli import ROOT, Muster, metrics_file
 from .specs import Json
@@ -134,7 +136,6 @@ def test_a_loss_scale_needs_fp16(importer: Importer) -> None:
     assert any("model.layers" in fault for fault in result["open"])
     fixed = importer("--deepspeed ds.json", {"fp16": {"enabled": True, "loss_scale": 128}})
     assert fixed["job"]["train"]["loss_scale"] == {"initial": 128, "factor": 1}
-    assert fixed["job"]["optimizer"]["clip_norm"] == 0
 
 
 def test_batch_arithmetic(importer: Importer) -> None:
@@ -164,6 +165,93 @@ def test_deepspeed_optimizer_and_scheduler(importer: Importer) -> None:
     assert (job["train"]["steps"], job["optimizer"]["warmup_steps"]) == (1000, 1000)
     notes = importer("--deepspeed ds.json --set optimizer.lr=1", config)["notes"]
     assert "--set optimizer.lr replaces ds.json:5: optimizer.params.lr=0.002." in notes
+
+
+def test_what_a_config_leaves_open_is_as_its_source_has_it(importer: Importer) -> None:
+    def optimizer(config: Json, more: str = "") -> Json:
+        found: Json = importer(f"--deepspeed ds.json --set model.from=m {more}", config)["job"]["optimizer"]
+        return found
+
+    def adam(**params: object) -> Json:
+        return {"optimizer": {"type": "AdamW", "params": params}}
+
+    def scheduler(kind: str, **params: object) -> Json:
+        return {"scheduler": {"type": kind, "params": {"total_num_steps": 2000} | params}}
+
+    of_transformers = {"lr": 5e-5, "decay": "linear", "beta2": 0.999, "weight_decay": 0, "clip_norm": 1}
+    assert of_transformers.items() <= optimizer(adam(lr="auto")).items()
+    assert of_transformers.items() <= optimizer(ZERO3).items()
+    assert batch(importer("--deepspeed ds.json --set parallel.data=2", ZERO3)) == (16, 8, 2)
+    assert {"lr": 1e-3, "decay": "constant", "clip_norm": 1}.items() <= optimizer(adam(eps=1e-6)).items()
+    assert optimizer(adam(lr="auto"), "--trainer hunyuan -- --learning_rate 3e-6")["lr"] == 3e-6
+    assert optimizer({"gradient_clipping": 0})["clip_norm"] == 0
+
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupDecayLR"))["lr"] == 1e-3
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupDecayLR", warmup_max_lr=3e-4))["lr"] == 3e-4
+    assert optimizer(adam(lr="auto") | scheduler("WarmupDecayLR", warmup_max_lr="auto"))["lr"] == 5e-5
+    assert optimizer(adam(lr=2e-5) | scheduler("WarmupLR"))["lr"] == 2e-5
+
+
+def test_warmup_steps_below_one_are_a_ratio(importer: Importer) -> None:
+    def warmup(flags: str) -> Json:
+        optimizer = importer(f"--trainer hunyuan -- {flags}")["job"]["optimizer"]
+        return {key: value for key, value in optimizer.items() if key.startswith("warmup")}
+
+    assert warmup("--warmup_steps 0.03 --warmup_ratio 0.5") == {"warmup_ratio": 0.03}
+    assert warmup("--warmup_steps 2.5") == {"warmup_steps": 2}
+    assert warmup("--warmup_steps 0 --warmup_ratio 0.5") == {"warmup_ratio": 0.5}
+
+
+def test_hunyuan_keeps_the_models_template_and_the_trainers_defaults(importer: Importer) -> None:
+    job = importer("--trainer hunyuan -- --model_name_or_path m")["job"]
+    variables = {"is_training": True, "reasoning_effort": "no_think"}
+    assert job["data"]["chat"] == {"template": "model", "variables": variables}
+    assert job["data"]["chat"] == yaml.safe_load((ROOT / "examples/hunyuan.yaml").read_text())["data"]["chat"]
+    assert (job["optimizer"]["lr"], job["data"]["seq_len"]) == (5e-5, 2048)
+
+
+@pytest.mark.parametrize(
+    ("example", "flags"),
+    [
+        ("hunyuan-dense", "model_size=1.8B max_steps=30 save_steps=30 learning_rate=1e-5 max_seq_length=4096"),
+        (
+            "hunyuan-dense-lora",
+            "model_size=7B max_steps=30 save_steps=30 learning_rate=2e-4 min_lr=1e-5 use_lora lora_dropout=0.05",
+        ),
+        (
+            "hunyuan-lora",
+            "num_gpus=8 max_steps=200 save_steps=100 learning_rate=1e-5 min_lr=1e-6 max_seq_length=8192 use_lora "
+            "lora_rank=64 lora_alpha=128 lora_dropout=0.1 moe_topk=8 use_mixed_mlp_moe",
+        ),
+    ],
+    ids=["dense", "dense-lora", "lora"],
+)
+def test_a_hunyuan_recipe_imports_as_its_example(importer: Importer, example: str, flags: str) -> None:
+    shared = """model_name_or_path=m tokenizer_name_or_path=m deepspeed=ds.json per_device_train_batch_size=1 bf16
+        gradient_checkpointing lr_scheduler_type=cosine_with_min_lr warmup_ratio=0.01 hidden_size=2048 use_qk_norm"""
+    result = importer(f"--trainer hunyuan -- {as_flags(shared)} {as_flags(flags)}", ZERO3)
+    assert "unsupported" not in answers(result).values()
+    job, wanted = result["job"], yaml.safe_load((ROOT / f"examples/{example}.yaml").read_text())
+    assert (job.get("lora"), job["train"]) == (wanted.get("lora"), wanted["train"])
+    assert job["data"]["chat"] == wanted["data"].get("chat", {"template": "model"})
+    assert job["data"]["seq_len"] == wanted["data"]["seq_len"]
+    # PyYAML takes 1e-5 for text.
+    assert {key: float(value) for key, value in wanted["optimizer"].items()}.items() <= job["optimizer"].items()
+
+
+def test_each_hunyuan_trainer_has_its_own_alpha(importer: Importer) -> None:
+    assert importer("--trainer hunyuan -- train.py --use_lora")["job"]["lora"]["alpha"] == 8
+    assert importer("--trainer hunyuan -- train_dense.py --use_lora")["job"]["lora"]["alpha"] == 128
+    assert "lora" not in importer("--trainer hunyuan -- --use_lora False --lora_rank 4")["job"]
+
+
+def test_training_only_attention_freezes_all_else(importer: Importer) -> None:
+    globs = importer("--trainer hunyuan -- --train_attention_params_only")["job"]["model"]["freeze"]
+    attention = {f"layers.10.attention.{name}.weight" for name in ("q", "k", "v", "out", "q_norm", "k_norm")}
+    always = {"embedding.weight", "layers.10.attention_norm.weight", "layers.10.mlp_norm.weight", "final_norm.weight"}
+    others = {"head.weight", "layers.0.mlp.up.weight", "layers.1.moe.router.weight", "layers.1.moe.experts.3.up.weight"}
+    assert {name for glob in globs for name in fnmatch.filter(attention | always | others, glob)} == always | others
+    assert all(fnmatch.filter(always, glob) for glob in globs)
 
 
 def test_pangu_preset_gives_way_to_flags(importer: Importer) -> None:

@@ -8,7 +8,14 @@ import yaml
 
 from tests.cluster.cli import ROOT, Muster
 
-PRESETS = {"pangu": "pangu-2.6b", "pengcheng": "pengcheng-7b", "hunyuan": "hy-mt2-30b-a3b"}
+PRESETS = {
+    "pangu": "pangu-2.6b",
+    "pengcheng": "pengcheng-7b",
+    "hunyuan": "hy-mt2-30b-a3b",
+    "hunyuan-lora": "hy-mt2-30b-a3b",
+    "hunyuan-dense": "hy-mt2-1.8b",
+    "hunyuan-dense-lora": "hy-mt2-1.8b",
+}
 
 
 @pytest.mark.parametrize("recipe", PRESETS)
@@ -17,6 +24,7 @@ def test_the_full_recipe_passes_the_check(muster: Muster, tmp_path: Path, recipe
     job = yaml.safe_load((ROOT / f"examples/{recipe}.yaml").read_text())
     job["model"].pop("from", None)
     job["data"] |= {"train": [str(ROOT / "examples/translations.jsonl")], "tokenizer": "bytes"}
+    job["data"].pop("chat", None)
     if "eval" in job["data"]:
         job["data"]["eval"] = job["data"]["train"]
     (tmp_path / "job.json").write_text(json.dumps(job))

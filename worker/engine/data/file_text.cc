@@ -27,7 +27,7 @@ absl::StatusOr<FileText> FileText::Open(const DataFile& file, const v1::DataSpec
   text.path_ = file.path;
   text.kind_ = file.kind == DataFile::Kind::kCsv && IsOfFirstRelease(data) ? DataFile::Kind::kText : file.kind;
   ASSIGN_OR_RETURN(text.fd_, OpenFile(file.path, O_RDONLY));
-  struct stat info {};
+  struct stat info{};
   if (fstat(text.fd_.get(), &info) != 0) return FileError("cannot read", file.path);
   text.size_ = info.st_size;
   const char* table = TableFormatOf(text.kind_);

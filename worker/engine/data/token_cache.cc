@@ -44,7 +44,7 @@ std::string RecipeName(std::span<const DataFile> files, const v1::JobSpec& spec)
 
 // Returns its size. A missing file leaves zeros; reading it will say what is wrong.
 int64_t AddSizeAndTime(const fs::path& path, DataDigest& digest) {
-  struct stat info {};
+  struct stat info{};
   stat(path.c_str(), &info);
   digest.AddNumber(info.st_size);
   // A program can put the modification time back, but not the time of the last change.

@@ -163,8 +163,7 @@ absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::JobSpec& s
   RETURN_IF_ERROR(outcome);
   if (!tokenizer) {
     absl::StatusOr<std::unique_ptr<Tokenizer>> loaded;
-    run_aside(
-        1, [&] { loaded = LoadTokenizer(data); }, [&] { outcome.Update(on_progress(0)); });
+    run_aside(1, [&] { loaded = LoadTokenizer(data); }, [&] { outcome.Update(on_progress(0)); });
     RETURN_IF_ERROR(outcome);
     ASSIGN_OR_RETURN(tokenizer, std::move(loaded));
   }
@@ -177,11 +176,9 @@ absl::Status TokenizeFiles(std::span<const DataFile> files, const v1::JobSpec& s
   const auto report = [&] {
     if (const absl::Status status = on_progress(pipeline.bytes_done()); !status.ok()) pipeline.Stop(status);
   };
-  run_aside(
-      threads, [&] { pipeline.Work(); }, report);
+  run_aside(threads, [&] { pipeline.Work(); }, report);
   RETURN_IF_ERROR(pipeline.status());
-  run_aside(
-      1, [&] { outcome = writer.Finish(); }, report);
+  run_aside(1, [&] { outcome = writer.Finish(); }, report);
   // The work is done and worth keeping, even if the caller has just given up.
   return outcome;
 }
