@@ -203,9 +203,6 @@ v1::DataSpec DataKeysOfWeights(const v1::DataSpec& trained, bool chats) {
   v1::ChatSpec chat = trained.chat();
   if (!chats && !chat.has_jinja() && !HasChatParts(chat) && chat.template_() == v1::CHAT_TEMPLATE_CHATML) return data;
   if (!NamesChatFormat(chat)) return data;
-  chat.clear_train_on();
-  chat.clear_truncate();
-  chat.clear_date();
   chat.set_add_markers(chat.add_markers());
   *data.mutable_chat() = std::move(chat);
   return data;

@@ -35,6 +35,10 @@ void InheritChatFormat(v1::ChatSpec format, v1::ChatSpec* chat) {
       format.has_template_() && format.template_() != v1::CHAT_TEMPLATE_MODEL && !format.has_jinja();
   if (chat->has_template_() || chat->has_jinja() || (HasChatParts(*chat) && !is_of_parts)) return;
   if (format.has_jinja()) format.clear_template_();
+  // These belong to one stage of training.
+  format.set_train_on(chat->train_on());
+  format.clear_truncate();
+  format.clear_date();
   format.MergeFrom(*chat);
   *chat = std::move(format);
 }

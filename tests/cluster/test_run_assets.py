@@ -22,7 +22,7 @@ TEMPLATE = (
 
 
 def write_inputs(folder: Path) -> Json:
-    """Returns a job's `data` section. The folder `words` holds all that the run must copy, and some that it must not."""
+    """Returns a job's `data` section. `words` holds all that the run must copy, and some that it must not."""
     words = test_s3.write_tokenizer(folder / "words")
     (words / "format.j2").write_text(TEMPLATE)
     (words / "config.json").write_text(json.dumps({"password": "hunter2"}))

@@ -85,7 +85,7 @@ struct Staging::State {
       if (absl::IsNotFound(path.status())) {
         // A run that has state of its own no longer needs the weights. One that does need them says so itself.
         // It also has its own copy of the tokenizer and the template.
-        if (input.key != "data.train") continue;
+        if (!input.key.starts_with("data.train")) continue;
         return WithContext(absl::InvalidArgumentError(path.status().message()), input.key);
       }
       RETURN_IF_ERROR(WithContext(path.status(), input.key));
