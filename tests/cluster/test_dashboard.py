@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from .browser import CHROMIUM, Browser
+from .cli import metrics_file
 from .cluster import COORDINATOR, Cluster
 from .processes import wait_for
 from .specs import tiny_job
@@ -92,6 +93,26 @@ def test_a_job_is_watched_through_the_loss_of_a_worker(cluster: Cluster, browser
     cluster.kill(COORDINATOR)
     browser.until_text("does not answer", "#outage")
     assert MARKUP in browser.text("main")
+
+
+def test_a_continued_run_shows_its_whole_history(cluster: Cluster, browser: Browser) -> None:
+    spec = tiny_job(train={"steps": 10}, data={"eval": ["eval.txt"]})
+    cluster.start_workers("a")
+    output_dir = Path(cluster.finish(cluster.submit(spec, paced=False))["output_dir"])
+    rows = [row | {"reward_margin": row["step"] / 5, "reward_accuracy": 0.5} for row in metrics_file(output_dir)]
+    del rows[0]["loss"]
+    (output_dir / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    spec["train"]["steps"] = 20
+    job = cluster.submit(spec, paced=False)
+    status = cluster.finish(job)
+
+    browser.open(f"{Web(cluster).link}&job={job.id}")
+    browser.until_text(f"Evaluation loss\n{status['eval_loss']:.4g}", ".tiles")
+    browser.until_text("Reward margin", ".charts")
+    browser.focus(LOSS_CHART)
+    browser.press("Home")
+    browser.until_text("Step 2\n", ".tip")
+    assert float(browser.text(".tip b")) == pytest.approx(rows[1]["loss"], rel=1e-4)
 
 
 def test_log_lines_stay_text(cluster: Cluster, browser: Browser, tmp_path: Path) -> None:
