@@ -203,7 +203,7 @@ class Fetch:
         commit = self._name.revision
         new_bytes = sum(self._sizes[file] for file in files if not self._hub.cached(commit, file))
         if new_bytes and not self._flags.for_check:
-            print(f"Downloading {new_bytes / 1e6:,.1f} MB of hf://{self._name.root}", file=sys.stderr, flush=True)
+            print(f"Downloading {-(-new_bytes // 10**6):,} MB of hf://{self._name.root}", file=sys.stderr, flush=True)
         for file in files:
             blob, link = self._hub.download(commit, file).resolve(), self._root / file
             if file.endswith(TOKEN_FILE_ENDINGS) and blob.stat().st_uid == os.geteuid():
