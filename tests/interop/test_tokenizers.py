@@ -36,6 +36,12 @@ HUNYUAN_PATTERNS = [
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 ]
 
+CAPITALS, SMALL_LETTERS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{CAPITALS}*{SMALL_LETTERS}+|[^\r\n\p{{L}}\p{{N}}]?{CAPITALS}+{SMALL_LETTERS}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 def scrambled(count: int, extras: list[str], seed: int = 1) -> list[str]:
     """Random splices of the texts, which put every kind of character beside every other."""
@@ -148,6 +154,29 @@ def with_fussy_tokens(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def gemma_style() -> Any:
+    """No space is put in front, and runs of spaces and of newlines are added tokens."""
+    split = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer = byte_fallback(split, normalizers.Replace(" ", "▁"), merge_across_words=True)
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", "▁▁", "▁▁▁", "</b>")])
+    return tokenizer
+
+
+def phi3_style() -> Any:
+    tokenizer = STYLES["llama2_legacy"]()
+    tokenizer.add_special_tokens([AddedToken(text, rstrip=True, normalized=False) for text in ("<|user|>", "<|end|>")])
+    return tokenizer
+
+
+def deepseek_style() -> Any:
+    tokenizer = byte_level(*map(isolate, HUNYUAN_PATTERNS), normalizer=normalizers.Sequence([]))
+    tokenizer.add_tokens(
+        [AddedToken(text, normalized=True) for text in ("<\uff5cUser\uff5c>", "<\uff5ctool▁sep\uff5c>")]
+    )
+    return tokenizer
+
+
 STYLES: dict[str, Callable[[], Any]] = {
     "llama2": lambda: byte_fallback(pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
     "llama2_legacy": lambda: byte_fallback(
@@ -158,6 +187,11 @@ STYLES: dict[str, Callable[[], Any]] = {
     "llama3": lambda: with_start_token(byte_level(isolate(LLAMA3_PATTERN), ignore_merges=True)),
     "qwen": lambda: byte_level(isolate(LLAMA3_PATTERN.replace("{1,3}", "")), normalizer=normalizers.NFC()),
     "hunyuan": lambda: byte_level(*map(isolate, HUNYUAN_PATTERNS)),
+    "tekken": lambda: with_start_token(byte_level(isolate(TEKKEN_PATTERN), ignore_merges=True)),
+    "olmo2": lambda: byte_level(pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "removed", invert=True)),
+    "gemma": gemma_style,
+    "phi3": phi3_style,
+    "deepseek": deepseek_style,
     "prefix_space": lambda: with_fussy_tokens(byte_level(normalizer=normalizers.NFKC(), prefix=True)),
     "split_behaviors": lambda: byte_level(
         pre_tokenizers.Split("\t", "removed"),
