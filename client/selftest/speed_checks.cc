@@ -23,8 +23,11 @@ using absl::StrFormat;
 constexpr int kUntimedSteps = 2;
 constexpr size_t kKernelNameColumns = 90;
 
+enum class SpeedRecipe : uint8_t { kDense, kSparse, kLora };
+
 // A GPU of 80 GB gets the whole model, and a smaller one fewer layers. A CPU gets the benchmarks' reference model.
-std::vector<std::string> SpeedJob(const Trial& trial, bool sparse) {
+std::vector<std::string> SpeedJob(const Trial& trial, SpeedRecipe recipe) {
+  const bool sparse = recipe == SpeedRecipe::kSparse;
   // So low a rate that the routing of experts, and with it the work of a step, stays as it starts.
   std::vector<std::string> sets = {"optimizer={lr: 1e-5, decay: constant}", "train.steps=1000000"};
   const double gibibytes = trial.gpus.empty() ? 0 : trial.gpus.front().memory_bytes / 0x1p30;
@@ -43,6 +46,7 @@ std::vector<std::string> SpeedJob(const Trial& trial, bool sparse) {
                              "train.micro_batch=4"});
   }
   sets.push_back(sparse ? "model.family=hy_v3" : "model.family=llama");
+  if (recipe == SpeedRecipe::kLora) sets.emplace_back("lora.rank=16");
   return sets;
 }
 
@@ -159,9 +163,9 @@ absl::Status TimePeers(const v1::JobSpec& spec, int steps, const JobSpeed& speed
   return absl::OkStatus();
 }
 
-absl::Status CheckSpeed(bool sparse, Trial& trial) {
+absl::Status CheckSpeed(SpeedRecipe recipe, Trial& trial) {
   const int steps = trial.gpus.empty() ? 3 : 5;
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, trial.Job("speed", SpeedJob(trial, sparse)));
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, trial.Job("speed", SpeedJob(trial, recipe)));
   ASSIGN_OR_RETURN(const JobSpeed speed, TimeJob(spec, steps, trial));
   absl::Status profiled = ProfileSteps(spec, 3, speed, trial);
   RETURN_IF_ERROR(TimePeers(spec, steps, speed, trial));
@@ -172,8 +176,9 @@ absl::Status CheckSpeed(bool sparse, Trial& trial) {
 
 std::vector<SelftestCheck> SpeedChecks() {
   constexpr absl::Duration kLimit = absl::Seconds(180);
-  return {{"speed.dense", kLimit, false, std::bind_front(CheckSpeed, false)},
-          {"speed.sparse", kLimit, false, std::bind_front(CheckSpeed, true)}};
+  return {{"speed.dense", kLimit, false, std::bind_front(CheckSpeed, SpeedRecipe::kDense)},
+          {"speed.lora", kLimit / 2, false, std::bind_front(CheckSpeed, SpeedRecipe::kLora)},
+          {"speed.sparse", kLimit, false, std::bind_front(CheckSpeed, SpeedRecipe::kSparse)}};
 }
 
 }  // namespace muster::client

@@ -39,13 +39,18 @@ def pin(rank: int) -> None:
     torch.set_num_threads(1)
 
 
-def train_with_checkpoints(folder: Path) -> None:
+def join_ranks() -> int:
     rank = int(os.environ["RANK"])
     pin(rank)
     # The agent's store outlives a restart, so each attempt needs keys of its own.
     store, _, _ = next(rendezvous("env://"))
     store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    return rank
+
+
+def train_with_checkpoints(folder: Path) -> None:
+    rank = join_ranks()
     training = ddp(REFERENCE)
     model, optimizer = training.model, make_optimizer(training.model)
     checkpoint, step = folder / "checkpoint.pt", 0

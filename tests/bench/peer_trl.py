@@ -13,6 +13,8 @@ import torch
 import transformers
 import trl
 
+from .peer_rank import join_ranks
+
 
 def note(folder: Path, event: str, **facts: object) -> None:
     line = {"event": event, "time": time.time(), "rank": int(os.environ.get("RANK", 0)), "pid": os.getpid(), **facts}
@@ -29,7 +31,7 @@ class Notes(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" in logs and state.is_world_process_zero:
-            note(self.folder, "step", step=state.global_step, loss=logs["loss"], cpu_seconds=time.process_time())
+            note(self.folder, "step", step=state.global_step, loss=logs["loss"])
 
 
 def main() -> None:
@@ -40,6 +42,8 @@ def main() -> None:
     parser.add_argument("settings", type=json.loads, help="of the trainer's configuration")
     parser.add_argument("--lora", action="store_true")
     arguments = parser.parse_args()
+    if "RANK" in os.environ:
+        join_ranks()
     rows = [json.loads(line) for line in arguments.rows.read_text().splitlines()]
     trainer, config = (trl.DPOTrainer, trl.DPOConfig) if "chosen" in rows[0] else (trl.SFTTrainer, trl.SFTConfig)
     settings = {

@@ -1,4 +1,4 @@
-"""The reference workload at data 2 under Muster and under its peers, behind one interface for killing and watching."""
+"""A job at data 2, by default the reference workload, under Muster and under its peers, to kill and to watch."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -69,12 +69,12 @@ class PinnedCluster(Cluster):
 
 
 @contextlib.contextmanager
-def muster_run(folder: Path, **changes: Any) -> Iterator[tuple[MusterRun, PinnedCluster]]:
+def muster_run(folder: Path, job: Json | None = None, **changes: Any) -> Iterator[tuple[MusterRun, PinnedCluster]]:
     folder.mkdir()
     with PinnedCluster(folder) as cluster:
         cluster.start_on_core("node0", 0)
         cluster.start_on_core("node1", 1)
-        spec = reference_job(folder, **({"parallel": {"data": 2}} | changes))
+        spec = job or reference_job(folder, **({"parallel": {"data": 2}} | changes))
         run = MusterRun(cluster, cluster.submit(spec, paced=False))
         until_next_step(run)
         yield run, cluster
@@ -106,7 +106,8 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def peer_run(folder: Path, peer: str) -> Iterator[PeerRun]:
+def peer_run(folder: Path, peer: str, program: Sequence[object] = ()) -> Iterator[PeerRun]:
+    """`program` is a module and its arguments."""
     folder.mkdir()
     lighthouse = f"127.0.0.1:{free_port()}"
     env = os.environ | PEER_ENVIRONMENT | {"OMP_NUM_THREADS": "1", "TORCHFT_LIGHTHOUSE": f"http://{lighthouse}"}
@@ -129,17 +130,8 @@ def peer_run(folder: Path, peer: str) -> Iterator[PeerRun]:
             "--master-port",
             free_port(),
         )
-        start(
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            *flags,
-            "-m",
-            "tests.bench.peer_rank",
-            peer,
-            folder,
-            **variables,
-        )
+        module = program or ("tests.bench.peer_rank", peer, folder)
+        start(sys.executable, "-m", "torch.distributed.run", *flags, "-m", *module, **variables)
 
     try:
         if peer == "torchft":

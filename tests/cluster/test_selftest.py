@@ -1,5 +1,6 @@
 """`muster selftest`, on the CPU and on the stand-in for a GPU."""
 
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,10 @@ def test_jobs_recover_with_all_ranks_on_one_gpu(muster: Muster, tmp_path: Path) 
 def test_speed_is_shown_beside_pytorch(muster: Muster, tmp_path: Path) -> None:
     """The compiler takes minutes, so it is turned off."""
     package = {"MUSTER_PYTHON": sys.executable, "PYTHONPATH": str(ROOT / "python"), "TORCHDYNAMO_DISABLE": "1"}
-    report = with_variables(muster, tmp_path, package)("selftest", "--check", "speed.sparse", "--timeout", 600)
+    report = with_variables(muster, tmp_path, package)(
+        "selftest", "--check", "speed.sparse,speed.lora", "--timeout", 600
+    )
+    assert re.fullmatch("PEFT: .* times its speed", details(report)["speed.lora"].splitlines()[-1])
     lines = details(report)["speed.sparse"].splitlines()
     assert "tokens/s at the median" in lines[0]
     assert lines[1].startswith("snapshots of ")

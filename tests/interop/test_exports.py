@@ -47,7 +47,15 @@ def write_tokenizer(folder: Path, *added: str, **config: object) -> int:
     return int(tokenizer.get_vocab_size())
 
 
-def train_on_chats(trainer: Trainer, folder: Path, name: str, model: Section, steps: int = 2, **data: object) -> Run:
+def train_on_chats(
+    trainer: Trainer,
+    folder: Path,
+    name: str,
+    model: Section,
+    steps: int = 2,
+    lora: Section | None = None,
+    **data: object,
+) -> Run:
     (folder / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in CHATS))
     return trainer.run(
         name,
@@ -55,22 +63,27 @@ def train_on_chats(trainer: Trainer, folder: Path, name: str, model: Section, st
         data={"train": ["chats.jsonl"], "eval": ["chats.jsonl"], "tokenizer": None, "seq_len": 200} | data,
         optimizer={"lr": 0.02, "decay": "constant"},
         train={"steps": steps, "global_batch": 2},
+        **({"lora": lora} if lora else {}),
     )
+
+
+def loss_on_chats(tokenizer: Any, model: Any) -> float:
+    losses = []
+    for chat in CHATS:
+        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
+        whole = tokenizer.apply_chat_template(chat)["input_ids"]
+        ids = torch.tensor(whole[: whole.index(tokenizer.eos_token_id, len(prompt)) + 1])
+        logits = model(ids[None, :-1]).logits[0, len(prompt) - 1 :]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
+    return torch.cat(losses).mean().item()
 
 
 def assert_serves(muster: Muster, run: Run, out: Path) -> tuple[Any, Any]:
     """Exports the run, whose last evaluation was on CHATS. Returns the tokenizer and the model."""
     muster("export", run.folder, "--to", out)
     tokenizer, model = AutoTokenizer.from_pretrained(out), load_whole(out)
-    ends = model.generation_config.eos_token_id
-    losses = []
-    for chat in CHATS:
-        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
-        whole = tokenizer.apply_chat_template(chat)["input_ids"]
-        ids = torch.tensor(whole[: whole.index(ends[0], len(prompt)) + 1])
-        logits = model(ids[None, :-1]).logits[0, len(prompt) - 1 :]
-        losses.append(torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="none"))
-    assert torch.cat(losses).mean().item() == pytest.approx(run.metrics()[-1]["eval_loss"], rel=1e-4)
+    assert model.generation_config.eos_token_id[0] == tokenizer.eos_token_id
+    assert loss_on_chats(tokenizer, model) == pytest.approx(run.metrics()[-1]["eval_loss"], rel=1e-4)
     return tokenizer, model
 
 

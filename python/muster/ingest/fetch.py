@@ -165,7 +165,9 @@ class Fetch:
         tensors += self._among(folder, ["adapter_model.safetensors"])
         if not tensors and not index:
             self._lacks("no weights in safetensors; load it in transformers, and give the folder of save_pretrained")
-        self._whole([*self._descriptions(folder), *self._among(folder, ["adapter_config.json", "merged_config.json"]), *index])
+        self._whole(
+            [*self._descriptions(folder), *self._among(folder, ["adapter_config.json", "merged_config.json"]), *index]
+        )
         if index:
             try:
                 shards = set(json.loads((self._root / index[0]).read_bytes())["weight_map"].values())

@@ -16,6 +16,8 @@ from .models import Model, make_optimizer, mean_loss
 from .shape import Shape
 
 UNTIMED_STEPS = 2
+# The peers that need more than PyTorch.
+PACKAGES = {"transformers": "transformers", "PEFT": "peft"}
 
 LossOf = Callable[[Tensor, Tensor], Tensor]
 
@@ -37,7 +39,7 @@ def compile_by_block(model: Model) -> LossOf:
 
 def tokens_per_second(peer: str, shape: Shape, text: Tensor, steps: int) -> float:
     with torch.device(text.device):
-        model = Model(shape, from_transformers=peer == "transformers")
+        model = Model(shape, from_transformers=peer in PACKAGES)
     loss_of = compile_by_block(model) if peer == "compiled PyTorch" else model
     optimizer = make_optimizer(model)
     rows = text.unfold(0, shape.seq_len + 1, shape.seq_len)
@@ -59,8 +61,8 @@ def tokens_per_second(peer: str, shape: Shape, text: Tensor, steps: int) -> floa
 
 
 def describe(peer: str, shape: Shape, text: Tensor, steps: int, musters_rate: float) -> str:
-    if peer == "transformers" and importlib.util.find_spec("transformers") is None:
-        return "not installed"
+    if peer in PACKAGES and importlib.util.find_spec(PACKAGES[peer]) is None:
+        return f"not installed; to compare with it, pip install {PACKAGES[peer]}"
     if text.is_cuda:
         gc.collect()
         torch.cuda.empty_cache()
@@ -85,7 +87,8 @@ def main() -> None:
     torch.set_num_threads(spec["resources"]["threads_per_rank"])
     text = torch.tensor(list(Path(spec["data"]["train"][0]).read_bytes()), device=spec["resources"]["device"])
     # The compiler comes last, since it may use up the time.
-    for peer in ["eager PyTorch", *(["transformers"] if shape.family == "hy_v3" else []), "compiled PyTorch"]:
+    peers = ["eager PyTorch", *(["transformers"] if shape.family == "hy_v3" else []), "compiled PyTorch"]
+    for peer in ["PEFT"] if shape.lora_rank else peers:
         print(f"{peer}: {describe(peer, shape, text, arguments.steps, arguments.musters_rate)}", flush=True)
 
 

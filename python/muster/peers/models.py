@@ -140,15 +140,18 @@ def make_layers(shape: Shape) -> nn.Sequential:
     return layers
 
 
-class HyV3(nn.Module):
-    """That of transformers, from tokens to logits."""
+class TransformersModel(nn.Module):
+    """That of transformers, with PEFT's adapters under LoRA, from tokens to logits."""
 
     def __init__(self, shape: Shape) -> None:
         import transformers
 
         super().__init__()
         torch.manual_seed(0)
-        config = transformers.HYV3Config(
+        experts = {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
+        sparse = shape.family == "hy_v3"
+        config = transformers.AutoConfig.for_model(
+            shape.family,
             vocab_size=shape.vocab,
             hidden_size=shape.hidden,
             intermediate_size=shape.ffn,
@@ -156,15 +159,18 @@ class HyV3(nn.Module):
             num_attention_heads=shape.heads,
             num_key_value_heads=shape.key_heads,
             head_dim=shape.hidden // shape.heads,
-            num_experts=shape.experts,
-            num_experts_per_tok=shape.top_k,
-            moe_intermediate_size=shape.expert_ffn,
             use_cache=False,
+            **(experts | {"moe_intermediate_size": shape.expert_ffn} if sparse else {}),
         )
         # This is faster than `eager` and `batched_mm`, and the others need packages of their own.
-        self.model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation="sdpa", experts_implementation="grouped_mm"
-        )
+        grouped = {"experts_implementation": "grouped_mm"} if sparse else {}
+        self.model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa", **grouped)
+        if shape.lora_rank:
+            import peft
+
+            adapters = peft.LoraConfig(r=shape.lora_rank, lora_alpha=2 * shape.lora_rank, target_modules="all-linear")
+            frozen = self.model.bfloat16() if shape.precision == "bf16" else self.model
+            self.model = peft.get_peft_model(frozen, adapters)
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(tokens).logits
@@ -180,7 +186,7 @@ class Model(nn.Module):
 
     def __init__(self, shape: Shape, from_transformers: bool = False) -> None:
         super().__init__()
-        self.layers: Any = HyV3(shape) if from_transformers else make_layers(shape)
+        self.layers: Any = TransformersModel(shape) if from_transformers else make_layers(shape)
         self.bf16 = shape.precision == "bf16"
 
     def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:

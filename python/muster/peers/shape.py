@@ -25,6 +25,8 @@ class Shape:
     global_batch: int = 16
     micro_batch: int = 2
     precision: str = "fp32"
+    # 0: all weights train.
+    lora_rank: int = 0
 
     @property
     def key_heads(self) -> int:
@@ -41,5 +43,7 @@ class Shape:
         sizes = {key: model[key] for key in ("family", "layers", "hidden", "heads", "kv_heads", "ffn", "vocab")}
         if moe := model.get("moe"):
             sizes |= {"experts": moe["experts"], "top_k": moe["top_k"], "expert_ffn": moe["ffn"]}
+        if lora := spec.get("lora"):
+            sizes["lora_rank"] = lora["rank"]
         batch = {key: train[key] for key in ("global_batch", "micro_batch", "precision")}
         return Shape(seq_len=spec["data"]["seq_len"], **sizes, **batch)

@@ -50,6 +50,7 @@ void ReferenceScores::Score(const std::vector<int64_t>& cursors, Trainer& traine
   const SampleSource rows{.size = std::ssize(cursors),
                           .measure = [&](int64_t row) { return all.measure(cursors[row]); },
                           .read = [&](int64_t row) { return all.read(cursors[row]); }};
+  const Clock::time_point start = Clock::now();
   Clock::time_point next_log;
   for (int64_t row = 0; row < *rows.size;) {
     if (trainer.mesh().rank() == 0 && Clock::now() >= next_log) {
@@ -65,6 +66,9 @@ void ReferenceScores::Score(const std::vector<int64_t>& cursors, Trainer& traine
       std::memcpy(table_->data() + RecordOf(cursors[row++]) * sizeof(scores), scores.data(), sizeof(scores));
     }
   }
+  if (trainer.mesh().rank() != 0 || cursors.empty()) return;
+  spdlog::info("scored {} pairs with the first weights in {:.2f} s", cursors.size(),
+               std::chrono::duration<double>(Clock::now() - start).count());
 }
 
 }  // namespace muster
