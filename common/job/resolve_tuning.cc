@@ -176,7 +176,9 @@ void ResolveLora(int tokenizer_size, v1::JobSpec* spec, Diagnostics* diagnostics
                                             "; or merge it with `muster export`, and start from that folder"));
     }
     if (spec->has_lora() && !spec->lora().has_new_tokens_from()) {
-      spec->mutable_lora()->set_new_tokens_from(FirstNewToken(*source, tokenizer_size));
+      // With none it stays unset, since the markers of the chat format may yet be added.
+      const int first = FirstNewToken(*source, tokenizer_size);
+      if (first > 0) spec->mutable_lora()->set_new_tokens_from(first);
     }
   }
   if (spec->has_lora() && !spec->lora().has_alpha()) spec->mutable_lora()->set_alpha(2.0 * spec->lora().rank());

@@ -204,6 +204,8 @@ void CheckFirstWeights(const v1::JobSpec& run, ParsedJob* job) {
   const std::string& is = job->spec.model().from();
   if (is.empty() || is == was || run.has_fork_from()) return;
   if (!was.empty()) {
+    // The base's checksum decides, since it may be the folder in `was` that has changed.
+    if (FreezesWeights(run)) return;
     const auto then = SampleOfWeights(was);
     const auto now = SampleOfWeights(is);
     if (!then.ok() || !now.ok() || *then == *now) return;

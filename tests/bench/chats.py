@@ -1,10 +1,11 @@
 """Preparing conversations against `datasets.map` with `apply_chat_template`, and the cost of ten times as many.
 
-Both sides read JSONL, render SmolLM2's template, tokenise and write the ids to disk, on the same cores. Muster's time also
-covers loading the tokenizer and finding the targets. The peer's leaves out its imports and loading the tokenizer.
+Both sides read JSONL, render SmolLM2's template, tokenise and write the ids to disk, on the same cores. Muster's time
+also covers loading the tokenizer and finding the targets. The peer's leaves out its imports and loading the tokenizer.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -48,15 +49,15 @@ def muster(model: Path, file: Path) -> Json:
     chat = {"template": "model", "train_on": "assistant"}
     job = {"data": {"tokenizer": str(model / "tokenizer.json"), "train": [str(file)], "eod_id": 2, "chat": chat}}
     peak = 0
-    with tempfile.TemporaryDirectory(dir=file.parent) as store:
-        with psutil.Popen([PROGRAM, "tokenize", json.dumps(job), store], stdout=subprocess.PIPE) as process:
-            while process.poll() is None:
-                try:
-                    peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children())))
-                except psutil.NoSuchProcess:
-                    continue
-                time.sleep(0.05)
-            load, work = (phase for _, phase in sorted(json.load(process.stdout).items()))
+    with (
+        tempfile.TemporaryDirectory(dir=file.parent) as store,
+        psutil.Popen([PROGRAM, "tokenize", json.dumps(job), store], stdout=subprocess.PIPE) as process,
+    ):
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children())))
+            time.sleep(0.05)
+        load, work = (phase for _, phase in sorted(json.load(process.stdout).items()))
     cpu_seconds = load["cpu_seconds"] + work["cpu_seconds"] + work["helper_cpu_seconds"]
     return {"seconds": load["seconds"] + work["seconds"], "cpu_seconds": cpu_seconds, "peak": peak}
 

@@ -73,7 +73,7 @@ def test_the_reference_survives_another_layout_and_a_longer_run(
     outcome.assert_close(undisturbed(spec))
     assert outcome.rows[-1]["reward_accuracy"] == 1
     assert outcome.rows[-1]["eval_loss"] < outcome.rows[3]["eval_loss"] < outcome.rows[0]["loss"]
-    assert muster("verify", file, "--set", "parallel.data=2")["passed"]
+    assert muster("verify", file, "--set", "parallel.data=2")["matches"]
 
 
 def test_a_base_may_move_but_not_change(muster: Muster, base: Path, tmp_path: Path) -> None:

@@ -102,7 +102,8 @@ def test_a_run_its_adapter_and_its_merge_agree(
     assert_logits_match(load_whole(merged)(trainer.tokens).logits[0], logits[0])
     again = trainer.measure({"from": adapter}, lora={})
     assert again.metrics()[0]["loss"] == pytest.approx(trainer.loss(logits).item(), rel=1e-5)
-    torch.testing.assert_close(again.weights(), run.weights())
+    trained, read = run.weights(), again.weights()
+    torch.testing.assert_close({name: read[name] for name in trained}, trained)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -80,7 +80,8 @@ class PeftSource final : public Source {
     }
     const bool stacked = stored.rank % lora_.rank() == 0 && ranges.size() <= 1;
     const int64_t rank = stacked ? lora_.rank() : stored.rank;
-    const int64_t first = stacked && !ranges.empty() ? *ranges.begin() * rank : 0;
+    const int64_t own_range = std::min<int64_t>(stored.place.part, stored.rank / rank - 1);
+    const int64_t first = rank * (stacked && !ranges.empty() ? *ranges.begin() : own_range);
 
     const auto a = all_a.begin() + (expert * stored.rank + first) * width;
     const auto factor = static_cast<float>(stored.scale / AdapterScale(lora_.alpha(), lora_.rank(), lora_.rslora()));
