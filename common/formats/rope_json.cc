@@ -121,8 +121,10 @@ json RopeScalingJson(const v1::ModelSpec& model) {
   }
   // vLLM knows neither of longrope's keys for the attention factor. It has these two, or else the ratio of the lengths.
   if (scaling.type() == v1::ROPE_TYPE_LONGROPE &&
-      (scaling.has_attention_factor() || scaling.factor() != 1.0 * model.max_positions() / scaling.original_max_positions())) {
-    rope["short_mscale"] = rope["long_mscale"] = ToArchitecture(model).rope_scaling.value_or(RopeScaling()).attention_factor;
+      (scaling.has_attention_factor() ||
+       scaling.factor() != 1.0 * model.max_positions() / scaling.original_max_positions())) {
+    rope["short_mscale"] = rope["long_mscale"] =
+        ToArchitecture(model).rope_scaling.value_or(RopeScaling()).attention_factor;
   }
   return rope;
 }

@@ -199,7 +199,7 @@ absl::Status FuzzFlagFile(std::string_view input) {
   }
   client::ImportedJob job({});
   std::string unread_config;
-  RETURN_IF_ERROR(client::ApplyTrainerFlags(trainer, command.flags, &unread_config, &job).status());
+  RETURN_IF_ERROR(client::ApplyTrainerFlags(trainer, command, &unread_config, &job).status());
   client::ApplyVariables(command.variables, &job);
   return SettleImport(job);
 }
