@@ -32,13 +32,17 @@ absl::StatusOr<v1::JobSpec> LoadOrFetchJob(const JobFileArguments& job, const Co
   if (!job.sets.empty()) return absl::InvalidArgumentError("--set changes a job file, and not a job of the cluster");
   if (RunsCommand(spec))
     return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`, and has no data"));
-  return FetchRemoteInputs(spec, FetchMirror);
+  return spec;
 }
 
 // Fills the keys that both requests have.
 template <typename Request>
 absl::Status DescribeData(const DataArguments& arguments, const CommonArguments& common, Request* request) {
-  ASSIGN_OR_RETURN(*request->mutable_spec(), LoadOrFetchJob(arguments.job, common));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadOrFetchJob(arguments.job, common));
+  // The data needs no weights, which would be downloaded whole.
+  spec.mutable_model()->clear_from();
+  spec.mutable_model()->clear_base();
+  ASSIGN_OR_RETURN(*request->mutable_spec(), FetchRemoteInputs(spec, FetchMirror));
   request->set_cache_dir(DefaultDataCacheDir().string());
   return absl::OkStatus();
 }

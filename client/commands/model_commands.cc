@@ -81,7 +81,8 @@ void PrintVerification(const v1::VerifyResult& result) {
 
 absl::Status Verify(const ModelArguments& arguments, const CommonArguments& common) {
   v1::ToolRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_verify()->mutable_spec(), LoadJobForTool(arguments.job));
+  ASSIGN_OR_RETURN(const v1::JobSpec loaded, LoadJobForTool(arguments.job));
+  ASSIGN_OR_RETURN(*request.mutable_verify()->mutable_spec(), FetchRemoteInputs(loaded, FetchMirror));
   request.mutable_verify()->set_steps(arguments.steps);
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   common.json ? PrintJson(response.verify()) : PrintVerification(response.verify());
@@ -140,7 +141,8 @@ absl::Status Export(const ModelArguments& arguments, const CommonArguments& comm
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::JobSpec> LoadForInference(InferenceOptions options, const CommonArguments& common) {
+// It leaves the place of the weights in `options`.
+absl::StatusOr<v1::JobSpec> LoadForInference(InferenceOptions& options, const CommonArguments& common) {
   ASSIGN_OR_RETURN(options.weights, LocateWeights(options, common));
   ASSIGN_OR_RETURN(const v1::JobSpec spec, ResolveForInference(options, FetchMirror));
   return FetchRemoteInputs(spec, FetchMirror);
@@ -152,6 +154,14 @@ absl::Status Evaluate(const ModelArguments& arguments, const CommonArguments& co
   if (arguments.seq_len) options.sets.push_back(StrCat("data.seq_len=", *arguments.seq_len));
   v1::ToolRequest request;
   ASSIGN_OR_RETURN(*request.mutable_eval()->mutable_spec(), LoadForInference(options, common));
+  if (request.eval().spec().data().has_eval_fraction()) {
+    ASSIGN_OR_RETURN(const std::string run,
+                     IsRemote(options.weights)
+                         ? FetchMirror(options.weights, RemoteInput::kWeights, MirrorExtent::kForCheck)
+                         : options.weights);
+    ASSIGN_OR_RETURN(const WeightsFolder folder, DescribeWeights(run));
+    request.mutable_eval()->set_data_fingerprint(folder.manifest->state().data_fingerprint());
+  }
   ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
   const v1::EvalResult& result = response.eval();
   common.json ? PrintJson(result)

@@ -1,4 +1,6 @@
 // run, check, submit and fork.
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <limits>
@@ -22,12 +24,16 @@
 #include "client/ui/job_view.h"
 #include "client/ui/terminal.h"
 #include "common/base/status.h"
+#include "common/formats/checkpoint_folder.h"
 #include "common/formats/lora_targets.h"
+#include "common/formats/remote.h"
+#include "common/formats/run_assets.h"
 #include "common/job/check_launch.h"
 #include "common/job/job_file.h"
 #include "common/job/keys/keys.h"
 #include "common/job/rank_place.h"
 #include "common/job/resolve_model.h"
+#include "common/job/run_values.h"
 #include "common/job/step_samples.h"
 #include "common/job/user_variables.h"
 #include "common/model/tuning.h"
@@ -69,6 +75,21 @@ absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job, v1::JobS
   return checked;
 }
 
+// Keeps another run's retention from removing the weights that this one cannot do without.
+void KeepFirstWeights(const v1::JobSpec& spec) {
+  const std::filesystem::path weights =
+      spec.model().has_base() && !spec.has_dpo() ? spec.model().base() : spec.model().from();
+  if (!NeedsFirstWeights(spec) || RunOfCheckpoint(weights).empty() || PathExists(weights / kMilestoneFile)) return;
+  if (!IsRemote(weights.native()) && OpenFile(weights / kMilestoneFile, O_WRONLY | O_CREAT).ok()) {
+    return Note(
+        absl::StrCat(weights.string(), " is now a milestone, since this run needs it for as long as it is used."));
+  }
+  Note(absl::StrCat("This run needs ", weights.string(),
+                    " for as long as it is used, and its own run may prune it. Put an empty file ", kMilestoneFile,
+                    " there, or start from an export."),
+       Colour::kYellow);
+}
+
 // With its layout settled for this machine.
 absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine,
                                            v1::JobSpec* given = nullptr) {
@@ -104,6 +125,7 @@ absl::Status Run(const StartArguments& arguments, const CommonArguments& common)
          Colour::kYellow);
   }
   RETURN_IF_ERROR(DownloadFromHub(spec));
+  KeepFirstWeights(spec);
   return RunLocally(spec, {.workers = workers, .gpus = gpu ? machine.gpus.devices : std::vector<GpuInfo>()},
                     common.json);
 }
@@ -135,6 +157,7 @@ absl::StatusOr<v1::Job> SubmitToCluster(Connection& coordinator, v1::JobSpec spe
     }
     ASSIGN_OR_RETURN(spec, SettleLayout(spec, *hardware));
   }
+  KeepFirstWeights(spec);
   ASSIGN_OR_RETURN(v1::Job job, coordinator.CallPatiently(&Stub::SubmitJob, NewSubmission(spec)));
   // The job stands whether or not this call succeeds.
   const auto nodes = coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest());

@@ -34,7 +34,7 @@ absl::StatusOr<v1::JobSpec> LoadJobForTool(const JobFileArguments& job) {
     spec.mutable_resources()->set_device(machine.gpus.usable() ? v1::DEVICE_CUDA : v1::DEVICE_CPU);
   }
   SettlePrecision(&spec, PrecisionOn(spec, spec.resources().device() == v1::DEVICE_CUDA));
-  return FetchRemoteInputs(spec, FetchMirror);
+  return spec;
 }
 
 absl::StatusOr<v1::ToolResponse> RunEngineTool(const v1::ToolRequest& request, absl::Time deadline, int output) {

@@ -10,8 +10,7 @@
 
 namespace muster::client {
 
-// A job file as a tool needs it: with a model, its layout and precision settled for this machine, and its s3:// inputs
-// fetched.
+// A job file as a tool needs it: with a model, and its layout and precision settled for this machine.
 absl::StatusOr<v1::JobSpec> LoadJobForTool(const JobFileArguments& job);
 
 // Blocks until the tool ends, and kills it at `deadline`. An error in its response becomes the status. What it prints

@@ -18,6 +18,7 @@ inline constexpr int kCheckpointFormatVersion = 2;
 inline constexpr std::string_view kManifestFile = "manifest.json";
 // Commits a checkpoint. It is written last, and removed first.
 inline constexpr std::string_view kMarkerFile = "COMMITTED";
+inline constexpr std::string_view kMilestoneFile = "MILESTONE";
 
 // OUTPUT_DIR/checkpoints/step-00000050-gen-3. An s3:// URL stays one. The functions that read take local paths.
 std::filesystem::path CheckpointPath(const std::filesystem::path& output_dir, const v1::SavePoint& point);

@@ -106,7 +106,9 @@ bool DescribesData(const fs::path& path) {
   constexpr std::array<std::string_view, 7> kEndings = {"", ".md", ".txt", ".rst", ".cff", ".html", ".pdf"};
   const std::string name = absl::AsciiStrToLower(path.filename().native());
   const std::string title = name.substr(0, name.find_first_of(name.starts_with("readme") ? "._-" : "."));
+  // `map` and `filter` leave a copy of the rows in a folder that `load_from_disk` has opened.
   return std::ranges::count(kNames, name) > 0 ||
+         (name.starts_with("cache-") && name.ends_with(".arrow") && PathExists(path.parent_path() / "state.json")) ||
          (std::ranges::count(kTitles, title) > 0 && std::ranges::count(kEndings, EndingOf(path)) > 0);
 }
 
@@ -182,6 +184,14 @@ absl::StatusOr<DataListing> ListDataEntry(const std::string& entry, const v1::Da
   std::ranges::sort(files, {}, [](const DataFile& file) -> std::string_view { return file.path.native(); });
   files.erase(std::unique(files.begin(), files.end()), files.end());
   if (selects && train && files.size() > 1) LeaveOutEvalFiles(data, listing);
+  const auto lists_splits = [](const DataListing::LeftOut& left) {
+    return left.path.filename() == "dataset_dict.json";
+  };
+  if (std::ranges::any_of(listing.left_out, lists_splits) &&
+      files.front().path.parent_path() != files.back().path.parent_path()) {
+    return absl::InvalidArgumentError(absl::StrCat(entry, " holds several splits; name the folder of one, such as ",
+                                                   files.back().path.parent_path().string()));
+  }
   std::ranges::sort(listing.left_out, {}, &DataListing::LeftOut::path);
   return listing;
 }

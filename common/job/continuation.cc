@@ -189,6 +189,11 @@ absl::Status CheckContinuation(const v1::Manifest& run, const v1::JobSpec& next)
 }
 
 absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& next) {
+  // The reference is a run's first weights, and a fork's are not those of its checkpoint.
+  if (next.has_dpo() && !earlier.has_dpo()) {
+    return absl::FailedPreconditionError(
+        StrCat(next.fork_from(), " is no run of DPO, so a fork has no reference; start from it with model.from"));
+  }
   std::vector<std::string> changes;
   ListChanges(ModelKeys(earlier), ModelKeys(next), "", &changes);
   if (changes.empty()) return absl::OkStatus();

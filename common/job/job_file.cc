@@ -11,11 +11,14 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/field_value.h"
+#include "common/base/files.h"
 #include "common/base/status.h"
 #include "common/base/text_file.h"
 #include "common/formats/chat_format.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/data_files.h"
 #include "common/formats/remote.h"
+#include "common/formats/run_assets.h"
 #include "common/formats/tokenizer_files.h"
 #include "common/formats/weights_folder.h"
 #include "common/job/check.h"
@@ -140,6 +143,11 @@ void ResolveSource(ParsedJob* job, MirrorFetcher fetch) {
   // Before a preset gives data.seq_len.
   if (!spec->data().chat().has_truncate()) {
     spec->mutable_data()->mutable_chat()->set_truncate(spec->data().has_seq_len());
+  }
+  // As in TRL. The reference is scored without dropout, which would otherwise pass for a reward.
+  if (spec->has_dpo()) {
+    spec->mutable_model()->set_dropout(spec->model().dropout());
+    spec->mutable_model()->set_attention_dropout(spec->model().attention_dropout());
   }
   if (!diagnostics->Doubts("model.from")) {
     FindBase(spec->mutable_model(), diagnostics);
@@ -282,6 +290,13 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
   const v1::JobSpec unresolved = spec;
   // The run has all that it needs of them, and they may be gone by now.
   if (job.kept.contains("model.from") && !NeedsFirstWeights(spec)) ForgetFirstWeights(spec.mutable_model());
+  // Of an adapter that it went on from, it needs only the base.
+  const bool needs_only_base = job.kept.contains("model.from") && spec.model().has_base() && !spec.has_dpo() &&
+                               !IsRemote(spec.model().from()) && !PathExists(spec.model().from());
+  if (needs_only_base) {
+    spec.mutable_model()->set_from(unresolved.model().base());
+    spec.mutable_model()->clear_base();
+  }
   // A fork with checkpoints of its own no longer needs its parent's, which retention may have removed.
   if (spec.has_fork_from() && !RunsCommand(spec) && spec.fork_from() != spec.output_dir() &&
       HoldsCheckpoints(spec.output_dir(), fetch)) {
@@ -298,6 +313,7 @@ absl::StatusOr<v1::JobSpec> FinishJob(ParsedJob job, MirrorFetcher fetch) {
   } else {
     ResolveSource(&job, fetch);
     ResolveRest(&spec, &job.diagnostics);
+    if (needs_only_base) spec.mutable_model()->set_base(spec.model().from());
     // A new fork may turn to other data.
     RestoreKeptValues(unresolved, /*with_data=*/!spec.has_fork_from() || job.diagnostics.Doubts("fork_from"), &job);
     if (spec.has_fork_from() && !job.diagnostics.Doubts("fork_from") && !job.diagnostics.Doubts("model")) {
@@ -342,7 +358,15 @@ v1::DataSpec DataKeysOf(const WeightsFolder& run, bool scores) {
 }
 
 // False if the run evaluated on nothing.
-bool TakeEvaluationOf(const v1::JobSpec& run, v1::JobSpec* spec) {
+bool TakeEvaluationOf(const WeightsFolder& folder, v1::JobSpec* spec) {
+  v1::JobSpec run = folder.manifest->spec();
+  v1::JobSpec here;
+  here.set_output_dir(RunOfCheckpoint(folder.path));
+  RewritePaths(&run, [&](const std::string& key, const std::string& path) {
+    if (!key.starts_with("data.train") && !key.starts_with("data.eval")) return path;
+    const std::string moved = MovedWithRun(path, folder.manifest->spec(), here);
+    return moved != path && !MatchDataFiles(path).ok() && MatchDataFiles(moved).ok() ? moved : path;
+  });
   v1::DataSpec* data = spec->mutable_data();
   *data->mutable_eval() = run.data().eval();
   spec->mutable_eval()->set_max_rows(run.eval().max_rows());
@@ -355,7 +379,8 @@ bool TakeEvaluationOf(const v1::JobSpec& run, v1::JobSpec* spec) {
 }
 
 void CheckHasChatFormat(const v1::JobSpec& spec, Diagnostics* diagnostics) {
-  if (diagnostics->Doubts("model") || diagnostics->Doubts("data") || NamesChatFormat(spec.data().chat())) return;
+  if (diagnostics->Doubts("model") || diagnostics->Doubts("data.tokenizer") || NamesChatFormat(spec.data().chat()))
+    return;
   const fs::path tokenizer = FindTokenizerFile(spec.data().tokenizer()).value_or(spec.data().tokenizer());
   if (HasChatTemplate(tokenizer)) return;
   diagnostics->Add("--chat",
@@ -421,7 +446,7 @@ absl::StatusOr<v1::JobSpec> ResolveForInference(const InferenceOptions& options,
                                              "name text or conversations to score with --data"));
   }
   if (scores && (folder.ok() || RecordedBase(local).ok()) && options.eval_files.empty() &&
-      !(is_run && TakeEvaluationOf(folder->manifest->spec(), &spec))) {
+      !(is_run && TakeEvaluationOf(*folder, &spec))) {
     return absl::InvalidArgumentError(StrCat(
         options.weights, " is not a run with data.eval or data.eval_fraction; name the text to score with --data"));
   }

@@ -205,7 +205,8 @@ void CheckFirstWeights(const v1::JobSpec& run, ParsedJob* job) {
   if (is.empty() || is == was || run.has_fork_from()) return;
   if (!was.empty()) {
     // The base's checksum decides, since it may be the folder in `was` that has changed.
-    if (FreezesWeights(run)) return;
+    // It says nothing of an adapter that lies over the base.
+    if (FreezesWeights(run) && !run.model().has_base()) return;
     const auto then = SampleOfWeights(was);
     const auto now = SampleOfWeights(is);
     if (!then.ok() || !now.ok() || *then == *now) return;

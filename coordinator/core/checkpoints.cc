@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/job/run_values.h"
 
 namespace muster::coordinator {
 namespace {
@@ -14,10 +15,13 @@ void SaveCheckpoint(State& state, Job& job, const CheckpointRecord& record) {
   state.to_advance.insert(&job);
 }
 
-// A fork that was paused before its first checkpoint will need its parent's again.
+// A fork that was paused before its first checkpoint will need its parent's again. A run with frozen weights is of no
+// use without them, however it ended.
 bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint) {
   return std::ranges::any_of(state.index.StartingFrom(checkpoint.path()), [](const Job* job) {
-    return job->live() || (job->status().state() == v1::JOB_STATE_PAUSED && !job->record.has_committed());
+    if (job->live()) return true;
+    return job->record.has_committed() ? NeedsFirstWeights(job->record.spec())
+                                       : job->status().state() == v1::JOB_STATE_PAUSED;
   });
 }
 

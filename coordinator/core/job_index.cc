@@ -36,7 +36,7 @@ std::vector<JobIndex::Key> JobIndex::KeysOf(const Job& job) {
   if (!job.record.request_id().empty()) {
     keys.emplace_back(Trait::kRequest, RequestKey(job.status().owner(), job.record.request_id()), order);
   }
-  for (const std::string& start : {spec.model().from(), spec.fork_from()}) {
+  for (const std::string& start : {spec.model().from(), spec.model().base(), spec.fork_from()}) {
     if (!start.empty()) keys.emplace_back(Trait::kStart, NormalPath(start), order);
   }
   return keys;

@@ -141,3 +141,22 @@ def test_the_best_evaluations_are_kept_and_easy_to_use(cluster: Cluster) -> None
     assert cluster.finish(job)["eval_step"] == 44
     assert all(one["step"] > 40 for one in job("checkpoints"))
     assert len(metrics_file(outcome.output_dir)) == 44
+
+
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_loss_on_other_data_is_no_rival_for_the_best(muster: Muster, tmp_path: Path, forks: bool) -> None:
+    (tmp_path / "hard.txt").write_text("QZXJ WVK " * 30)
+    spec = tiny_job(
+        data={"eval": ["eval.txt"]},
+        train={"steps": 6},
+        optimizer={"lr": 1e-2, "decay": "constant"},
+        eval={"every": 1},
+        checkpoint={"keep_best": 1},
+    )
+    file = write_job(tmp_path, "job", spec)
+    first = muster("run", file)["output_dir"]
+    fork = ("--set", "name=fork", "--set", f"fork_from={first}") if forks else ()
+    run = muster("run", file, "--set", "train.steps=12", "--set", f"data.eval=[{tmp_path / 'hard.txt'}]", *fork)
+    rows = [row for row in metrics_file(run["output_dir"]) if row["step"] > 6 or forks]
+    best = min(rows, key=lambda row: row["eval_loss"])
+    assert muster("eval", run["output_dir"], "--best")["loss"] == pytest.approx(best["eval_loss"], rel=1e-5)

@@ -70,6 +70,11 @@ def test_a_moved_run_needs_nothing_else(muster: Muster, tmp_path: Path) -> None:
     assert later["loss"] == pytest.approx(metrics_file(whole["output_dir"])[-1]["eval_loss"], rel=1e-5)
     assert "--data" in muster.run("eval", tmp_path / "out", status=2).stderr
 
+    chats = (tmp_path / "chats.jsonl").read_text()
+    (tmp_path / "chats.jsonl").write_text("".join(reversed(chats.splitlines(keepends=True))))
+    assert "held-out rows cannot be told" in muster.run("eval", moved, status=2).stderr
+    (tmp_path / "chats.jsonl").write_text(chats)
+
     longer = ("run", file, "--set", "train.steps=6")
     fork = muster(*longer, "--set", f"fork_from={moved}", "--set", f"output_dir={tmp_path / 'fork'}")
     assert fork["weights_digest"] == whole["weights_digest"]

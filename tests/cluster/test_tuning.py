@@ -6,11 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from . import test_s3
 from .cli import Muster, metrics_file, nodes
 from .cluster import Cluster, private_environment
+from .s3 import Relay, S3Server
 from .specs import EXPERTS, Json, merged, seeded_text, tiny_job, write_job
 from .test_inputs import kill_rank, overwrite
 from .undisturbed import Outcome, Undisturbed, finish
+
+no_inherited_aws, relay, s3 = test_s3.no_inherited_aws, test_s3.relay, test_s3.s3
 
 LORA: Json = {"rank": 2, "dropout": 0.1}
 
@@ -101,6 +105,15 @@ def test_a_base_may_move_but_not_change(muster: Muster, base: Path, tmp_path: Pa
     assert muster("run", file, "--set", f"model.from={moved}")["weights_digest"] == whole["weights_digest"]
 
 
+def test_a_base_outlasts_the_retention_of_its_own_run(muster: Muster, tmp_path: Path) -> None:
+    first = write_job(tmp_path, "first", tiny_job(train={"steps": 1}, checkpoint={"keep": 1, "every": 1}))
+    tuned = tuning(Path(muster("run", first)["output_dir"]), lora=LORA, train={"steps": 1})
+    run = muster("run", write_job(tmp_path, "job", tuned))["output_dir"]
+    for steps in (3, 5):
+        muster("run", first, "--set", f"train.steps={steps}")
+    muster("export", run, "--to", tmp_path / "out")
+
+
 def test_a_base_that_changes_under_a_job_stops_it(
     cluster: Cluster, undisturbed: Undisturbed, base: Path, tmp_path: Path
 ) -> None:
@@ -143,3 +156,45 @@ def test_default_rates(muster: Muster, base: Path, tmp_path: Path) -> None:
     for changes, rate in (({}, 2e-5), ({"lora": {}}, 2e-4), ({"dpo": {}}, 1e-6)):
         file = write_job(tmp_path, "job", tuning(base, **changes) | {"optimizer": {}})
         assert muster("check", file)["optimizer"]["lr"] == rate
+
+
+def test_a_fork_cannot_turn_to_dpo(muster: Muster, base: Path, tmp_path: Path) -> None:
+    run = muster("run", write_job(tmp_path, "first", tuning(base, train={"steps": 1})))["output_dir"]
+    pairs = {"train": [str(base.with_name("pairs.jsonl"))], "seq_len": 99}
+    fork = write_job(tmp_path, "fork", {"fork_from": run, "dpo": {}, "data": pairs, "train": {"steps": 2}})
+    assert "is no run of DPO" in muster.run("check", fork, status=2).stderr
+
+
+def test_dpo_leaves_out_the_dropout_of_its_source(muster: Muster, base: Path, tmp_path: Path) -> None:
+    first = muster("run", write_job(tmp_path, "first", tiny_job(train={"steps": 1})))["output_dir"]
+    spec = tuning(base, dpo={}, model={"from": first}, train={"steps": 1})
+    run = muster("run", write_job(tmp_path, "job", spec))["output_dir"]
+    assert metrics_file(run)[0]["reward_margin"] == pytest.approx(0, abs=1e-5)
+
+
+def test_a_run_that_moved_with_its_data_evaluates(muster: Muster, tmp_path: Path) -> None:
+    (tmp_path / "old").mkdir()
+    muster("run", write_job(tmp_path / "old", "job", tiny_job(data={"eval": ["eval.txt"]}, train={"steps": 1})))
+    run = (tmp_path / "old").rename(tmp_path / "new") / "runs/job"
+    assert muster("eval", run)["loss"] == pytest.approx(metrics_file(run)[-1]["eval_loss"], rel=1e-5)
+
+
+def test_the_adapter_that_a_run_began_with_may_go_but_not_change(muster: Muster, base: Path, tmp_path: Path) -> None:
+    for steps in (1, 2):
+        run = muster("run", write_job(tmp_path, f"first-{steps}", tuning(base, lora=LORA, train={"steps": steps})))
+        muster("export", run["output_dir"], "--adapter", "--to", tmp_path / f"adapter-{steps}")
+    file = write_job(tmp_path, "job", tuning(tmp_path / "adapter-1", lora={}, train={"steps": 1}))
+    muster("run", file)
+    longer = ("run", file, "--set", "train.steps=2")
+    assert "holds others" in muster.run(*longer, "--set", f"model.from={tmp_path / 'adapter-2'}", status=2).stderr
+    shutil.rmtree(tmp_path / "adapter-1")
+    assert len(metrics_file(muster(*longer)["output_dir"])) == 2
+
+
+def test_an_adapter_in_a_bucket(s3: S3Server, relay: Relay, base: Path, tmp_path: Path) -> None:
+    muster = Muster(private_environment(tmp_path) | relay.environment())
+    run = muster("run", write_job(tmp_path, "job", tuning(base, lora=LORA, train={"steps": 2})))["output_dir"]
+    muster("export", run, "--adapter", "--to", tmp_path / "adapter")
+    scored = ("--data", tmp_path / "eval.txt", "--seq-len", 32)
+    loss = muster("eval", s3.put_folder("adapter", tmp_path / "adapter"), *scored)["loss"]
+    assert loss == pytest.approx(muster("eval", run, *scored)["loss"], rel=1e-5)

@@ -55,7 +55,7 @@ class Folder:
 
     def job(self, files: dict[str, bytes], *, top: Row | None = None, **data: Any) -> Path:
         for name, content in files.items():
-            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_bytes(content)
         job = {
             "model": {"layers": 1, "hidden": 8, "heads": 1, "max_positions": 300},
@@ -100,6 +100,8 @@ def test_the_same_rows_give_the_same_tokens_in_every_form(folder: Folder) -> Non
         "plain.jsonl": jsonl(MESSAGES),
         "alpaca.json": b"\xef\xbb\xbf\n" + json.dumps(ALPACA, indent=2).encode(),
         "with_text.jsonl": jsonl([{**row, "text": "### Instruction: ...", "id": 1} for row in ALPACA]),
+        "sharegpt_with_text.jsonl": jsonl([{**row, "text": "<s>..."} for row in sharegpt]),
+        "empty_rows.jsonl": jsonl([ALPACA[0], dict.fromkeys(header, ""), dict.fromkeys(header), {}, ALPACA[1]]),
         "sharegpt.json.gz": gzip.compress(json.dumps(sharegpt).encode()),
         "completion.jsonl.zst": pyarrow.compress(
             jsonl([{"prompt": [a], "completion": [b]} for a, b in CHATS]), "zstd", asbytes=True
@@ -165,6 +167,14 @@ def test_a_folder_leaves_out_its_readme_and_the_eval_file(folder: Folder) -> Non
         "# data.train[0] gives 1 file:\n#   d/train.jsonl\n# data.train[0] leaves out 2 files:\n"
         "#   d/README.md, which describes the data\n#   d/test.jsonl, which is in data.eval\n"
     ) in listed
+
+
+def test_a_saved_data_set_leaves_out_its_cache(folder: Folder) -> None:
+    rows = table(MESSAGES, "stream")
+    files = {"d/state.json": b"{}", "d/data-00000-of-00001.arrow": rows, "d/cache-bf829a7c168b3222.arrow": rows}
+    assert len(folder.samples(files, train=["d"])) == len(MESSAGES)
+    splits = {"s/dataset_dict.json": b"{}", "s/test/data.arrow": rows, "s/train/data.arrow": rows}
+    assert "holds several splits" in folder.refusal(splits, train=["s"])
 
 
 def test_a_long_conversation_is_refused_or_counted(folder: Folder) -> None:

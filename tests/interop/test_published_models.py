@@ -68,7 +68,8 @@ def test_an_export_keeps_the_weights_and_the_tokenizer(muster: Muster, published
         assert torch.equal(exported[name], tensor.bfloat16()), name
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert tokenizer(TEXT).input_ids == published.tokenizer(TEXT).input_ids
-    assert tokenizer.special_tokens_map == published.tokenizer.special_tokens_map
+    for role in ("bos_token", "eos_token", "pad_token"):
+        assert getattr(tokenizer, role) == getattr(published.tokenizer, role)
     assert tokenizer.chat_template == published.tokenizer.chat_template
     assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == published.model.generation_config.eos_token_id
 

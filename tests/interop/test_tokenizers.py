@@ -69,7 +69,7 @@ def check_against(reference: Any, folder: Path, scratch: Path) -> None:
     (scratch / "whole.txt").write_bytes("".join(texts).encode())
     whole = (scratch / "whole.txt").read_text(encoding="utf-8")
     tokens = corpus_tokens({"tokenizer": folder, "eval": [scratch / "whole.txt"]}, chunk_bytes=1)
-    assert tokens == [*reference.encode(whole, add_special_tokens=False), reference.eos_token_id]
+    assert tokens == [*reference.encode(whole), reference.eos_token_id]
 
 
 def test_gpt2(tmp_path: Path) -> None:
@@ -98,7 +98,8 @@ def test_chatml_is_the_template_of_smollm2(smollm2: Path, tmp_path: Path) -> Non
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
     [row] = probe({"tokenizer": smollm2, "eval": [tmp_path / "chat.jsonl"], "seq_len": 1000}, chunk_bytes=1)
     expected = reference.apply_chat_template(messages, return_dict=False)
-    assert row["tokens"] == expected + [reference.eos_token_id] * (1000 - len(expected))
+    # Nothing is learnt from the end of the last turn, or from the newline after it.
+    assert row["tokens"] == expected[:-2]
     supervised = reference.decode([label for label in row["labels"] if label >= 0])
     assert supervised == f"{TEXTS[2]}<|im_end|>{TEXTS[0]}<|im_end|>"
 
@@ -251,4 +252,4 @@ def test_sentencepiece_of_llama2(tmp_path: Path) -> None:
     (tmp_path / "whole.txt").write_bytes("".join(scrambled(300, [" ", "\n"])).encode())
     whole = (tmp_path / "whole.txt").read_text(encoding="utf-8")
     tokens = corpus_tokens({"tokenizer": tmp_path, "eval": [tmp_path / "whole.txt"]}, chunk_bytes=1)
-    assert tokens == [*reference.encode(whole), reference.eos_id()]
+    assert tokens == [reference.bos_id(), *reference.encode(whole), reference.eos_id()]

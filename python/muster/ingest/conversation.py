@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,11 @@ SHAPE_KEYS = frozenset(
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 LONGEST_CONVERSATION = 16 << 20
+# As JSON writes it, or as Python does, which is how pandas and `datasets` put a list into CSV.
+WRITTEN_ROLE = re.compile(
+    r"""["'](?:role|from)["']\s*:\s*["']\s*(?:system|developer|user|assistant|tool|human|gpt|function_call)\s*["']""",
+    re.IGNORECASE,
+)
 
 # What a row or a message may not have, and the fix.
 JUDGED = "Muster would train on the answer whatever it says; keep the rows to learn from, and remove the key"
@@ -39,6 +45,7 @@ SPOKEN_KEYS = (
     *("instruction", "input", "context", "output", "response", "completion", "history", "system_prompt"),
     *REASONING_KEYS,
 )
+KNOWN_KEYS = SHAPE_KEYS | {*REFUSED_IN_ROWS, *SPOKEN_KEYS}
 
 
 @dataclass
@@ -60,7 +67,7 @@ class PlainPair:
 
 def is_given(value: Any) -> bool:
     """A table has no other way to leave a value out than with a null or an empty cell."""
-    return value is not None and value != "" and value != []
+    return value not in (None, "", "[]", [])
 
 
 def structured(value: Any, key: str, kind: type) -> Any:
@@ -134,6 +141,8 @@ def read_message(given: Any) -> Message:
 
 
 def read_messages(value: Any, key: str) -> list[Message]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = structured(value, key, dict)
     messages: list[Message] = []
     for given in structured([value] if isinstance(value, dict) else value, key, list):
         try:
@@ -147,10 +156,7 @@ def holds_messages(value: Any) -> bool:
     """Tells a list of messages from text, also where a cell of a table holds it as JSON."""
     if not isinstance(value, str):
         return True
-    try:
-        return value.lstrip().startswith("[") and bool(read_messages(value, ""))
-    except Refusal:
-        return False
+    return bool(re.match(r"\s*(\[\s*)?\{", value) and WRITTEN_ROLE.search(value))
 
 
 def read_answer(value: Any, key: str) -> list[Message]:
@@ -163,6 +169,9 @@ class RowReader:
     def __init__(self, row: dict[str, Any], column: str) -> None:
         self.keys = list(row)
         self.rest = {key: value for key, value in row.items() if value is not None}
+        for key in self.rest.keys() - KNOWN_KEYS - {column}:
+            if (known := key.strip().lower()) in KNOWN_KEYS and is_given(row[key]):
+                raise Refusal(f"the row has {quoted(key)}; write it as {quoted(known)}, or remove it")
         self.list_key = next(
             (key for key in (column, "messages", "conversations") if self.is_list(key, column)),
             None,
@@ -212,7 +221,11 @@ class RowReader:
     def read_example(self) -> list[Conversation | PlainPair]:
         refuse_keys(self.rest, REFUSED_IN_ROWS, "the row")
         if self.list_key is not None:
-            return [self.finish(read_messages(self.take(self.list_key), self.list_key))]
+            messages = read_messages(self.take(self.list_key), self.list_key)
+            prompt = self.rest.get("prompt")
+            if isinstance(prompt, str) and not any(prompt.strip() in message["content"] for message in messages):
+                raise Refusal('the row has a "prompt" that none of its messages has; move it into one, or remove it')
+            return [self.finish(messages)]
         if "instruction" in self.rest:
             answer = {"role": "assistant", "content": text_of(self.take("output", "response"), "output")}
             return [self.finish([*self.take_alpaca_prompt(), answer])]

@@ -193,6 +193,8 @@ class Renderer:
         form.check_nothing_is_dropped(messages, text, extra)
         answers = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
         unweighted = [place for place in answers if place in conversation.unweighted]
+        if self.train_on == "all" and len(unweighted) < len(conversation.unweighted):
+            raise Refusal('under train_on: all, only an answer may have a "weight"; remove it from other messages')
         if self.train_on == "all" and not unweighted:
             return text, [(0, len(text))]
         wanted = [place for place in answers if place >= conversation.prompt_length]

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from muster.ingest.conversation import SHAPE_KEYS
+from muster.ingest.conversation import SHAPE_KEYS, holds_messages, structured
 from muster.ingest.refusal import Refusal, quoted
 
 BLOCK_BYTES = 1 << 18
@@ -22,6 +23,7 @@ LONGEST_ROW = 256 << 20
 MAX_GROWTH = 250
 FREE_GROWTH_BYTES = 64 << 20
 SEPARATORS = ",\t;|"
+QUOTED_CELL = re.compile(rf'(?<![^{SEPARATORS} \n])"([^"]*(?:""[^"]*)*)(?:"|\Z)')
 MAX_LINES_ABOVE_HEADER = 20
 ENCODINGS = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 
@@ -87,10 +89,15 @@ def keys_of(headers: Iterable[str], column: str) -> list[str]:
 
 def find_header(lines: list[str], column: str) -> tuple[int, str]:
     """The place of the line that names the most known columns, and its separator."""
+    known = SHAPE_KEYS | {column}
+    # The words inside a quoted cell, such as the head of a Markdown table, name no columns.
+    bare = QUOTED_CELL.sub(
+        lambda cell: cell[1] if key_of(cell[1], column) in known else "\n" * cell[1].count("\n"),
+        "".join(line[:BLOCK_BYTES].removesuffix("\n") + "\n" for line in lines),
+    ).split("\n")
 
     def count_known(candidate: tuple[int, str]) -> int:
-        cells = lines[candidate[0]][:BLOCK_BYTES].split(candidate[1])
-        return len({key_of(cell.strip().strip('"'), column) for cell in cells} & (SHAPE_KEYS | {column}))
+        return len({key_of(cell, column) for cell in bare[candidate[0]].split(candidate[1])} & known)
 
     best = max(itertools.product(range(len(lines)), SEPARATORS), key=count_known)
     if count_known(best) == 0:
@@ -129,17 +136,29 @@ def csv_rows(stream: Any, column: str) -> Iterator[dict[str, Any]]:
         return
     above, separator = find_header(top, column)
     csv.field_size_limit(LONGEST_ROW)
-    reader = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, strict=True)
+    spaced = 0 < top[above].count(separator + " ") == top[above].count(separator)
+    reader = csv.reader(itertools.chain(top[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     done = 0
     try:
         keys = keys_of(next(reader), column)
         needed = len(keys) - next(place for place, key in enumerate(reversed(keys)) if key)
         yield from itertools.repeat({}, done := above + reader.line_num)
         for cells in reader:
-            filled = any(cell.strip() for cell in cells)
+            # Files that were joined with `cat` repeat their header.
+            is_header = len(cells) == len(keys) > 1 and all(
+                key_of(cell.lstrip("\ufeff"), column) == key for cell, key in zip(cells, keys, strict=True)
+            )
+            filled = not is_header and any(cell.strip() for cell in cells)
             if filled and (len(cells) < needed or any(cells[len(keys) :])):
                 raise csv.Error(f"it has {len(cells)} cells and the header has {len(keys)}")
-            yield dict(zip(keys, cells, strict=False)) if filled else {}
+            row: dict[str, Any] = dict(zip(keys, cells, strict=False)) if filled else {}
+            # The engine would take a string for a document.
+            if column != "text" and holds_messages(row.get(column, "")):
+                try:
+                    row[column] = structured(row[column], column, list)
+                except Refusal as refusal:
+                    raise Refusal(f"line {done + 1}: {refusal}") from None
+            yield row
             yield from itertools.repeat({}, above + reader.line_num - done - 1)
             done = above + reader.line_num
     except csv.Error as error:

@@ -18,6 +18,7 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
+from muster.ingest.conversation import SPOKEN_KEYS
 from muster.ingest.refusal import Refusal
 
 LONGEST_TEXT = 32 << 20
@@ -86,6 +87,10 @@ class Template:
             self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             # Without those that it also sets, which a column of the same name is seldom meant for.
             self.inputs = self.variables - {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+            # But with those that it sets only to give them a default.
+            asked = (test.node for test in tree.find_all(nodes.Test) if test.name in ("defined", "undefined"))
+            self.inputs |= {name.name for name in asked if isinstance(name, nodes.Name)} - set(SPOKEN_KEYS)
+            self.inputs -= self.sandbox.globals.keys()
             self.compiled = self.sandbox.from_string(tree)
         except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:
             raise Refusal(describe(error)) from None

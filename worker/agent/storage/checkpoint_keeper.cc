@@ -20,7 +20,6 @@ namespace fs = std::filesystem;
 namespace {
 
 // Empty, in a checkpoint's folder.
-constexpr std::string_view kMilestoneFile = "MILESTONE";
 
 bool IsNotWhole(const absl::Status& status) { return absl::IsNotFound(status) || absl::IsDataLoss(status); }
 
@@ -217,6 +216,12 @@ absl::StatusOr<bool> CheckpointKeeper::Prune() {
   bool all_gone = true;
   for (const v1::SavePoint& point : doomed) {
     if (point > PointOf(plan_.listed.back())) break;
+    // Someone may have made it a milestone since it was listed.
+    if (const auto known = committed_.find(point);
+        known != committed_.end() && !known->second.description.milestone()) {
+      ASSIGN_OR_RETURN(const bool marked, Exists(files_, CheckpointPath(output_dir_, point) / kMilestoneFile));
+      if (marked) continue;
+    }
     const absl::StatusOr<bool> gone = Remove(point);
     status.Update(gone.status());
     all_gone &= gone.value_or(false);

@@ -15,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/peft_adapter.h"
 #include "common/formats/run_assets.h"
 #include "common/formats/save_point.h"
 
@@ -110,7 +111,7 @@ class InputMirror {
       ASSIGN_OR_RETURN(const Listing files, ListFolder(folder));
       if (ListsFile(files, kMarkerFile)) return WeightsFolder(folder, files);
     }
-    if (ListsFile(listing, "config.json")) return WeightsFolder(url, listing);
+    if (ListsFile(listing, "config.json") || ListsFile(listing, kAdapterConfigFile)) return WeightsFolder(url, listing);
     return absl::NotFoundError(absl::StrCat(
         url, " is not a committed checkpoint, an output_dir that holds one, or a folder with a config.json"));
   }
@@ -159,8 +160,9 @@ class InputMirror {
   absl::StatusOr<std::string> WeightsFolder(const std::string& url, const Listing& listing) {
     const UrlFilter wanted = [&](const std::string& file) {
       const std::string name = LastPartOf(file);
-      return FolderOfUrl(file) == url && (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") ||
-                                          name == kMarkerFile || DescribesTokenizer(name));
+      return FolderOfUrl(file) == url &&
+             (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || name == kMarkerFile ||
+              name == kAdapterConfigFile || name == kMergedConfigFile || DescribesTokenizer(name));
     };
     RETURN_IF_ERROR(Update(url, listing, wanted,
                            [&](const Object& object) { return !for_check_ || !object.url.ends_with(".safetensors"); }));

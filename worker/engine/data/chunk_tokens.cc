@@ -123,12 +123,20 @@ bool ChunkTokenizer::IsConversation(const json& row) const {
   const bool by_default = data_.column() == v1::DataSpec::default_instance().column();
   // A column that the job names must be there: a misspelt one is not answered with `messages`.
   if (!by_default && data_.column() != "messages") return false;
-  // Alpaca comes with a `text` that only repeats its other columns in one format.
-  if (by_default && !value.is_null()) return has("instruction") && has("output") && !IsOfFirstRelease(data_);
+  // Such rows come with a `text` that only repeats their other columns in one format.
+  if (by_default && !value.is_null()) {
+    return !IsOfFirstRelease(data_) && (has("conversations") || (has("prompt") && has("completion")) ||
+                                        (has("instruction") && (has("output") || has("response"))));
+  }
   return has("messages") || has("conversations") || has("instruction") || has("prompt") || has("chosen");
 }
 
 absl::Status ChunkTokenizer::AddRow(const json& row, std::string_view text) {
+  // As in a table.
+  const auto is_empty = [](const json& value) {
+    return value.is_null() || (value.is_string() && value.get_ref<const std::string&>().empty());
+  };
+  if (!IsOfFirstRelease(data_) && std::all_of(row.begin(), row.end(), is_empty)) return absl::OkStatus();
   if (IsConversation(row)) {
     if (text.size() > kLongestConversationRow) {
       return BadRow("the conversation's row is longer than 64 MiB; shorten it to what the model can read");

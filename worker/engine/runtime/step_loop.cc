@@ -198,7 +198,8 @@ class StepLoop {
   // Whether this step was evaluated well enough to be kept, and has no checkpoint yet.
   bool IsAmongBest() {
     const v1::StepMetrics& metrics = state_.scalars.last_metrics();
-    return metrics.has_eval_loss() && best_.Add(metrics.eval_loss()) && step() > snapshotter_.checkpoint_step();
+    // The loss that came with a checkpoint may be on other data, so it is no rival.
+    return metrics.has_eval_loss() && step() > snapshotter_.checkpoint_step() && best_.Add(metrics.eval_loss());
   }
 
   // No later step can stand in for one of the best, so it waits its turn. All ranks call it, and get the same answer.

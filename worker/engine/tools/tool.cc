@@ -183,6 +183,11 @@ std::unique_ptr<Trainer> LoadForInference(v1::JobSpec spec) {
 
 v1::EvalResult Evaluate(const v1::EvalRequest& request) {
   const std::unique_ptr<Dataset> data = ValueOrThrow(OpenEvalData(request.spec(), LocalCache()));
+  if (!request.data_fingerprint().empty() && request.data_fingerprint() != data->fingerprint()) {
+    throw FatalError(
+        "data.train does not give the tokens that the run split, so its held-out rows cannot be told; put the files "
+        "and the keys of `data` back, or name others to score with --data");
+  }
   const int64_t rows = data->size().value();
   SampleSource source = ToSampleSource(*data);
   const bool show_progress = isatty(STDERR_FILENO) != 0;
