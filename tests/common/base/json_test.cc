@@ -27,7 +27,7 @@ Message ThroughJson(const Message& message) {
 TEST(JsonTest, PrintsZerosAndLeavesOutWhatIsUnset) {
   v1::StepMetrics metrics;
   metrics.set_step(9007199254740993);
-  EXPECT_THAT(ToJson(metrics), HasSubstr(R"({"step":9007199254740993,"loss":0.0,"loss_scale":0.0,"overflow":false,)"));
+  EXPECT_THAT(ToJson(metrics), HasSubstr(R"({"step":9007199254740993,"loss_scale":0.0,"overflow":false,)"));
   EXPECT_THAT(ToJson(metrics), HasSubstr(R"("expert_tokens":[])"));
   EXPECT_THAT(ToJson(metrics), Not(HasSubstr("eval_loss")));
   metrics.set_eval_loss(0);

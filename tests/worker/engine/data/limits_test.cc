@@ -85,7 +85,7 @@ TEST_F(DataLimitsDeathTest, RowsAreRefusedBeforeTheyAreParsed) {
   const std::string objects = RepeatedText("{},", 4'000'000);
   dir_.Write("a.jsonl", absl::StrCat(R"({"text": "fine", "more": [)", objects, "0]}"));
   ExpectUnderCaps(128, "INVALID_ARGUMENT.*line 1: the row has more than 4194304 values");
-  dir_.Write("a.jsonl", absl::StrCat("[", objects, "0]"));
+  dir_.Write("a.jsonl", absl::StrCat(R"([{"id": 1},)", objects, "0]"));
   ExpectUnderCaps(128, "INVALID_ARGUMENT.*row 1: the row has no");
 }
 

@@ -128,6 +128,7 @@ TEST_F(PrepareTest, ThreadsAndCutsLeaveTheTokensAlone) {
   while (text.size() < 20000) text += parts[random() % parts.size()];
   AddFile("a.txt", text);
   data_.set_seq_len(1000);
+  data_.set_bos_id(-1);
   data_.set_eod_id(2);
   for (const std::string_view json : {kTinyByteLevel, kTinyFallback}) {
     data_.set_tokenizer(dir_.Write("t.json", json));
@@ -151,6 +152,7 @@ TEST_F(PrepareTest, ALongDocumentInJsonlIsCutWithoutChangingItsTokens) {
   data_.set_eod_id(2);
   data_.set_tokenizer(dir_.Write("t.json", kTinyFallback));
   Ids expected = Must(LoadTokenizer(data_.tokenizer()))->Encode(text);
+  expected.insert(expected.begin(), 1);
   expected.push_back(2);
   EXPECT_TRUE(AllTokens() == expected);
 }
@@ -174,12 +176,12 @@ TEST_F(PrepareTest, ABadRowIsReportedWithItsLine) {
        {std::pair{R"({"text": "cut)", "the JSON in"},
         {R"({'text': 1})", "the JSON is not valid at byte 2"},
         {R"({"text": "a"},)", R"("," is not a JSON object)"},
-        {R"({"text": NaN})", R"("text" is a JSON null)"},
+        {R"({"text": NaN, "id": 1})", R"("text" is a JSON null)"},
         {R"({"text": "\ud83d"})",
          R"(the JSON is not valid at byte 17, near "{\"text\": \"\\ud83d\"}" (invalid string: surrogate)"},
         {R"(["text"])", "the row is a JSON array"},
         {R"({"body": "a"})", R"(the row has no "text", and its keys are ["body"])"},
-        {R"({"text": null})", R"("text" is a JSON null)"},
+        {R"({"text": null, "id": 1})", R"("text" is a JSON null)"},
         {"{\"text\": \"caf\xE9\"}", "the byte 0xE9 is not UTF-8"},
         {R"({"messages": []})", "the conversation has no messages"},
         {R"({"messages": ["hi"]})", "message 1: it must look like"},

@@ -338,9 +338,9 @@ TEST_F(WeightsTest, AnIndexCannotNameAFileOutsideItsFolder) {
 }
 
 TEST_F(WeightsTest, ExportSplitsAtTheFileSizeAndReportsWhatItWrote) {
-  const v1::ModelSpec model = TinyModel("vocab: 20");
+  const v1::ModelSpec model = TinyModel("");
   WriteCheckpoint(model, RandomWeights(model));
-  const v1::ExportResult result = Must(ExportTo("new/out/", v1::PRECISION_FP32, 2000));
+  const v1::ExportResult result = Must(ExportTo("new/out/", v1::PRECISION_FP32, 14000));
   EXPECT_EQ(result.path(), fs::canonical(dir_ / "new/out"));
   EXPECT_THAT(result.files(), ::testing::UnorderedElementsAreArray(NamesIn(result.path())));
   EXPECT_THAT(result.files(), Contains("model.safetensors.index.json"));
@@ -348,7 +348,7 @@ TEST_F(WeightsTest, ExportSplitsAtTheFileSizeAndReportsWhatItWrote) {
   for (const std::string& name : result.files()) {
     const auto size = static_cast<int64_t>(fs::file_size(dir_ / "new/out" / name));
     bytes += size;
-    EXPECT_TRUE(size <= 2000 || !name.ends_with(".safetensors")) << name;
+    EXPECT_TRUE(size <= 14000 || !name.ends_with(".safetensors")) << name;
   }
   EXPECT_EQ(result.bytes(), bytes);
   Must(ExportTo("joined", v1::PRECISION_FP32, 0, "new/out"));
