@@ -9,13 +9,17 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
 #include "client/ui/job_view.h"
-#include "client/ui/spikes.h"
 #include "client/ui/terminal.h"
+#include "common/base/files.h"
+#include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/formats/remote.h"
+#include "common/formats/spikes.h"
 #include "common/job/keys/keys.h"
 
 namespace muster::client {
@@ -149,12 +153,13 @@ void PrintMetricsCsv(const std::vector<v1::StepMetrics>& rows) {
   }
 }
 
-absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordinator, bool json) {
-  if (json && arguments.csv) return absl::InvalidArgumentError("give either --csv or --json");
-  ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(arguments.job)));
+absl::StatusOr<std::vector<v1::StepMetrics>> FetchMetrics(const std::string& name, int64_t after,
+                                                          const CommonArguments& common) {
+  ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
+  ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(name)));
   v1::ListMetricsRequest request;
   request.set_job(job.id());
-  request.set_after_step(arguments.spikes ? std::max<int64_t>(arguments.after - kSpikeWindow, 0) : arguments.after);
+  request.set_after_step(after);
   std::vector<v1::StepMetrics> rows;
   // A job that steps quickly always has another row, so stop at the step that it had reached.
   do {
@@ -163,11 +168,36 @@ absl::Status ShowMetrics(const InspectArguments& arguments, Connection& coordina
     rows.insert(rows.end(), page.metrics().begin(), page.metrics().end());
     request.set_after_step(rows.back().step());
   } while (request.after_step() < job.step());
-  if (arguments.spikes) {
-    rows = FindSpikes(rows);
-    std::erase_if(rows, [&](const v1::StepMetrics& row) { return row.step() <= arguments.after; });
+  return rows;
+}
+
+absl::StatusOr<std::vector<v1::StepMetrics>> ReadMetricsFile(const std::filesystem::path& file) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  std::vector<v1::StepMetrics> rows;
+  // What follows the last newline is still being written.
+  for (const std::string_view line :
+       absl::StrSplit(std::string_view(text).substr(0, text.rfind('\n') + 1), '\n', absl::SkipWhitespace())) {
+    const absl::Status parsed = FromJson(line, &rows.emplace_back());
+    if (!parsed.ok()) return WithContext(parsed, StrCat(file.string(), " row ", rows.size()));
   }
-  json ? PrintJsonArray(rows) : arguments.csv ? PrintMetricsCsv(rows) : PrintTable(MetricsTable(rows));
+  return rows;
+}
+
+absl::Status ShowMetrics(const InspectArguments& arguments, const CommonArguments& common) {
+  if (common.json && arguments.csv) return absl::InvalidArgumentError("give either --csv or --json");
+  if (IsRemote(arguments.job)) {
+    return absl::InvalidArgumentError(
+        StrCat("name the job that wrote ", arguments.job, ", or a folder with a copy of its metrics.jsonl"));
+  }
+  const std::filesystem::path file = std::filesystem::path(arguments.job) / "metrics.jsonl";
+  // A job's name may have a slash too.
+  const bool is_folder = PathExists(file) || (!MayNameJob(arguments.job) && arguments.job.find_first_of("./") == 0);
+  const int64_t after = arguments.spikes ? std::max<int64_t>(arguments.after - kSpikeWindow, 0) : arguments.after;
+  ASSIGN_OR_RETURN(std::vector<v1::StepMetrics> rows,
+                   is_folder ? ReadMetricsFile(file) : FetchMetrics(arguments.job, after, common));
+  if (arguments.spikes) rows = FindSpikes(rows);
+  std::erase_if(rows, [&](const v1::StepMetrics& row) { return row.step() <= arguments.after; });
+  common.json ? PrintJsonArray(rows) : arguments.csv ? PrintMetricsCsv(rows) : PrintTable(MetricsTable(rows));
   return absl::OkStatus();
 }
 
@@ -189,6 +219,7 @@ absl::Status ShowCheckpoints(const InspectArguments& arguments, Connection& coor
     if (checkpoint.best()) kept_as.emplace_back("best");
     if (checkpoint.last_good()) kept_as.emplace_back("last good");
     if (checkpoint.milestone()) kept_as.emplace_back("milestone");
+    if (checkpoint.verified()) kept_as.emplace_back("verified");
     table.push_back({StrCat(checkpoint.step()), StrCat(checkpoint.generation()), FormatBytes(checkpoint.bytes()),
                      FormatTime(checkpoint.time()), LossText(checkpoint.has_eval_loss(), checkpoint.eval_loss()),
                      kept_as.empty() ? "-" : absl::StrJoin(kept_as, ", "), checkpoint.path()});
@@ -221,10 +252,13 @@ void AddInspectCommands(CLI::App& app) {
   logs->add_flag("-f,--follow", args->follow, "Goes on until the job stops");
   logs->add_option("--rank", args->rank, "Only this rank")->transform(WholeNumber(0, 65535));
 
-  CLI::App* metrics = add("metrics", "Prints each step's loss, gradient norm, rate and speed",
-                          {"muster metrics shakespeare --after 100", "muster metrics shakespeare --spikes",
-                           "muster metrics shakespeare --csv > metrics.csv"},
-                          ShowMetrics);
+  CLI::App* metrics = AddCommand(app, "metrics", "Prints each step's loss, gradient norm, rate and speed",
+                                 {"muster metrics shakespeare --after 100", "muster metrics runs/shakespeare --spikes",
+                                  "muster metrics shakespeare --csv > metrics.csv"},
+                                 WithArguments(args, ShowMetrics));
+  AddCoordinatorFlags(metrics);
+  AddJobArgument(metrics, args->job);
+  metrics->get_option("JOB")->description("A job's id or name, or an output_dir, which needs no coordinator");
   metrics->add_option("--after", args->after, "Only later steps than this")
       ->type_name("STEP")
       ->transform(WholeNumber(0));

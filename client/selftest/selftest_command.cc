@@ -35,6 +35,7 @@ struct SelftestArguments {
 
 absl::StatusOr<std::vector<SelftestCheck>> ChooseChecks(const SelftestArguments& arguments) {
   std::vector<SelftestCheck> checks = CorrectnessChecks();
+  std::ranges::move(RecoveryChecks(), std::back_inserter(checks));
   std::ranges::move(SpeedChecks(), std::back_inserter(checks));
   const auto called = [](const SelftestCheck& check, std::string_view name) {
     return check.name == name || check.name.starts_with(StrCat(name, "."));
@@ -136,7 +137,7 @@ class Selftest {
     result.set_seconds(absl::ToDoubleSeconds(absl::Now() - start));
     report_.set_passed(report_.passed() && status.ok());
     std::string lead =
-        absl::StrFormat("%-4s  %-15s %5.1fs  ", status.ok() ? "ok" : "FAIL", check.name, result.seconds());
+        absl::StrFormat("%-4s  %-18s %5.1fs  ", status.ok() ? "ok" : "FAIL", check.name, result.seconds());
     for (const std::string_view line : absl::StrSplit(result.detail(), '\n')) {
       Show(StrCat(std::exchange(lead, std::string(lead.size(), ' ')), line));
     }

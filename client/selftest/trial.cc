@@ -64,6 +64,15 @@ absl::StatusOr<TrialRun> TrialRun::Start(const Trial& trial, const v1::JobSpec& 
   return run;
 }
 
+absl::StatusOr<TrialRun> TrialRun::Undisturbed(const Trial& trial, const std::vector<std::string>& sets,
+                                               const std::string& name) {
+  ASSIGN_OR_RETURN(const v1::JobSpec spec, trial.Job(name, sets));
+  ASSIGN_OR_RETURN(TrialRun run, Start(trial, spec));
+  RETURN_IF_ERROR(run.UntilCompleted());
+  if (run.job().incidents().empty()) return run;
+  return absl::AbortedError(absl::StrCat("an undisturbed job had to recover: ", run.job().incidents(0).detail()));
+}
+
 absl::Status TrialRun::Until(std::string_view what, const std::function<bool(const v1::Job&)>& holds) {
   const absl::Status status = cluster_->Await(what, patience_, [&]() -> absl::StatusOr<bool> {
     ASSIGN_OR_RETURN(job_, coordinator_.Call(&Stub::GetJob, JobNamed(job_.id())));

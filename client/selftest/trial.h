@@ -34,6 +34,9 @@ struct Trial {
 class TrialRun {
  public:
   static absl::StatusOr<TrialRun> Start(const Trial& trial, const v1::JobSpec& spec, int spare_workers = 0);
+  // Trial::Job to its end. It fails if there was an incident.
+  static absl::StatusOr<TrialRun> Undisturbed(const Trial& trial, const std::vector<std::string>& sets,
+                                              const std::string& name = "undisturbed");
 
   // Fails with the job's reason if it ends first.
   absl::Status Until(std::string_view what, const std::function<bool(const v1::Job&)>& holds);
@@ -62,8 +65,10 @@ struct SelftestCheck {
   std::function<absl::Status(Trial&)> run;
 };
 
-// Of the kernels, training, layouts and recovery.
+// Of the kernels, training and layouts.
 std::vector<SelftestCheck> CorrectnessChecks();
+// Of lost ranks, shrinking and corruption.
+std::vector<SelftestCheck> RecoveryChecks();
 std::vector<SelftestCheck> SpeedChecks();
 
 }  // namespace muster::client

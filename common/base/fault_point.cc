@@ -13,7 +13,7 @@
 namespace muster {
 
 bool FaultPoint(std::string_view name) {
-  static const char* const folder = std::getenv("MUSTER_FAULT_DIR");
+  static const char* const folder = std::getenv(kFaultDirVariable);
   if (folder == nullptr) return false;
   const std::string path = absl::StrCat(folder, "/", getpid(), ".", name);
   if (access(path.c_str(), F_OK) != 0) return false;
@@ -24,6 +24,11 @@ bool FaultPoint(std::string_view name) {
   if (*action == "freeze") kill(getpid(), SIGSTOP);
   while (*action == "hang") pause();
   return *action == "return";
+}
+
+absl::Status PlantFault(int pid, std::string_view name) {
+  return ReplaceFile(absl::StrCat(absl::NullSafeStringView(std::getenv(kFaultDirVariable)), "/", pid, ".", name),
+                     "return");
 }
 
 }  // namespace muster

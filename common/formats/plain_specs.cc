@@ -122,6 +122,7 @@ Layout ToLayout(const v1::ParallelSpec& spec) {
           .expert = spec.expert(),
           .zero = spec.zero(),
           .zero_group = spec.zero_group(),
+          .logical_data = spec.logical_data(),
           .keep_gathered = spec.keep_gathered(),
           .offload = spec.offload(),
           .sequence = spec.sequence(),

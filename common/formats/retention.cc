@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
 #include "common/formats/checkpoint_folder.h"
+#include "common/formats/spikes.h"
 
 namespace muster {
 namespace {
@@ -43,6 +44,13 @@ const StoredCheckpoint* MarkLastGood(std::vector<StoredCheckpoint>& history) {
   return good_is_recent || unaware == newest_first.end() ? nullptr : &*unaware;
 }
 
+// Null if there is none.
+StoredCheckpoint* NewestUpTo(std::vector<StoredCheckpoint>& history, int64_t step) {
+  const auto after =
+      std::ranges::upper_bound(history, step, {}, [](const auto& one) { return one.description.step(); });
+  return after == history.begin() ? nullptr : &*std::prev(after);
+}
+
 // Losses on other data say nothing of each other, so only those on the data of the newest evaluation count.
 void MarkBest(std::vector<StoredCheckpoint>& history, int count) {
   std::vector<StoredCheckpoint*> ranked;
@@ -62,6 +70,13 @@ void StoredCheckpoint::TakeFrom(const v1::Manifest& manifest) {
   const v1::JobSpec& spec = manifest.spec();
   keep_every = spec.checkpoint().keep_every();
   trend = manifest.state().loss_trend();
+  const v1::TrainerState& state = manifest.state();
+  verified_step = state.has_verified_step() ? state.verified_step() : state.step();
+  if (spec.recovery().on_spike() == v1::SPIKE_ACTION_ROLLBACK && state.step() != state.total_steps()) {
+    const v1::Spike& spike = state.spike_watch().latest();
+    const bool open = spike.outcome() == v1::SPIKE_OUTCOME_ONGOING || spike.last_step() == state.step();
+    step_before_spike = StepBeforeSpike(open ? spike.first_step() : state.step() + 1);
+  }
   const v1::StepMetrics& row = manifest.state().last_metrics();
   if (row.has_eval_loss()) description.set_eval_loss(row.eval_loss());
   // Without their folders, since the files may move.
@@ -70,10 +85,17 @@ void StoredCheckpoint::TakeFrom(const v1::Manifest& manifest) {
     absl::StrAppend(&eval_data, "/", entry.substr(entry.rfind('/') + 1));
 }
 
+bool IsRolledBack(const google::protobuf::RepeatedPtrField<v1::SavePoint>& rollbacks, const v1::SavePoint& point) {
+  return std::ranges::any_of(rollbacks, [&](const v1::SavePoint& rollback) {
+    return point.generation() <= rollback.generation() && point.step() > rollback.step();
+  });
+}
+
 RetentionPlan PlanRetention(const std::map<v1::SavePoint, StoredCheckpoint>& stored, const v1::KeepCheckpoints& task) {
   std::vector<StoredCheckpoint> history;
   RetentionPlan plan;
   for (const auto& [point, checkpoint] : std::views::reverse(stored)) {
+    if (IsRolledBack(task.rollbacks(), point)) continue;
     if (!checkpoint.damaged && !Names(task.damaged(), checkpoint.description)) {
       if (history.empty() || point.step() < history.back().description.step()) history.push_back(checkpoint);
       if (point.step() > history.front().description.step()) plan.ahead.push_back(point);
@@ -90,11 +112,13 @@ RetentionPlan PlanRetention(const std::map<v1::SavePoint, StoredCheckpoint>& sto
     MarkMilestones(history, task.policy().keep_every());
     MarkBest(history, task.policy().keep_best());
     const StoredCheckpoint* nearly_good = MarkLastGood(history);
+    const StoredCheckpoint* before_spike = NewestUpTo(history, history.back().step_before_spike);
+    if (auto* verified = NewestUpTo(history, history.back().verified_step)) verified->description.set_verified(true);
     int newer = 0;
     for (const StoredCheckpoint& checkpoint : std::views::reverse(history)) {
       const v1::Checkpoint& one = checkpoint.description;
       if (newer++ < task.policy().keep() || !plan.prunes || one.milestone() || one.last_good() || one.best() ||
-          &checkpoint == nearly_good || Names(task.in_use(), one)) {
+          one.verified() || &checkpoint == nearly_good || &checkpoint == before_spike || Names(task.in_use(), one)) {
         plan.listed.push_back(one);
       }
     }

@@ -72,6 +72,7 @@ class JobRules {
     CheckArithmetic();
     CheckTensorAxis();
     CheckDataAxis();
+    CheckLogicalRanks();
     CheckPipelineAxis();
   }
 
@@ -237,6 +238,8 @@ class JobRules {
     }
     if (layout_.has_zero_group() && Sound({"parallel.zero"}) && layout_.zero() == 0) {
       diagnostics_->Add("parallel.zero_group", "means nothing at parallel.zero 0; remove it, or set zero to 1, 2 or 3");
+    } else if (layout_.has_zero_group() && layout_.has_logical_data()) {
+      MustDivide("parallel.zero_group", layout_.zero_group(), "parallel.logical_data", layout_.logical_data());
     } else if (layout_.has_zero_group()) {
       MustDivide("parallel.zero_group", layout_.zero_group(), "parallel.data", layout_.data());
     }
@@ -253,6 +256,18 @@ class JobRules {
     if (ranks > kMaxWorldSize) {
       diagnostics_->Add("parallel.data",
                         StrFormat("data * tensor * pipeline is %d ranks; use at most %d", ranks, kMaxWorldSize));
+    }
+  }
+
+  void CheckLogicalRanks() {
+    const int logical = layout_.logical_data();
+    if (!Sound({"parallel.logical_data", "parallel.data", "parallel.expert"}) || !layout_.has_logical_data()) return;
+    if (logical < layout_.data()) {
+      diagnostics_->Add("parallel.logical_data", StrFormat("%d is less than parallel.data (%d); raise it, or remove it",
+                                                           logical, layout_.data()));
+    } else if (logical > layout_.data() && layout_.expert() > 1) {
+      diagnostics_->Add("parallel.logical_data", StrFormat("%d needs parallel.expert 1, not %d; remove one of the two",
+                                                           logical, layout_.expert()));
     }
   }
 
@@ -363,6 +378,7 @@ void SettlePrecision(v1::JobSpec* spec, v1::Precision precision) {
 v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data) {
   v1::ParallelSpec resized = layout;
   resized.set_data(data);
+  resized.clear_logical_data();
   // A divisor of the old degree still divides the number of experts.
   resized.set_expert(std::gcd(layout.expert(), data));
   if (layout.has_zero_group()) {
@@ -372,6 +388,19 @@ v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data) {
   }
   if (layout.has_min_data()) resized.set_min_data(std::min(layout.min_data(), data));
   return resized;
+}
+
+v1::ParallelSpec Shrunk(const v1::ParallelSpec& layout, int data) {
+  if (layout.expert() > 1) return WithDataDegree(layout, data);
+  v1::ParallelSpec shrunk = layout;
+  shrunk.set_data(data);
+  if (!layout.has_logical_data()) shrunk.set_logical_data(layout.data());
+  return shrunk;
+}
+
+int LeastData(const v1::JobSpec& spec, const v1::ParallelSpec& layout) {
+  const bool shrinks = layout.has_min_data() && (layout.expert() == 1 || !spec.train().deterministic());
+  return shrinks ? layout.min_data() : layout.data();
 }
 
 v1::ParallelSpec SingleRankLayout() {

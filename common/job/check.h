@@ -21,6 +21,10 @@ absl::Status RefuseJob(std::vector<std::string> lines);
 
 // The layout with another data degree, `zero_group` and `expert` lowered to divide it, and `min_data` to fit it.
 v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data);
+// The same on fewer data ranks, in a way that keeps the bits wherever there is one.
+v1::ParallelSpec Shrunk(const v1::ParallelSpec& layout, int data);
+// The fewest data ranks that the job trains on in that layout. Experts that are shared out have no such way.
+int LeastData(const v1::JobSpec& spec, const v1::ParallelSpec& layout);
 
 // The layout of one process.
 v1::ParallelSpec SingleRankLayout();

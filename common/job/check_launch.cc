@@ -105,7 +105,10 @@ std::vector<std::string> TakeModelKeys(v1::JobSpec* spec) {
   TakeFields(spec->mutable_parallel(), "parallel", [](std::string_view name) { return name != "data"; }, &taken);
   TakeFields(
       spec->mutable_recovery(), "recovery",
-      [](std::string_view name) { return name.starts_with("snapshot_") || name == "drift_check_every"; }, &taken);
+      [](std::string_view name) {
+        return name.starts_with("snapshot_") || name.ends_with("_every") || name.find("spike") != name.npos;
+      },
+      &taken);
   TakeFields(
       spec->mutable_resources(), "resources", [](std::string_view name) { return name == "mixed_hardware"; }, &taken);
   return taken;

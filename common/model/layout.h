@@ -22,6 +22,8 @@ struct Layout {
   int zero = 0;
   // 0: all replicas.
   int zero_group = 0;
+  // 0: as many as `data`.
+  int logical_data = 0;
   int64_t keep_gathered = 0;
   bool offload = false;
   bool sequence = false;
@@ -43,6 +45,11 @@ struct Layout {
     int stride = 1;
   };
   Replicas replicas() const;
+
+  // Fewer data ranks may do the work of the logical ones. They then form one ZeRO group.
+  int logical_ranks() const { return logical_data > 0 ? logical_data : data; }
+  int logical_shards() const { return zero == 0 ? 1 : zero_group > 0 ? zero_group : logical_ranks(); }
+  int shards() const { return logical_ranks() > data && logical_shards() > 1 ? data : logical_shards(); }
 
   // Stage s runs on pipeline rank s % pipeline.
   int stages() const { return pipeline * virtual_stages; }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/formats/retention.h"
 #include "common/job/run_values.h"
 
 namespace muster::coordinator {
@@ -33,6 +34,13 @@ std::string DescribeDamage(const CheckpointRecord& record, std::string_view cons
 std::string DescribeLastGood(const v1::Checkpoint& checkpoint) {
   return absl::StrCat("The loss is far above its best. The last good checkpoint, of step ", checkpoint.step(),
                       ", stays until the run recovers: ", checkpoint.path());
+}
+
+void NoteForRollbacks(const v1::Checkpoint& checkpoint, Rollbacks& rollbacks) {
+  const int64_t step = checkpoint.step();
+  if (checkpoint.verified()) rollbacks.set_verified_step(std::max(rollbacks.verified_step(), step));
+  if (rollbacks.first_checkpoint_step() == 0 || step < rollbacks.first_checkpoint_step())
+    rollbacks.set_first_checkpoint_step(step);
 }
 
 // The current generation's shards up to this step are no longer awaited.
@@ -115,6 +123,7 @@ void AdoptCheckpoints(State& state, Job& job, const NodeTaskResult& listing) {
   std::set<v1::SavePoint> found;
   int adopted = 0;
   for (const v1::Checkpoint& checkpoint : listing.checkpoints()) {
+    if (IsRolledBack(job.record.rollbacks().points(), PointOf(checkpoint))) continue;
     const v1::SavePoint& point = *found.insert(PointOf(checkpoint)).first;
     if (point.generation() == job.generation().number()) Settle(state, job, point.step());
     const auto [entry, is_new] = job.checkpoints.try_emplace(point);
@@ -132,6 +141,7 @@ void AdoptCheckpoints(State& state, Job& job, const NodeTaskResult& listing) {
     }
     *record.mutable_checkpoint() = checkpoint;
     job.record.set_has_committed(true);
+    NoteForRollbacks(checkpoint, *job.record.mutable_rollbacks());
     state.Save(job);
     SaveCheckpoint(state, job, record);
   }
@@ -163,6 +173,10 @@ v1::KeepCheckpoints DescribeKeeping(const State& state, const Job& job) {
   task.set_last(job.record.closing());
   task.set_restored(job.generation().reached_running() && !job.checkpoints.empty() &&
                     !job.checkpoints.rbegin()->second.adopted());
+  const auto& rollbacks = *task.mutable_rollbacks() = job.record.rollbacks().points();
+  task.set_went_back(!rollbacks.empty() &&
+                     (job.record.closing() || (job.generation().reached_running() &&
+                                               job.generation().number() > rollbacks.rbegin()->generation())));
   // One at a time, since settling a step settles all before it.
   const auto written = std::ranges::find_if(
       job.attempt.pending, [&](const auto& entry) { return entry.second.written.size() == job.attempt.ranks.size(); });

@@ -155,6 +155,7 @@ Decision Cluster::Decide() {
     next_schedule_ = state_.now + kScheduleSeconds;
     state_.schedule_stale = true;
     WakeJobs(state_.active);
+    SyncStandbys(state_);
   }
   for (Job* job : AdvanceJobs()) {
     SyncMembers(state_, *job);
@@ -338,6 +339,8 @@ absl::StatusOr<std::string> Cluster::Continue(const Caller& caller, const v1::Co
   status.set_priority(spec.priority());
   status.clear_ranks();
   status.clear_weights_digest();
+  // Other keys give other bits.
+  job->record.mutable_rollbacks()->clear_replayed();
   state_.index.Add(*job);
   GoOn(*job);
   state_.Tell(*job, v1::SEVERITY_INFO, "Resumed with changed keys");
@@ -357,6 +360,7 @@ absl::StatusOr<std::string> Cluster::Resize(const Caller& caller, const v1::Resi
   *spec.mutable_parallel() = request.parallel();
   RETURN_IF_ERROR(CheckJob(spec));
   *job->record.mutable_spec() = std::move(spec);
+  job->record.mutable_rollbacks()->clear_replayed();
   job->queue.demand.reset();
   state_.Save(*job);
   state_.schedule_stale = true;
@@ -415,6 +419,10 @@ absl::Status Cluster::Drain(const v1::DrainNodeRequest& request) {
   if (request.undo()) {
     node->record.clear_quarantined_until();
     node->record.clear_failure_times();
+    node->record.clear_catches();
+    node->record.clear_selftest();
+    node->record.clear_kept_out_reason();
+    state_.Redirect(*node);
   }
   state_.Save(*node);
   state_.ClusterChanged();

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -11,14 +13,20 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/formats/plain_specs.h"
 #include "common/job/command_deadlines.h"
+#include "common/job/rank_place.h"
 #include "coordinator/core/command_jobs.h"
 #include "coordinator/core/incidents.h"
+#include "coordinator/core/placement.h"
 
 namespace muster::coordinator {
 namespace {
 
 constexpr double kIdleNodeTimeoutSeconds = 10;
+// Where a wrong guess is cheap, a node is replaced after this share of the timeout, but never for one late heartbeat.
+constexpr double kGuessShare = 0.225;
+constexpr double kMinGuessSeconds = 2.25;
 // A running job may stand still for this many of its slowest recent steps.
 constexpr double kHangSteps = 5;
 // The limit is this many times longer before the first step, and again while preparing or short of a core.
@@ -224,6 +232,44 @@ void WatchBrokenLinks(State& state, Job& job) {
   StartProbe(state, job, std::move(targets));
 }
 
+bool ReplicasSurviveWithout(const Job& job, const NodeSet& nodes) {
+  const v1::ParallelSpec& layout = job.generation().layout();
+  const int period = std::lcm(ToLayout(layout).shards(), layout.expert());
+  std::set<std::tuple<int, int, int>> shares;
+  for (const auto& [node, ranks] : job.ranks_on) {
+    if (nodes.contains(node)) continue;
+    for (const int rank : ranks) {
+      const RankPlace place = PlaceOf(layout, rank);
+      shares.emplace(place.stage, place.tp, place.dp % period);
+    }
+  }
+  return std::ssize(shares) == int64_t{period} * layout.tensor() * layout.pipeline();
+}
+
+// With replicas and spares, moving the ranks off a silent node costs only the step under way. The node is not blamed.
+void ReplaceSilentNodes(State& state, Job& job) {
+  const double patience = std::max(kMinGuessSeconds, kGuessShare * job.timeout());
+  const Uptime since = state.now - patience;
+  // While steps still come, only its worker is slow.
+  if (HeardFromAllAt(job) >= since || state.now - job.attempt.last_step_time < patience / 2) return;
+  NodeSet silent;
+  for (const auto& [node, ranks] : job.ranks_on) {
+    if (std::max(node->last_heard, node->hurried_at) < since) silent.insert(node);
+  }
+  if (!ReplicasSurviveWithout(job, silent) || !FitsOnNodesHeardSince(state, job, since)) return;
+  for (Node* node : silent) {
+    node->overdue = true;
+    const double seconds = state.now - node->last_heard;
+    v1::Incident incident = MakeIncident(
+        job, v1::CAUSE_NODE_SILENT, job.ranks_on.at(node).front(),
+        absl::StrFormat("node %s sent no heartbeat for %.1f s, and a spare can take its place", node->name(), seconds));
+    incident.mutable_phases()->set_detect_ms(seconds * 1000);
+    OpenIncident(state, job, std::move(incident));
+    state.Vacate(job, *node);
+    state.ContactChanged();
+  }
+}
+
 void WatchSlowRanks(State& state, Job& job) {
   Attempt& attempt = job.attempt;
   if (job.status().step() < attempt.window_step + kWindowSteps || state.now < attempt.window_start + job.timeout())
@@ -305,6 +351,11 @@ void WatchJob(State& state, Job& job) {
   if (job.generation().reached_running()) WatchSlowRanks(state, job);
   if (state.now < state.grace_until && !job.fencing.confirmed) return;
   if (job.runs_command()) return job.attempt.victim ? WatchExits(state, job) : WatchForCommandHang(state, job);
+  if (job.generation().reached_running() && job.generation().command() == v1::COMMAND_RUN &&
+      state.now >= state.grace_until) {
+    ReplaceSilentNodes(state, job);
+    if (!job.generation_open()) return;
+  }
   if (job.attempt.victim) return WatchFailedCollective(state, job);
   if (job.attempt.probe && job.attempt.probe->seeks_culprit && job.attempt.probe->start < job.attempt.last_progress)
     job.attempt.probe.reset();

@@ -104,6 +104,8 @@ v1::NodeDirective DescribeNode(const State& state, Node& node) {
     *directive.add_chores() = listed.job->tasks.listed.at(listed.key).task;
   directive.set_heartbeat_seconds(node.heartbeat_seconds);
   directive.set_peer_token(state.peer_token);
+  directive.set_standby_bytes(state.standby_bytes);
+  if (node.record.has_selftest() && node.idle()) *directive.mutable_selftest() = node.record.selftest();
   return directive;
 }
 
@@ -137,6 +139,16 @@ void SyncMembers(State& state, Job& job) {
   if (common.generation != job.directive.common.generation) job.directive.spec = SpecOfGeneration(job);
   job.directive.common = common;
   for (Node* node : job.directive.nodes) state.Redirect(*node);
+}
+
+void SyncStandbys(State& state) {
+  int64_t bytes = 0;
+  for (const Job* job : state.awake) {
+    // A lone rank keeps no others waiting.
+    if (job->world_size() > 1) bytes = std::max(bytes, job->recovery.state_bytes);
+  }
+  if (std::exchange(state.standby_bytes, bytes) == bytes) return;
+  for (auto& [name, node] : state.nodes) state.Redirect(node);
 }
 
 void UpdateNode(State& state, Node& node) {

@@ -12,5 +12,7 @@ v1::SavePoint KeepSnapshotsFrom(const Job& job);
 void SyncMembers(State& state, Job& job);
 // Adds to the decision what the node has not been told yet.
 void UpdateNode(State& state, Node& node);
+// Has every node keep memory ready for the largest rank that it may have to replace.
+void SyncStandbys(State& state);
 
 }  // namespace muster::coordinator

@@ -120,6 +120,7 @@ void NoteRestore(State& state, Job& job, v1::RestoredFrom from, int64_t step) {
   if (from == v1::RESTORED_FROM_CHECKPOINT) NoteOrigin(state, job, step);
   GoBackTo(state, job, v1::MakeSavePoint(job.generation().number(), step));
   job.record.set_state_in_memory(true);
+  if (job.record.rollbacks().verified_step() > step) job.record.mutable_rollbacks()->set_verified_step(step);
   // Steps that came with the state are not this attempt's progress.
   Budgets& budgets = *job.record.mutable_budgets();
   if (budgets.failures_in_a_row() == 0) budgets.set_best_step(step);

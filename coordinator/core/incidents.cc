@@ -8,8 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "coordinator/core/checkpoints.h"
+#include "coordinator/core/corruption.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/kills.h"
+#include "coordinator/core/loss_spikes.h"
 #include "coordinator/core/output_folder.h"
 #include "coordinator/core/transitions.h"
 
@@ -75,12 +77,16 @@ std::string ChargeJob(const State& state, Job& job, const v1::Incident& incident
   Budgets& budgets = *job.record.mutable_budgets();
   const v1::RecoverySpec& limits = job.record.spec().recovery();
   const bool program_error = IsProgramError(incident.cause());
+  // It has a budget of its own.
+  if (incident.cause() == v1::CAUSE_LOSS_SPIKE) return "";
+  const bool unexplained = incident.cause() == v1::CAUSE_COLLECTIVE_FAILED ||
+                           (incident.cause() == v1::CAUSE_CORRUPTION && incident.node().empty());
   if (ends_attempt) {
     if (MadeProgress(state, job, incident)) {
       budgets.set_best_step(incident.step());
       budgets.clear_failures_in_a_row();
       budgets.clear_fruitless_attempts();
-    } else if (program_error || incident.cause() == v1::CAUSE_COLLECTIVE_FAILED) {
+    } else if (program_error || unexplained) {
       budgets.set_fruitless_attempts(budgets.fruitless_attempts() + 1);
     }
     const int earlier = budgets.failures_in_a_row();
@@ -124,8 +130,6 @@ std::pair<v1::Cause, const char*> Classify(v1::FailureKind kind) {
       return {v1::CAUSE_OUT_OF_MEMORY, "ran out of memory"};
     case v1::FAILURE_KIND_EXITED:
       return {v1::CAUSE_ENGINE_CRASHED, "crashed"};
-    case v1::FAILURE_KIND_DRIFT:
-      return {v1::CAUSE_REPLICA_DRIFT, "found that replicas differ"};
     default:
       return {v1::CAUSE_ENGINE_ERROR, "failed"};
   }
@@ -169,7 +173,8 @@ void OpenIncident(State& state, Job& job, v1::Incident incident, bool fatal) {
     SetGoal(state, job, v1::JOB_STATE_FAILED,
             fatal ? incident.detail() : absl::StrCat(spent, "; the last failure: ", incident.detail()));
   }
-  if (Node* node = state.FindNode(incident.node()); node != nullptr && !jobs_own) ChargeNode(state, job, *node);
+  if (Node* node = state.FindNode(incident.node()); node != nullptr && !jobs_own && !node->overdue)
+    ChargeNode(state, job, *node);
   if (ends_attempt) {
     // A save that only lost a machine may still succeed on those that are left.
     const bool machine_loss = !IsProgramError(incident.cause()) && incident.cause() != v1::CAUSE_COLLECTIVE_FAILED;
@@ -200,6 +205,9 @@ void CloseIncidents(State& state, Job& job) {
     if (!job.runs_command())
       incident.set_steps_lost(std::max<int64_t>(0, incident.step() - generation.restored_step()));
     state.decision.changes.push_back({job.id(), record});
+    if (job.record.rollbacks().has_replayed() && job.record.rollbacks().incident().index() == record.index()) {
+      *job.record.mutable_rollbacks()->mutable_incident() = record;
+    }
   }
   if (job.runs_command()) {
     *job.record.mutable_unmeasured_incidents() = job.record.open_incidents();
@@ -235,27 +243,28 @@ void NoteRankFailure(State& state, Job& job, const Node& node, const v1::RankRep
     }
     return;
   }
+  if (failure.kind() == v1::FAILURE_KIND_CORRUPTION) {
+    // Corruption that has spread must be undone even if another failure came first.
+    const bool unheeded =
+        latest && failure.has_trusted_step() && job.record.oldest_usable_generation() <= job.generation().number();
+    if (current || unheeded) UndoCorruption(state, job, failure);
+    return;
+  }
   if (!current && !IsUncountedKill(job, report)) return;
+  if (failure.kind() == v1::FAILURE_KIND_LOSS_SPIKE) return GoBackForSpike(state, job, failure);
 
   const auto [cause, verb] = Classify(failure.kind());
-  const bool drift = cause == v1::CAUSE_REPLICA_DRIFT;
-  const bool blames_another = failure.has_culprit() && failure.culprit() >= 0 && failure.culprit() < job.world_size() &&
-                              failure.culprit() != report.rank();
-  const int culprit = blames_another ? failure.culprit() : drift && !failure.has_culprit() ? -1 : report.rank();
-  v1::Incident incident = MakeIncident(job, cause, culprit,
+  v1::Incident incident = MakeIncident(job, cause, report.rank(),
                                        absl::StrCat("rank ", report.rank(), " on node ", node.name(), " ", verb,
                                                     failure.message().empty() ? "" : ": ", failure.message()));
   incident.set_generation(report.generation().generation());
-  if (culprit == report.rank()) {
-    incident.set_node(node.name());
-    *incident.mutable_log_tail() = report.log_tail();
-  }
+  incident.set_node(node.name());
+  *incident.mutable_log_tail() = report.log_tail();
   // An engine outlives an allocation that fails.
   const bool oom_killed = cause == v1::CAUSE_OUT_OF_MEMORY && failure.exit_status() != 0;
   if (latest && (cause == v1::CAUSE_ENGINE_KILLED || cause == v1::CAUSE_ENGINE_CRASHED || oom_killed)) {
     job.assignment(report.rank()).set_stateless(true);
   }
-  if (drift) DisownMemory(job);
   if (failure.kind() == v1::FAILURE_KIND_STORAGE) DoubtNode(state, job, node, failure.message());
   OpenIncident(state, job, std::move(incident), failure.kind() == v1::FAILURE_KIND_FATAL);
 }
@@ -264,7 +273,7 @@ void LoseNode(State& state, Node& node, v1::Cause cause, std::string_view what) 
   const std::string detail = absl::StrCat("node ", node.name(), " ", what);
   state.decision.notes.push_back(detail);
   node.record.set_lost_reason(absl::StrCat("it ", what));
-  node.held = false;
+  node.held = node.overdue = false;
   state.Save(node);
   for (Job* job : state.active) {
     if (const auto placed = job->ranks_on.find(&node); placed != job->ranks_on.end() && NeedsNodes(*job)) {

@@ -13,6 +13,7 @@
 #include "coordinator/core/detection.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/incidents.h"
+#include "coordinator/core/loss_spikes.h"
 #include "coordinator/core/measures.h"
 #include "coordinator/core/node_tasks.h"
 #include "coordinator/core/output_folder.h"
@@ -208,6 +209,7 @@ void FollowExits(State& state, Job& job) {
 
 void SteerGeneration(State& state, Job& job) {
   FollowPhases(state, job);
+  WatchSpikeReplay(state, job);
   ChooseCommand(state, job);
   if (job.runs_command()) return FollowExits(state, job);
   if (job.generation_open() && job.generation().has_stopped_step()) FinishStop(state, job);

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/job/check.h"
 #include "common/job/rank_place.h"
+#include "coordinator/core/corruption.h"
 #include "coordinator/core/kills.h"
 #include "coordinator/core/output_folder.h"
 #include "coordinator/core/platforms.h"
@@ -103,7 +104,10 @@ std::vector<Host> FindHosts(State& state, const Job& job, Purpose purpose, const
   for (Node* node : nodes) {
     if (node->departing() && purpose != Purpose::kRescue) continue;
     if (!Blindness(job, *node).empty()) continue;
-    Host host{.node = node, .quarantined = state.Quarantined(*node) || KeepsKilling(*node, job)};
+    // Another node in the place of one of the suspects tells which of them is at fault.
+    const bool doubted =
+        purpose != Purpose::kGrow && std::ranges::count(job.record.rollbacks().suspects(), node->name()) > 0;
+    Host host{.node = node, .quarantined = state.Quarantined(*node) || KeepsKilling(*node, job) || doubted};
     const auto add_slots = [&](const auto& wanted) {
       for (int slot = static_cast<int>(node->owners.size()) - 1; slot >= 0; --slot) {
         if (wanted(slot, node->owners[slot])) host.slots.push_back(slot);
@@ -129,29 +133,28 @@ int Capacity(const std::vector<Host>& hosts) {
   return slots;
 }
 
-std::optional<v1::ParallelSpec> Shrink(const Job& job, const v1::ParallelSpec& layout, int min_data, int capacity) {
+std::optional<v1::ParallelSpec> Shrink(const Job& job, const v1::ParallelSpec& layout, Purpose purpose, int capacity) {
+  const int min_data = purpose == Purpose::kRescue ? 1 : LeastData(job.record.spec(), layout);
   if (WorldSize(layout) <= capacity) return layout;
   if (min_data * layout.tensor() * layout.pipeline() > capacity) return std::nullopt;
   v1::JobSpec spec = job.record.spec();
   spec.mutable_resources()->clear_pins();
   for (int data = capacity / (layout.tensor() * layout.pipeline()); data >= min_data; --data) {
-    *spec.mutable_parallel() = WithDataDegree(layout, data);
+    *spec.mutable_parallel() = Shrunk(layout, data);
     if (CheckJob(spec).ok()) return spec.parallel();
   }
   return std::nullopt;
 }
 
-int LeastData(const v1::ParallelSpec& layout) { return layout.has_min_data() ? layout.min_data() : layout.data(); }
-
 std::optional<v1::ParallelSpec> ChooseLayout(const Job& job, Purpose purpose, int capacity) {
   if (capacity == 0) return std::nullopt;
   const v1::ParallelSpec& current = job.generation().layout();
-  if (purpose == Purpose::kRescue) return Shrink(job, current, 1, capacity).value_or(SingleRankLayout());
+  if (purpose == Purpose::kRescue) return Shrink(job, current, purpose, capacity).value_or(SingleRankLayout());
   const v1::ParallelSpec& asked = job.record.spec().parallel();
-  if (auto layout = Shrink(job, asked, LeastData(asked), capacity)) return layout;
+  if (auto layout = Shrink(job, asked, purpose, capacity)) return layout;
   // A resize that still waits for its slots does not stop the job from recovering in the layout it had.
   if (job.ranks_on.empty() || job.generation().rescue()) return std::nullopt;
-  return Shrink(job, current, LeastData(current), capacity);
+  return Shrink(job, current, purpose, capacity);
 }
 
 // Why a node gives the job fewer slots than it has, or not that slot, or nothing.
@@ -163,6 +166,7 @@ std::string Hindrance(const Node& node, const Job& job, v1::Device device, std::
   if (LacksConfinement(job, node)) return "cannot confine a command: " + node.record.info().unconfined_reason();
   if (only_slot && *only_slot >= node.owners.size()) return absl::StrCat("has no slot ", *only_slot);
   if (node.leaving) return "is leaving";
+  if (node.suspect()) return DescribeSuspicion(node);
   if (node.record.drained()) return "is drained";
   if (node.record.cordoned()) return "is cordoned";
   if (!node.reachable() && node.seen) return "is not in touch";
@@ -235,15 +239,25 @@ std::optional<Placement> Place(State& state, const Job& job, Purpose purpose, co
   return Placement{.device = DeviceFor(state, job), .layout = *layout, .assignments = std::move(assignments)};
 }
 
+bool FitsOnNodesHeardSince(State& state, const Job& job, Uptime time) {
+  if (IsPinned(job)) return false;
+  std::vector<Host> hosts = FindHosts(state, job, Purpose::kGrow);
+  std::erase_if(hosts, [&](const Host& host) { return host.node->last_heard < time; });
+  return Capacity(hosts) >= job.world_size();
+}
+
 std::string ExplainShortage(State& state, const Job& job) {
   const v1::ParallelSpec& asked = job.record.spec().parallel();
   const v1::Device device = DeviceFor(state, job);
-  const int needed = LeastData(asked) * asked.tensor() * asked.pipeline();
+  const int needed = LeastData(job.record.spec(), asked) * asked.tensor() * asked.pipeline();
   const std::vector<Host> hosts = FindHosts(state, job, Purpose::kRun);
   const std::string platforms = ExplainPlatforms(job, NodesWithItsDevice(state, job), hosts);
   Details details;
   for (const Link& link : job.record.broken_links()) {
     details.Add(absl::StrCat("node ", link.from(), " cannot reach node ", link.to()));
+  }
+  if (asked.has_min_data() && LeastData(job.record.spec(), asked) > asked.min_data()) {
+    details.Add("with parallel.expert it could not keep its bits on fewer");
   }
   if (IsPinned(job)) {
     const int met = ExplainPins(state, job, device, details);

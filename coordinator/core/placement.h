@@ -29,6 +29,8 @@ std::optional<v1::ParallelSpec> LayoutThatFits(State& state, const Job& job, Pur
                                                const JobSet& displaced = {});
 // All ranks or none. The slots of `displaced` count as free.
 std::optional<Placement> Place(State& state, const Job& job, Purpose purpose, const JobSet& displaced = {});
+// Whether those alone have the slots for all ranks of its generation.
+bool FitsOnNodesHeardSince(State& state, const Job& job, Uptime time);
 // Such as "needs 4 CPU slots and can have 2; node b is lost".
 std::string ExplainShortage(State& state, const Job& job);
 

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "common/job/check.h"
 #include "common/job/platform.h"
 #include "common/job/rank_place.h"
 #include "coordinator/core/checkpoints.h"
@@ -54,7 +55,7 @@ bool EarlierPlatformCouldFit(const Job& job, const std::vector<Node*>& allowed, 
     }
   }
   const v1::ParallelSpec& layout = spec.parallel();
-  return slots >= (layout.has_min_data() ? layout.min_data() : layout.data()) * layout.tensor() * layout.pipeline();
+  return slots >= LeastData(spec, layout) * layout.tensor() * layout.pipeline();
 }
 
 // Nothing if there is no host to choose from.

@@ -9,9 +9,11 @@
 #include "common/base/limits.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/command_jobs.h"
+#include "coordinator/core/corruption.h"
 #include "coordinator/core/generations.h"
 #include "coordinator/core/incidents.h"
 #include "coordinator/core/limits.h"
+#include "coordinator/core/loss_spikes.h"
 #include "coordinator/core/measures.h"
 #include "coordinator/core/node_tasks.h"
 #include "coordinator/core/platforms.h"
@@ -182,6 +184,8 @@ void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
       attempt.longest_silence = std::max(attempt.longest_silence, state.now - attempt.last_progress);
     attempt.last_progress = state.now;
   }
+  if (report.step() != known.step()) attempt.last_step_time = state.now;
+  job.recovery.state_bytes = std::max(job.recovery.state_bytes, report.state_bytes());
   if (report.phase() != known.phase()) {
     if (!job.fencing.confirmed && report.phase() == v1::PHASE_STEPPING) attempt.first_seen_step = report.step();
     ++attempt.in_phase[report.phase()];
@@ -205,6 +209,7 @@ void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
     status.set_skipped_steps(report.skipped_steps());
     status.set_empty_steps(report.empty_steps());
   }
+  for (const v1::Spike& spike : report.spikes()) NoteSpike(state, job, spike);
   if (report.secured() > job.replication.secured) {
     job.replication.secured = report.secured();
     job.directive.nodes_stale = true;
@@ -268,7 +273,7 @@ void TakeRow(State& state, const v1::StepRow& row) {
   ShowEvaluation(state, *job, row.metrics());
   // Nothing else would save its status again before it is archived.
   if (!job->live()) state.unsaved_jobs.insert(job);
-  if (job->runs_command()) return;
+  if (job->runs_command()) return FollowCommandLoss(state, *job, row.metrics());
   // A gap opened or closed, which changes what metrics.jsonl is to keep.
   if (point.step() != last + 1 || point.step() == job->generation().restored_step()) state.to_advance.insert(job);
 }
@@ -310,6 +315,8 @@ void TakeReport(State& state, StreamId stream, const v1::NodeReport& report) {
     state.Save(node);
     state.ClusterChanged();
   }
+  if (std::exchange(node.overdue, false)) state.ContactChanged();
+  if (report.has_selftest()) NoteSelftest(state, node, report.selftest());
   if (report.info().has_platform()) NoteNodePlatform(state, node, report.info().platform());
   CheckGenerations(state, node, report, !std::exchange(node.seen, true));
 
@@ -339,8 +346,7 @@ void CloseStream(State& state, StreamId stream) {
   if (entry.empty()) return;
   Node& node = *entry.mapped();
   node.stream = 0;
-  const bool idle = std::ranges::all_of(node.owners, [](const Job* owner) { return owner == nullptr; });
-  if (node.leaving && idle && !node.lost()) LoseNode(state, node, v1::CAUSE_NODE_LOST, "was shut down");
+  if (node.leaving && node.idle() && !node.lost()) LoseNode(state, node, v1::CAUSE_NODE_LOST, "was shut down");
   state.ContactChanged();
 }
 

@@ -72,7 +72,8 @@ void ForgetLostNodes(State& state) {
   std::vector<Node*> lost;
   for (auto& [name, node] : state.nodes) {
     // These must still hold if the node comes back.
-    const bool restricted = node.record.drained() || node.record.cordoned() || state.Quarantined(node);
+    const bool restricted = node.record.drained() || node.record.cordoned() || node.suspect() ||
+                            node.record.catches() > 0 || state.Quarantined(node);
     if (node.lost() && node.stream == 0 && !restricted) lost.push_back(&node);
   }
   if (lost.size() <= state.retention.lost_nodes) return;

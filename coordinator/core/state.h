@@ -1,6 +1,7 @@
 // The core's memory, shared by its parts. Only `Cluster` is meant for callers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
@@ -55,6 +56,8 @@ struct Node {
   bool leaving = false;
   // It runs a job that the database lacks, and is told nothing until the grace period is over.
   bool held = false;
+  // A job has stopped waiting for it, before its silence made it lost.
+  bool overdue = false;
   Uptime last_heard = 0;
   double last_heard_time = 0;
   // When it was told to report more often. The shorter deadline counts from then.
@@ -83,8 +86,10 @@ struct Node {
   const std::string& name() const { return record.info().name(); }
   bool lost() const { return !record.lost_reason().empty(); }
   bool closed() const { return seen && stream == 0; }
-  bool reachable() const { return stream != 0 && !lost() && !held; }
-  bool departing() const { return leaving || record.drained(); }
+  bool reachable() const { return stream != 0 && !lost() && !held && !overdue; }
+  bool suspect() const { return record.has_selftest() || !record.kept_out_reason().empty(); }
+  bool departing() const { return leaving || record.drained() || suspect(); }
+  bool idle() const { return std::ranges::count(owners, nullptr) == std::ssize(owners); }
 };
 
 struct RankState {
@@ -129,6 +134,7 @@ struct Attempt {
   std::vector<RankState> ranks;
   std::array<int, v1::Phase_ARRAYSIZE> in_phase{};
   Uptime last_progress = 0;
+  Uptime last_step_time = 0;
   std::optional<double> connected_time;
   // Where ranks that were already stepping stood when this process first heard of them.
   int64_t first_seen_step = 0;
@@ -139,6 +145,8 @@ struct Attempt {
   std::map<int, int> exit_order;
   // Of a `command` job: the longest time between two of its lines.
   double longest_silence = 0;
+  // Of a `command` job, which has no engine to follow its loss.
+  v1::SpikeWatch spike_watch;
   // By step.
   std::map<int64_t, PendingCheckpoint> pending;
   // Identifies the keeper's latest list of checkpoints. Empty until it has made one for this generation.
@@ -273,6 +281,8 @@ struct Recovery {
   Uptime next_probe = 0;
   // The longest of the recent steps.
   double slowest_step_seconds = 0;
+  // The most that one of its ranks has reported.
+  int64_t state_bytes = 0;
 };
 
 struct Job {
@@ -345,6 +355,8 @@ struct State {
   std::string epoch;
   int64_t serial = 0;
   std::string peer_token;
+  // As in NodeDirective.
+  int64_t standby_bytes = 0;
 
   // Since the last decision.
   Decision decision;

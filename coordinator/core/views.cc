@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/job/rank_place.h"
 #include "coordinator/core/checkpoints.h"
+#include "coordinator/core/corruption.h"
 #include "coordinator/core/detection.h"
 #include "coordinator/core/measures.h"
 #include "coordinator/core/node_tasks.h"
@@ -30,6 +31,13 @@ void AddWarnings(const State& state, const Job& job, v1::Job& view) {
 
 std::pair<v1::NodeState, std::string> StateOfNode(const State& state, const Node& node, bool busy) {
   if (node.lost()) return {v1::NODE_STATE_LOST, node.record.lost_reason()};
+  if (node.suspect()) {
+    const bool stays_out = node.record.drained() || !node.record.has_selftest();
+    return {busy        ? v1::NODE_STATE_DRAINING
+            : stays_out ? v1::NODE_STATE_DRAINED
+                        : v1::NODE_STATE_QUARANTINED,
+            "it " + DescribeSuspicion(node)};
+  }
   if (node.departing()) {
     return {busy ? v1::NODE_STATE_DRAINING : v1::NODE_STATE_DRAINED,
             node.leaving ? "its worker is shutting down" : "drained on request"};
@@ -37,7 +45,7 @@ std::pair<v1::NodeState, std::string> StateOfNode(const State& state, const Node
   if (state.Quarantined(node)) {
     return {v1::NODE_STATE_QUARANTINED, absl::StrCat("it failed ", Count(node.record.failure_times_size(), "time"))};
   }
-  if (node.stream == 0) return {v1::NODE_STATE_READY, "waiting for it to reconnect"};
+  if (node.stream == 0 || node.overdue) return {v1::NODE_STATE_READY, "waiting for it to reconnect"};
   return {v1::NODE_STATE_READY, node.record.cordoned() ? "cordoned: it gets no new ranks" : ""};
 }
 
@@ -149,6 +157,7 @@ absl::StatusOr<v1::Sources> ListSources(const Job& job) {
   const std::vector<v1::Checkpoint> checkpoints = UsableCheckpoints(job);
   sources.mutable_checkpoints()->Add(checkpoints.rbegin(), checkpoints.rend());
   sources.set_may_start_fresh(!job.record.has_committed());
+  sources.set_verified_step(job.record.rollbacks().verified_step());
   sources.set_listed(!job.attempt.listing.empty());
   return sources;
 }

@@ -5,7 +5,7 @@ import { count, number, whole } from "./format.js";
 import { MARGIN, paint } from "./plot.js";
 import { key } from "./widgets.js";
 
-const MARK_COLORS = { restart: "bad", checkpoint: "good" };
+const MARK_COLORS = { restart: "bad", spike: "warn", checkpoint: "good" };
 
 const nearest = (points, step) =>
   points.reduce((best, point) => (Math.abs(point.step - step) < Math.abs(best.step - step) ? point : best), points[0]);

@@ -71,7 +71,7 @@ export function timeSplitCard(job) {
 
 export function checkpointsCard(job, checkpoints) {
   const keptAs = (checkpoint) => {
-    const reasons = ["best", "last_good", "milestone"].filter((reason) => checkpoint[reason]);
+    const reasons = ["best", "last_good", "milestone", "verified"].filter((reason) => checkpoint[reason]);
     return reasons.length ? ` (${reasons.join(", ").replace("_", " ")})` : "";
   };
   const columns = [

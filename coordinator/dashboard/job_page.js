@@ -54,6 +54,11 @@ function marksOf(job, checkpoints) {
       kind: "restart",
       label: `Restart: ${words(cause)}`,
     })),
+    ...job.spikes.map(({ first_step, outcome }) => ({
+      step: first_step,
+      kind: "spike",
+      label: `Loss spike: ${words(outcome)}`,
+    })),
   ];
 }
 

@@ -112,8 +112,8 @@ class Painter {
 
   mark({ step, kind }) {
     const x = this.x(step);
-    if (kind === "restart") {
-      this.use("bad", 0.85);
+    if (kind !== "checkpoint") {
+      this.use(kind === "spike" ? "warn" : "bad", 0.85);
       this.context.setLineDash([4, 3]);
       this.upright(step);
       this.context.setLineDash([]);

@@ -318,6 +318,21 @@ components:
         time_split: {$ref: "#/components/schemas/TimeSplit"}
         model_flops_per_second: {$ref: "#/components/schemas/Real"}
         profile: {$ref: "#/components/schemas/Profile"}
+        spikes: {description: The newest 50., type: array, items: {$ref: "#/components/schemas/Spike"}}
+    Spike:
+      type: object
+      properties:
+        first_step: {type: integer}
+        last_step: {type: integer}
+        peak_loss: {$ref: "#/components/schemas/Real"}
+        usual_loss: {$ref: "#/components/schemas/Real"}
+        outcome: {enum: ["", ongoing, recovered, lasting, corruption, skipped]}
+        skipped: {$ref: "#/components/schemas/SampleRange"}
+    SampleRange:
+      type: object
+      properties:
+        first: {type: integer}
+        last: {type: integer}
     Rank:
       type: object
       properties:
@@ -336,7 +351,7 @@ components:
       type: object
       properties:
         cause: {enum: ["", engine_killed, engine_crashed, engine_error, node_lost, node_silent,
-                       hang, broken_link, collective_failed, replica_drift, out_of_memory]}
+                       hang, broken_link, collective_failed, replica_drift, out_of_memory, corruption, loss_spike]}
         rank: {type: integer}
         node: {type: string}
         steps_lost: {type: integer}
@@ -411,6 +426,7 @@ components:
         last_good: {type: boolean}
         eval_loss: {$ref: "#/components/schemas/Real"}
         best: {type: boolean}
+        verified: {type: boolean}
     ReadLogsResponse:
       type: object
       properties:

@@ -1,4 +1,4 @@
-"""One of two data ranks under torchrun, which trains until it is killed: `peer_rank torchrun|torchft FOLDER`.
+"""One of two data ranks under torchrun, which trains until it is killed: `peer_rank torchrun|torchft FOLDER [SIZE]`.
 
 It adds a JSON line to FOLDER/events.jsonl when it is ready to step, after each step, and after each save.
 """
@@ -20,7 +20,7 @@ from muster.peers.models import Model, make_optimizer
 
 from .peer_layouts import DDP_OPTIONS, RANKS, ddp, replicated
 from .peer_model import batches
-from .workload import REFERENCE
+from .workload import BY_SIZE, REFERENCE
 
 # About the best interval for a kill every 15 to 60 s, by Young's formula for a save of 0.2 s and a step of 3 s.
 SAVE_EVERY = 1
@@ -49,18 +49,18 @@ def join_ranks() -> int:
     return rank
 
 
-def train_with_checkpoints(folder: Path) -> None:
+def train_with_checkpoints(folder: Path, size: str = "17M") -> None:
     rank = join_ranks()
-    training = ddp(REFERENCE)
+    training = ddp(BY_SIZE[size])
     model, optimizer = training.model, make_optimizer(training.model)
     checkpoint, step = folder / "checkpoint.pt", 0
     if checkpoint.exists():
-        saved = torch.load(checkpoint)
+        saved = torch.load(checkpoint, mmap=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         step = saved["step"]
     note(folder, rank, "ready")
-    for batch in batches(REFERENCE):
+    for batch in batches(BY_SIZE[size]):
         optimizer.zero_grad()
         training.add_gradients(*batch)
         optimizer.step()
@@ -128,4 +128,7 @@ def train_with_torchft(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"torchrun": train_with_checkpoints, "torchft": train_with_torchft}[sys.argv[1]](Path(sys.argv[2]))
+    if sys.argv[1] == "torchft":
+        train_with_torchft(Path(sys.argv[2]))
+    else:
+        train_with_checkpoints(Path(sys.argv[2]), *sys.argv[3:])

@@ -9,10 +9,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tests.cluster.processes import send_signal
+from tests.cluster.cli import metrics_file
+from tests.cluster.processes import send_signal, wait_for
 
+from .link_speed import link_bytes_a_second, memory_bytes_a_second
 from .runs import Run, muster_run, peer_run, until_next_step
-from .workload import print_table, spread
+from .workload import BY_SIZE, print_table, spread
+
+# For each parameter: its weight and two moments.
+STATE_BYTES = 12
 
 
 def time_recoveries(
@@ -57,7 +62,7 @@ def measure_failures(folder: Path, count: int) -> None:
 
         engine = time_recoveries(run, count, kill_engine, back_at)
         node = time_recoveries(run, count, lambda _: strike_node(signal.SIGKILL), back_at)
-        silent = time_recoveries(run, 1, lambda _: strike_node(signal.SIGSTOP), back_at)
+        silent = time_recoveries(run, count, lambda _: strike_node(signal.SIGSTOP), back_at)
         log = run.job.muster.run("logs", run.job.id).stdout
         stalls = [float(ms) for ms in re.findall(r"the checkpoint stalled the step loop for ([\d.]+) ms", log)]
 
@@ -73,12 +78,72 @@ def measure_failures(folder: Path, count: int) -> None:
     print_table(
         [
             ["median (range)", "Muster", "torchrun and torch.save", "ratio", "target"],
-            row("killed engine, until running", engine, restarts, "6 x"),
-            row("killed node with a spare, until running", node, restarts, "6 x"),
+            row("killed engine, until running", engine, restarts, "20 x"),
+            row("killed node with a spare, until running", node, restarts, "20 x"),
             row("stall for a checkpoint", stalls, saves, "10 x"),
-            ["silent node at the default timeout of 10 s, until running", f"{silent[0]:,.0f} ms", "", "", ""],
+            ["silent node with a spare, until running", spread(silent), "", "", "3 s"],
         ]
     )
+
+
+def size_row(folder: Path, size: str, zero: int, count: int) -> list[str]:
+    """Under ZeRO both ranks go back to their snapshots, and otherwise the new one copies the other."""
+    job = BY_SIZE[size].job(folder, parallel={"data": 2, "zero": zero})
+    with muster_run(folder / f"size-{size}-{zero}", job) as (run, cluster):
+
+        def kill(_: int) -> None:
+            cluster.until_standbys()
+            step = run.job.until_snapshot()["step"]
+            # The standby makes its memory ready, and a snapshot after the last recovery is held.
+            time.sleep(3)
+            run.job.until_step(step + 1)
+            run.kill_rank()
+
+        times = time_recoveries(run, count, kill, run.running_again)
+        incidents = run.job.status()["incidents"]
+        parameters = cluster.muster("check", cluster.folder / "job.json")["parameters"]
+    phases = [
+        statistics.median(one["phases"][key] for one in incidents) for key in ("place_ms", "connect_ms", "restore_ms")
+    ]
+    noticing = statistics.median(total - one["recovery_ms"] for total, one in zip(times, incidents, strict=True))
+    rate = STATE_BYTES * parameters / (1 + zero) / (phases[-1] / 1000)
+    limit = max((memory_bytes_a_second if zero else link_bytes_a_second)() for _ in range(3))
+    return [
+        f"{size}, {'snapshots' if zero else 'a replica'}",
+        spread(times),
+        *(f"{ms:.0f}" for ms in (noticing, *phases)),
+        f"{rate / 1e9:.1f} of {limit / 1e9:.1f} ({rate / limit:.0%})",
+    ]
+
+
+def measure_sizes(folder: Path, sizes: list[str], count: int) -> None:
+    rows = [["killed engine", "Muster", "notice", "place", "connect", "restore", "GB/s", "torchrun", "ratio"]]
+    for size in sizes:
+        program = ["tests.bench.peer_rank", "torchrun", folder / f"torchrun-{size}", size]
+        with peer_run(folder / f"torchrun-{size}", "torchrun", program) as peer:
+            wait_for("a checkpoint", (folder / f"torchrun-{size}/checkpoint.pt").exists)
+            restarts = time_recoveries(peer, count, lambda _: peer.kill_rank(), peer.running_again)
+        for zero in (0, 1):
+            row = size_row(folder, size, zero, count)
+            ours = float(row[1].split()[0].replace(",", ""))
+            rows.append([*row, spread(restarts), f"{statistics.median(restarts) / ours:.1f} x"])
+    print_table(rows)
+
+
+def measure_shrinking(folder: Path, steps: int) -> None:
+    """Two slots do their own work, and then that of three. The targets are 85% of the speed for each slot."""
+    rows = [["tokens a second on 2 slots", "data 2", "for 3 logical ranks", "share"]]
+    for zero in (0, 1, 3):
+        rates = []
+        for logical in (2, 3):
+            changes = {"parallel": {"data": 2, "logical_data": logical, "zero": zero}, "train": {"global_batch": 12}}
+            with muster_run(folder / f"shrunk-{zero}-{logical}", None, **changes) as (run, _):
+                output_dir = wait_for(
+                    "steps", lambda: (now := run.job.status())["step"] > steps + 2 and now["output_dir"], 2
+                )
+            rates.append(statistics.median(row["tokens_per_second"] for row in metrics_file(output_dir)[2:]))
+        rows.append([f"ZeRO {zero}", *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.0%}"])
+    print_table(rows)
 
 
 def measure_protection(folder: Path, seconds: float) -> None:
@@ -130,11 +195,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=5, help="of each kind")
     parser.add_argument("--seconds", type=float, default=120, help="of each run that measures protection or goodput")
-    parser.add_argument("--only", choices=["failures", "protection", "goodput"])
+    parser.add_argument("--only", choices=["failures", "sizes", "shrinking", "protection", "goodput"])
+    parser.add_argument("--sizes", nargs="+", choices=BY_SIZE, default=["17M", "170M"], help="1B needs 80 GiB")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="muster-bench-") as folder:
         if arguments.only in (None, "failures"):
             measure_failures(Path(folder), arguments.kills)
+        if arguments.only in (None, "sizes"):
+            measure_sizes(Path(folder), arguments.sizes, arguments.kills)
+        if arguments.only in (None, "shrinking"):
+            measure_shrinking(Path(folder), steps=6)
         if arguments.only in (None, "protection"):
             measure_protection(Path(folder), arguments.seconds)
         if arguments.only in (None, "goodput"):

@@ -55,6 +55,15 @@ GPT2_SMALL = Workload(
     family="gpt2", layers=12, hidden=768, heads=12, ffn=3072, vocab=50257, seq_len=1024, global_batch=1, micro_batch=1
 )
 
+# For the time of a recovery, with steps that are as short as they can be.
+FEW_TOKENS: Json = {"seq_len": 16, "global_batch": 2, "micro_batch": 1}
+BY_SIZE = {
+    "17M": REFERENCE,
+    "170M": Workload(layers=12, hidden=1024, heads=16, ffn=2816, **FEW_TOKENS),
+    "280M": Workload(layers=20, hidden=1024, heads=16, ffn=2816, **FEW_TOKENS),
+    "1B": Workload(layers=19, hidden=2048, heads=16, ffn=5632, **FEW_TOKENS),
+}
+
 reference_job = REFERENCE.job
 
 

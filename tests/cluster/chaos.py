@@ -41,6 +41,10 @@ LAYOUTS: dict[str, Json] = {
     "data-pipeline": {"parallel": {"data": 2, "pipeline": 2, "schedule": "zero_bubble"}},
     "data-tensor": {"parallel": {"data": 2, "tensor": 2}},
     "zero3-groups": {"parallel": {"data": 4, "zero": 3, "zero_group": 2}},
+    "lora": {"parallel": {"data": 2, "zero": 3}, "lora": {"rank": 2, "dropout": 0.1}},
+    "elastic": {"parallel": {"data": 3, "min_data": 1, "zero": 1}, "train": {"global_batch": 7, "micro_batch": 1}},
+    "elastic-zero3": {"parallel": {"data": 4, "min_data": 1, "zero": 3, "zero_group": 2}},
+    "elastic-pipeline": {"parallel": {"data": 2, "min_data": 1, "pipeline": 2}},
     "diverging": {"parallel": {"data": 2}, "optimizer": {"lr": 8, "min_lr": 8, "warmup_steps": 2000}},
 }
 WORKERS = ("a", "b", "c")
@@ -66,6 +70,12 @@ def check_incident(job: Job, before: Json, after: Json, blow: Blow) -> Json:
         assert restored_step(incident) == blow.from_checkpoint, f"{blow} gave {incident}"
         return incident
     assert (incident["cause"], incident["rank"]) == (blow.cause, blow.culprit), f"{blow} gave {incident}"
+    if blow.shrinks:
+        assert after["parallel"]["data"] < before["parallel"]["data"], f"{blow} gave {after['parallel']}"
+        return incident
+    if blow.goes_back:
+        assert incident["restored_from"] in {"checkpoint", "start"}, f"{blow} gave {incident}"
+        return incident
     lost = blow.lost
     if lost is None:
         lost = [rank for rank, node in enumerate(nodes(before)) if node not in nodes(after)]
@@ -126,7 +136,7 @@ class Chaos:
             if len(self.results) == faults:
                 return
             self.jobs += 1
-            recovery = {"timeout_seconds": self._timeout_seconds, "max_program_errors": faults}
+            recovery = {"timeout_seconds": self._timeout_seconds, "max_program_errors": faults, "replay_every": 7}
             spec = tiny_job(train={"steps": steps}, checkpoint={"every": 25}, recovery=recovery)
             spec["data"]["train"] = ["train*.txt"]
             spec["recovery"]["snapshot_every"] = self._generator.choice([1, 3, 5])
@@ -144,7 +154,7 @@ class Chaos:
             cluster.start_workers(*WORKERS, slots=math.ceil(world_size(spec) / 2))
             job = cluster.submit(spec)
             try:
-                incidents = self._strike_job(layout, cluster, storage, job, faults)
+                incidents = self._strike_job(layout, spec, cluster, storage, job, faults)
                 outcome = finish(cluster, job)
                 assert len(job.status()["incidents"]) == incidents, "an incident came with no fault"
                 check_last_good(job)
@@ -157,7 +167,9 @@ class Chaos:
         print(f"{layout}: ended with its undisturbed digest {outcome.digest}", flush=True)
         shutil.rmtree(folder)
 
-    def _strike_job(self, layout: str, cluster: Cluster, storage: FuseMount | None, job: Job, faults: int) -> int:
+    def _strike_job(
+        self, layout: str, spec: Json, cluster: Cluster, storage: FuseMount | None, job: Job, faults: int
+    ) -> int:
         """Returns how many incidents the job should have."""
         incidents = 0
         status = self._until_protected(cluster, job)
@@ -165,7 +177,9 @@ class Chaos:
             if status["step"] > status["total_steps"] - LAST_STEPS:
                 break
             scene = Scene(cluster, status, random.Random(self._generator.random()), storage)
-            kinds = [kind for kind in self._kinds if kind.least_nodes <= len(scene.nodes())]
+            kinds = [kind for kind in self._kinds if kind.least_nodes <= len(scene.nodes()) and kind.suits(spec)]
+            if not kinds:
+                break
             (kind,) = scene.generator.choices(kinds, [kind.weight for kind in kinds])
             print(f"{len(self.results) + 1:4}  {layout}, step {status['step']}: {kind.name}", flush=True)
             whole = newest_whole_step(status)
@@ -182,7 +196,7 @@ class Chaos:
             blow.repair()
             before, status = status, self._until_protected(cluster, job)
             assert len(status["incidents"]) == incidents, f"no fault explains {status['incidents'][incidents:]}"
-            assert newest_whole_step(status) >= whole, f"the checkpoint of step {whole} is gone"
+            assert blow.goes_back or newest_whole_step(status) >= whole, f"the checkpoint of step {whole} is gone"
             if not blow.cause:
                 assert (pids(status), status["generation"]) == (pids(before), before["generation"]), status
             self.results.append(Result(kind.name, incident))

@@ -6,7 +6,7 @@ import random
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -59,6 +59,9 @@ class Blow:
     incidents: int = 1
     # Every node was lost, and the job must go on from this step.
     from_checkpoint: int | None = None
+    # The job must go on with fewer ranks, or from a verified checkpoint.
+    shrinks: bool = False
+    goes_back: bool = False
 
 
 def replica_survives(status: Json, lost: list[int]) -> bool:
@@ -252,6 +255,55 @@ def kill_engine_while_storage_hangs(scene: Scene) -> Blow:
     return blow
 
 
+def kill_worker_with_no_spare(scene: Scene) -> Blow:
+    cluster = scene.cluster
+    names = [node["name"] for node in cluster.muster("nodes")]
+    for name in names:
+        cluster.muster("cordon", name)
+    blow = kill_worker(None, scene)
+    restart = blow.repair
+
+    def repair() -> None:
+        job = Job(cluster.muster, scene.status["id"])
+        job.until_step(job.status()["step"] + 3)
+        restart()
+        for name in names:
+            cluster.muster("uncordon", name)
+        job.until(
+            "its full size", lambda now: now["state"] == "RUNNING" and now["parallel"] == scene.status["parallel"]
+        )
+
+    return replace(blow, repair=repair, shrinks=True)
+
+
+def corrupt(point: str, scene: Scene) -> Blow:
+    cluster, rank = scene.cluster, scene.any_rank()
+    node = nodes(scene.status)[rank]
+    # A real selftest would take the cores for a quarter of a minute.
+    cluster.faults.plant(cluster.pid(node), "selftest", "return")
+    scene.run_freely()
+    cluster.faults.strike(pids(scene.status)[rank], point, "return")
+    return Blow("corruption", rank, scene.ranks_on(node), lambda: cluster.muster("drain", node, "--undo"))
+
+
+def compute_wrongly(point: str, scene: Scene) -> Blow:
+    return replace(corrupt(point, scene), goes_back=True)
+
+
+def damage_transfer(scene: Scene) -> Blow:
+    scene.cluster.faults.strike(scene.cluster.pid(scene.any_node()), "snapshot_transit", "return")
+    return Blow(None)
+
+
+def is_elastic(spec: Json) -> bool:
+    return "min_data" in spec["parallel"]
+
+
+def is_rigid(spec: Json) -> bool:
+    """An elastic job would shrink for a moment, at a time that no check can foresee."""
+    return not is_elastic(spec)
+
+
 @dataclass(frozen=True)
 class Kind:
     name: str
@@ -261,6 +313,7 @@ class Kind:
     needs_network: bool = False
     least_nodes: int = 1
     needs_mounts: bool = False
+    suits: Callable[[Json], bool] = lambda _: True
 
 
 PROCESS_KINDS = (
@@ -286,12 +339,35 @@ PROCESS_KINDS = (
 )
 STORAGE_KINDS = (
     Kind("coordinator killed past a checkpoint", 2, kill_coordinator_past_a_checkpoint),
-    Kind("every worker killed", 2, kill_every_worker, least_nodes=2),
+    Kind("every worker killed", 2, kill_every_worker, least_nodes=2, suits=is_rigid),
     Kind("rival job", 2, start_rival),
     Kind("data added, engine killed", 3, add_data_and_kill_engine),
     Kind("mount lost", 3, lose_mount, needs_mounts=True),
-    Kind("worker killed, spares' mount late", 3, kill_worker_before_spares_have_the_mount, needs_mounts=True),
+    Kind(
+        "worker killed, spares' mount late",
+        3,
+        kill_worker_before_spares_have_the_mount,
+        needs_mounts=True,
+        suits=is_rigid,
+    ),
     Kind("storage hung", 1, hang_storage, needs_mounts=True),
     Kind("storage hung, engine killed", 2, kill_engine_while_storage_hangs, needs_mounts=True),
 )
-KINDS = PROCESS_KINDS + STORAGE_KINDS
+SILENT_KINDS = (
+    Kind("worker killed, no spare", 60, kill_worker_with_no_spare, least_nodes=2, suits=is_elastic),
+    Kind("bit flipped in a weight", 3, partial(corrupt, "weight")),
+    Kind("bit flipped in a first moment", 3, partial(corrupt, "first_moment")),
+    Kind("bit flipped in a second moment", 3, partial(corrupt, "second_moment")),
+    Kind("bit flipped in a weight's copy", 3, partial(corrupt, "compute_weight")),
+    Kind("bit flipped in a frozen weight", 30, partial(corrupt, "frozen_weight"), suits=lambda spec: "lora" in spec),
+    Kind("bit flipped in a snapshot's transfer", 2, damage_transfer, least_nodes=2),
+    Kind("gradients erratic", 4, partial(compute_wrongly, "erratic_gradients")),
+    # It takes three data ranks to name one that is always wrong in the same way.
+    Kind(
+        "gradients steadily wrong",
+        20,
+        partial(compute_wrongly, "wrong_gradients"),
+        suits=lambda spec: spec["parallel"].get("data", 1) > 2,
+    ),
+)
+KINDS = PROCESS_KINDS + STORAGE_KINDS + SILENT_KINDS

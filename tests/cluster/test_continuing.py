@@ -105,7 +105,8 @@ def test_a_fork_that_is_longer_warms_up_by_default(cluster: Cluster) -> None:
     job = cluster.submit(tiny_job(train={"steps": 20}, optimizer={"min_lr": 0}), paced=False)
     last = finish(cluster, job).rows[-1]["lr"]
     fork = Job(cluster.muster, job("fork", "--set", "train.steps=120")["id"])
-    rates = [last] + [row["lr"] for row in Outcome.of(cluster.finish(fork)).rows]
+    rates = [row["lr"] for row in Outcome.of(cluster.finish(fork)).rows]
+    assert rates[0] == last
     assert rates.index(max(rates)) == 10
     assert max(after - before for before, after in itertools.pairwise(rates)) < max(rates) / 8
 

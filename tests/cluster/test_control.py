@@ -3,9 +3,11 @@
 import os
 import signal
 
+import pytest
+
 from .cli import Job, nodes, pids
 from .cluster import Cluster
-from .specs import Json, tiny_job
+from .specs import EXPERTS, Json, tiny_job
 from .undisturbed import Undisturbed, finish
 
 PIPELINE = tiny_job(parallel={"pipeline": 2})
@@ -62,15 +64,19 @@ def test_a_stopped_job_resumes_on_whatever_nodes_there_are(cluster: Cluster, und
     assert job.status()["incidents"] == []
 
 
-def test_an_elastic_job_shrinks_and_grows_back(cluster: Cluster, undisturbed: Undisturbed) -> None:
+@pytest.mark.parametrize(("zero", "source"), [(0, "replica"), (3, "snapshot")])
+def test_an_elastic_job_shrinks_and_grows_back_with_the_same_bits(
+    cluster: Cluster, undisturbed: Undisturbed, zero: int, source: str
+) -> None:
+    spec = tiny_job(parallel={"data": 3, "min_data": 1, "zero": zero}, train={"global_batch": 7, "micro_batch": 1})
     cluster.start_workers("a", "b", "c")
-    job = cluster.submit(tiny_job(parallel={"data": 3, "min_data": 1}))
-    before = job.until_step(5)
+    job = cluster.submit(spec)
+    before = job.until_snapshot()
     cluster.kill(nodes(before)[0])
 
     shrunk = until_layout(job, data=2)
     (incident,) = shrunk["incidents"]
-    assert (incident["restored_from"], incident["steps_lost"]) == ("replica", 0)
+    assert (incident["restored_from"], shrunk["parallel"]["logical_data"]) == (source, 3)
     assert set(pids(shrunk)) == set(pids(before)[1:])
     job.until_step(shrunk["step"] + 3)
 
@@ -79,7 +85,15 @@ def test_an_elastic_job_shrinks_and_grows_back(cluster: Cluster, undisturbed: Un
     assert set(pids(grown)) > set(pids(shrunk))
     assert "live memory" in restores(job)[-1]
     assert (len(grown["incidents"]), grown["last_checkpoint_step"]) == (1, 0)
-    finish(cluster, job).assert_close(undisturbed(tiny_job(parallel={"data": 3})))
+    finish(cluster, job).assert_same(undisturbed(spec))
+
+
+def test_shared_out_experts_wait_for_their_slots(cluster: Cluster) -> None:
+    cluster.start_workers("a")
+    spec = tiny_job(model=EXPERTS, parallel={"data": 2, "expert": 2, "min_data": 1})
+    cluster.submit(spec).until_reason("could not keep its bits on fewer")
+    spec["train"]["deterministic"] = False
+    until_layout(cluster.submit(spec, "inexact"), data=1, expert=1)
 
 
 def test_resize_moves_a_job_through_memory(cluster: Cluster, undisturbed: Undisturbed) -> None:

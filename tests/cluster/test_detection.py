@@ -1,4 +1,4 @@
-"""Failures that announce themselves to nobody: freezes, hangs, cut links, drift and slowness."""
+"""Failures that announce themselves to nobody: freezes, hangs, cut links and slowness."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .cli import nodes, pids, restored_step
+from .cli import nodes, pids
 from .cluster import Cluster
 from .network import Network, why_no_namespaces
 from .processes import is_alive, wait_for
@@ -78,18 +78,19 @@ def test_a_hung_thread_is_blamed_rather_than_those_who_wait(cluster: Cluster, un
     finish(cluster, job).assert_same(undisturbed(spec))
 
 
-def test_drifted_replicas_go_back_to_the_checkpoint(cluster: Cluster, undisturbed: Undisturbed) -> None:
-    spec = tiny_job(parallel={"data": 3}, recovery={"drift_check_every": 5}, checkpoint={"every": 20})
-    cluster.start_workers("a", slots=3)
+def test_a_silent_node_is_replaced_long_before_its_timeout(cluster: Cluster, undisturbed: Undisturbed) -> None:
+    spec = tiny_job(parallel={"data": 2})
+    cluster.start_workers("a", "b", "c")
     job = cluster.submit(spec)
-    engines = pids(job.until_checkpoint())
-    cluster.faults.pace(lambda: engines[:1])
-    cluster.faults.strike(engines[1], "weight", "return")
+    node = nodes(job.until_step(5))[1]
+    cluster.faults.freeze(cluster.pid(node), *cluster.engines(node))
 
     (incident,) = job.until_recovered()["incidents"]
-    assert (incident["cause"], incident["rank"], incident["restored_from"]) == ("replica_drift", 1, "checkpoint")
-    assert restored_step(incident) % 20 == 0
+    assert (incident["cause"], incident["node"], incident["steps_lost"]) == ("node_silent", node, 0)
+    assert "a spare can take its place" in incident["detail"]
+    cluster.faults.thaw()
     finish(cluster, job).assert_same(undisturbed(spec))
+    assert cluster.node(node)["state"] == "READY"
 
 
 def test_a_slow_rank_gets_a_warning_and_nothing_more(cluster: Cluster) -> None:

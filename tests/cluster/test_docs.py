@@ -154,6 +154,7 @@ def with_stand_ins(example: Json) -> Json:
 
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.language == "yaml"], ids=str)
 def test_job_files_pass_the_check(muster: Muster, readers_folder: Path, block: Block) -> None:
+    (readers_folder / "my_template.jinja").write_text("{{ enable_thinking }}{{ messages | join }}")
     for example in jobs_in(block):
         (readers_folder / "example.yaml").write_text(yaml.safe_dump(with_stand_ins(example)))
         muster("check", readers_folder / "example.yaml")

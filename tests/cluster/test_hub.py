@@ -213,9 +213,12 @@ def test_an_owner_gets_only_what_its_own_token_gives(hub: MockHub, cluster: Clus
     # The command line's login passes the check.
     assert "is gated" in submit("bob", "his", hub_job()).until_state("FAILED")["reason"]
     (copy,) = tmp_path.glob("cache/data/hf/alice+*/lab/tiny@*")
-    for name, change in {"path": {"model": {"from": str(copy)}}, "login": {"data": {"train": ["hf/token"]}}}.items():
-        spec = tiny_job() | change
-        assert "off limits" in submit("bob", name, spec).until_state("FAILED")["reason"]
+    # A mirror's path stands for its name on the Hub, and so needs a token of his own.
+    assert (
+        "is gated" in submit("bob", "path", tiny_job() | {"model": {"from": str(copy)}}).until_state("FAILED")["reason"]
+    )
+    login = tiny_job() | {"data": {"train": ["hf/token"]}}
+    assert "off limits" in submit("bob", "login", login).until_state("FAILED")["reason"]
     if not cluster.node("a")["unconfined_reason"]:
         script = "import huggingface_hub; assert huggingface_hub.get_token() is None"
         submit("bob", "script", {"command": [sys.executable, "-c", script], "ranks": 1}).until_state("COMPLETED")

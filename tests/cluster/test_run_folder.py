@@ -97,7 +97,7 @@ def test_milestones_outlast_their_key_and_a_run_stays_its_owners(cluster: Cluste
     first("delete")
 
     assert "a run of alice" in submit(bob, 100).until_state("FAILED")["reason"]
-    cluster.finish(submit(cluster.muster, 100))
+    cluster.finish(submit(cluster.muster, 100, keep_every=0))
     cluster.finish(submit(alice, 130))
     assert set(steps_on_disk(output_dir)) == milestones | {100, 130}
 

@@ -177,14 +177,6 @@ TEST_F(RecoveryTest, ASecondFailureDuringRecoveryIsASecondIncident) {
                                        IsIncident(v1::CAUSE_ENGINE_KILLED, 0, v1::RESTORED_FROM_SNAPSHOT, 5)));
 }
 
-TEST_F(RecoveryTest, DriftRulesOutAllThatIsInMemory) {
-  StartWorkers({"a", "b"});
-  StartJob("parallel { data: 2 } recovery { snapshot_every: 1 }");
-  Fail(0, v1::FAILURE_KIND_DRIFT);
-  Recover();
-  EXPECT_THAT(Incidents(), ElementsAre(IsIncident(v1::CAUSE_REPLICA_DRIFT, -1, v1::RESTORED_FROM_CHECKPOINT, 5)));
-}
-
 TEST_F(RecoveryTest, AHangIsBlamedOnTheRankThatTheOthersWaitFor) {
   StartWorkers({"a", "b", "c"});
   StartJob("parallel { data: 3 }");

@@ -178,8 +178,11 @@ class Simulation : public World {
     if (fault <= 1 && at_work) FailEngine(*engine, v1::FAILURE_KIND_KILLED);
     if (fault <= 1 && at_work) ++kills_[job];
     if (fault == 2 && at_work && script) FailEngine(*engine, v1::FAILURE_KIND_EXITED, 3);
-    if (fault == 2 && at_work && !script)
-      FailEngine(*engine, OneIn(2) ? v1::FAILURE_KIND_ERROR : v1::FAILURE_KIND_DRIFT);
+    if (fault == 2 && at_work && !script) {
+      const bool corrupt = OneIn(2);
+      FailEngine(*engine, corrupt ? v1::FAILURE_KIND_CORRUPTION : v1::FAILURE_KIND_ERROR);
+      if (corrupt) engine->report.mutable_failure()->add_suspects(engine->report.rank());
+    }
     // Nobody can tell that a script hangs before it has reported.
     if (fault == 3 && at_work && engine->report.phase() == v1::PHASE_STEPPING && engine->report.progress() > 0)
       engine->hung = true;
@@ -235,7 +238,8 @@ class Simulation : public World {
     workers[name].frozen = false;
     workers[name].mount = Mount::kShared;
     if (!workers[name].alive) StartWorker(name, 2);
-    if (cluster && store.nodes.contains(name) && store.nodes[name].drained()) Drain(name, /*undo=*/true);
+    if (cluster && store.nodes.contains(name) && (store.nodes[name].drained() || store.nodes[name].catches() > 0))
+      Drain(name, /*undo=*/true);
     if (cluster && store.nodes.contains(name) && store.nodes[name].cordoned()) Cordon(name, /*undo=*/true);
   }
 

@@ -77,7 +77,8 @@ class RunningWorker : public Worker {
                                     .link = link_,
                                     .peers = peers_,
                                     .files = *options_.files,
-                                    .platform = info.platform()};
+                                    .platform = info.platform(),
+                                    .address = info.address()};
     node_.emplace(info, facilities, buffers_, node_tasks_);
     engine_service_ = MakeEngineService(*node_, facilities, buffers_, info.address(), [this] { CheckBuild(); });
     ASSIGN_OR_RETURN(engine_server_, StartServer(absl::StrCat("unix:", socket_address_), {engine_service_.get()}));

@@ -83,9 +83,7 @@ class LayoutCosts {
         tensor_(layout_.tensor),
         tokens_((spec.has_dpo() ? 2.0 : 1.0) * layout.micro_batch() * spec.data().seq_len()),
         micro_batches_(CountMicroBatches(spec, layout)),
-        shards_(layout_.zero == 0        ? 1
-                : layout_.zero_group > 0 ? layout_.zero_group
-                                         : layout_.data),
+        shards_(layout_.shards()),
         expert_shards_(std::gcd(shards_, layout_.data / layout_.expert)),
         zero_(shards_ > 1 ? layout_.zero : 0) {
     for (const UnitKind& kind : units.kinds) kind_elements_.push_back(ElementsOf(kind));
@@ -111,8 +109,8 @@ class LayoutCosts {
   v1::Plan::Memory MemoryOf(int rank, const RankLoad& load) const {
     const Elements& trained = load.trained;
     const double shard = ShardElements(trained);
-    // A unit's gradient is open while the one before is reduced, which Gloo does through a copy.
-    const double reducing = (zero_ >= 2 ? 2 : 0) + (zero_ >= 1 && !hardware_.gpu ? 1 : 0);
+    // A unit's gradient is open while the one before is reduced, which goes through a copy.
+    const double reducing = (zero_ >= 2 ? 2 : 0) + (layout_.data > 1 ? 1 : 0);
     const bool separate_master = bytes_ != 4 || layout_.offload || (hardware_.gpu && (zero_ == 1 || zero_ == 2));
     v1::Plan::Memory memory;
     const double passing = shard + ShardElements(load.frozen) + 2 * (trained.largest_unit + load.frozen.largest_unit);

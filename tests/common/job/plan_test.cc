@@ -54,8 +54,8 @@ TEST_F(PlanTest, StateFollowsZerosArithmetic) {
     const v1::Plan plan =
         MakePlan(Preset("pangu-13b", {"parallel.data=8", "parallel.zero=" + std::to_string(zero)}), Gpus(1, 80));
     const v1::Plan::Memory& memory = plan.given().memory_bytes();
-    // ZeRO 2 and 3 also hold two whole blocks of the 40.
-    const double blocks = (zero >= 2 ? 4 * 2 / 40.0 : 0) + (zero == 3 ? 2 * 2 / 40.0 : 0);
+    // One block's gradient, of the 40, is on its way. ZeRO 2 and 3 also hold two whole blocks.
+    const double blocks = 4 / 40.0 + (zero >= 2 ? 4 * 2 / 40.0 : 0) + (zero == 3 ? 2 * 2 / 40.0 : 0);
     EXPECT_NEAR(1.0 * (memory.total() - memory.activations()) / plan.parameters(), bytes_each[zero] + blocks, 0.02);
     EXPECT_EQ(plan.checkpoint_bytes(), 12 * plan.parameters());
   }

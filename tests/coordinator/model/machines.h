@@ -100,6 +100,7 @@ struct Worker {
   std::vector<v1::ShardReport> shards;
   std::vector<v1::StepRow> rows;
   std::map<std::string, v1::ChoreResult> results;
+  v1::SelftestOutcome selftest;
   int64_t last_report = 0;
   int64_t last_row = 0;
   // On the current stream.

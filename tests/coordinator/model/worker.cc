@@ -75,6 +75,7 @@ v1::NodeReport Worker::Report() {
   *report.mutable_info() = info;
   report.set_sequence(++last_report);
   report.set_leaving(leaving);
+  *report.mutable_selftest() = selftest;
   for (const auto& [slot, engine] : engines) {
     if (engine.report.has_generation()) *report.add_ranks() = engine.report;
   }

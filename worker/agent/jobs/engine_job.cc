@@ -121,6 +121,7 @@ class EngineJob::EngineRankRunner : public RankRunner {
     assignment.mutable_node_cpus()->Add(node_.plan.node_cpus.begin(), node_.plan.node_cpus.end());
     assignment.set_host(job_.environment().host);
     assignment.mutable_env()->insert(job_.environment().added.begin(), job_.environment().added.end());
+    assignment.set_peer_address(node_.address);
     assignment.set_cache_dir(node_.cache_dir);
     *assignment.mutable_confinement() = job_.environment().confinement;
     engine_->outbox->Put(std::move(directive));

@@ -106,9 +106,9 @@ void RankRunner::ReapExited(std::string_view subject, std::string_view circumsta
 void RankRunner::Reap(v1::FailureKind kind, std::string_view message) {
   spdlog::warn("job {}: rank {} of generation {}: {}", job_.id(), rank_, job_.generation(), message);
   v1::RankReport report = Report();
-  // These two decide what comes next, however the process ended.
+  // These decide what comes next, however the process ended.
   v1::Failure& failure = *report.mutable_failure();
-  if (failure.kind() != v1::FAILURE_KIND_FATAL && failure.kind() != v1::FAILURE_KIND_DRIFT) {
+  if (failure.kind() != v1::FAILURE_KIND_FATAL && failure.kind() != v1::FAILURE_KIND_CORRUPTION) {
     failure.Clear();
     failure.set_kind(kind);
     failure.set_message(message);

@@ -43,6 +43,8 @@ struct NodeFacilities {
   PeerClient& peers;
   storage::FileSystem& files;
   v1::Platform platform;
+  // Where other workers reach it.
+  std::string address;
 };
 
 struct SlotUse {

@@ -14,6 +14,7 @@ namespace {
 constexpr int kMaxStandbysForFreeSlots = 8;
 // Loading a standby takes a core from ranks that are recovering, so it waits for them this long.
 constexpr Seconds kLongestStandbyDelay{3};
+constexpr int64_t kMemoryOverStandbyBytes = 4;
 
 // How long a leaving worker waits: for its work to be moved, for a coordinator to move it, and then for others to take
 // its rows and snapshots.
@@ -44,12 +45,15 @@ void Node::Follow(const v1::NodeDirective& directive) {
     job->Follow(listed);
   }
   node_tasks_.Follow(directive);
+  selftest_.Follow(directive.selftest());
+  standby_bytes_ = std::min(directive.standby_bytes(), info_.memory_bytes() / kMemoryOverStandbyBytes);
   node_.link.ReportWithin(Seconds(0));
 }
 
 void Node::Reconcile() {
   node_.engines.Tick();
   node_.programs.Tick();
+  selftest_.Tick();
   for (auto& [id, job] : jobs_) job->Reconcile(heartbeat_);
   const SlotUse use = TotalSlotUse();
   const Seconds now = node_.loop.now();
@@ -80,7 +84,10 @@ void Node::KeepStandbys(const SlotUse& use) {
   const int open_slots = info_.slots() - use.ranks + ranks_without_engine;
   const int ideal = std::clamp(open_slots, 0, kMaxStandbysForFreeSlots) + (use.engine_ranks > 0 ? 1 : 0);
   const bool may_load = node_.loop.now() == last_calm_ || node_.loop.now() > last_calm_ + kLongestStandbyDelay;
-  node_.engines.KeepStandbys(leaving_since_ ? 0 : may_load ? ideal : std::min(ideal, ranks_without_engine), heartbeat_);
+  node_.engines.KeepStandbys(leaving_since_ ? 0
+                             : may_load     ? ideal
+                                            : std::min(ideal, ranks_without_engine),
+                             heartbeat_, standby_bytes_);
 }
 
 v1::NodeReport Node::Report() {
@@ -93,6 +100,7 @@ v1::NodeReport Node::Report() {
   for (v1::HeldSnapshot& snapshot : node_.snapshots.List()) *report.add_snapshots() = std::move(snapshot);
   report.set_snapshot_bytes(buffers_.bytes());
   for (NodeTaskResult& result : node_tasks_.Results()) *report.add_chores() = std::move(result);
+  if (selftest_.outcome()) *report.mutable_selftest() = *selftest_.outcome();
   report.set_standby_engines(node_.engines.loaded_standbys());
   return report;
 }

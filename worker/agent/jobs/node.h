@@ -12,6 +12,7 @@
 #include "worker/agent/host/threads.h"
 #include "worker/agent/jobs/engine_job.h"
 #include "worker/agent/jobs/hosted_job.h"
+#include "worker/agent/jobs/node_selftest.h"
 #include "worker/agent/jobs/node_task_runner.h"
 #include "worker/agent/process/engine_pool.h"
 #include "worker/agent/snapshot/buffer_pool.h"
@@ -55,7 +56,9 @@ class Node {
   const BufferPool& buffers_;
   NodeTaskRunner& node_tasks_;
   std::map<std::string, std::unique_ptr<HostedJob>> jobs_;
+  NodeSelftest selftest_{node_};
   Seconds heartbeat_ = kFirstHeartbeat;
+  int64_t standby_bytes_ = 0;
   // The latest times, on the loop's clock, at which each of these held.
   Seconds last_calm_{0};
   Seconds last_busy_{0};

@@ -77,6 +77,14 @@ ChildProcess::~ChildProcess() {
   TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
 }
 
+void ChildProcess::KeepEndOfOutput(size_t bytes, std::string& text) const {
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = read(output_.get(), piece.data(), piece.size())) > 0;) {
+    text.append(piece.data(), count);
+    if (text.size() > bytes) text.erase(0, text.size() - bytes);
+  }
+}
+
 std::optional<int> ChildProcess::Reap() {
   siginfo_t info{};
   if (wait_status_ || waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {

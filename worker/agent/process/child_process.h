@@ -47,6 +47,9 @@ class ChildProcess {
   // Never blocks.
   const Fd& output() const { return output_; }
 
+  // Adds what it has written to `text`, of which only the last `bytes` stay.
+  void KeepEndOfOutput(size_t bytes, std::string& text) const;
+
   // Its wait status, once it has ended. Whatever it left in its group is killed.
   std::optional<int> Reap();
   void Kill();

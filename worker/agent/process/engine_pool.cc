@@ -26,8 +26,9 @@ constexpr Seconds kStartTroubleMemory{60};
 
 bool IsStandby(const Engine& engine) { return engine.job_id.empty() && !engine.dismissed(); }
 
-v1::EngineDirective StandbyDirective(Seconds heartbeat) {
+v1::EngineDirective StandbyDirective(Seconds heartbeat, int64_t ready_bytes) {
   v1::EngineDirective directive;
+  directive.set_standby_bytes(ready_bytes);
   directive.set_heartbeat_seconds(heartbeat.count());
   return directive;
 }
@@ -74,15 +75,20 @@ absl::StatusOr<std::shared_ptr<Engine>> EnginePool::Start() {
   const auto engine = std::make_shared<Engine>(loop_, logs_, std::move(process), std::move(buffers));
   engine->id = id;
   engine->heard = loop_.now();
-  engine->outbox->Put(StandbyDirective(heartbeat_));
+  engine->outbox->Put(StandbyDirective(heartbeat_, 0));
   return engines_.emplace_back(engine);
 }
 
-absl::StatusOr<std::shared_ptr<Engine>> EnginePool::Take(const std::string& job_id) {
+std::shared_ptr<Engine> EnginePool::ReadiestStandby() const {
   std::shared_ptr<Engine> best;
   for (const auto& engine : engines_) {
     if (IsStandby(*engine) && (best == nullptr || (engine->attached && !best->attached))) best = engine;
   }
+  return best;
+}
+
+absl::StatusOr<std::shared_ptr<Engine>> EnginePool::Take(const std::string& job_id) {
+  std::shared_ptr<Engine> best = ReadiestStandby();
   if (best == nullptr) {
     ASSIGN_OR_RETURN(best, Start());
   }
@@ -125,12 +131,16 @@ void EnginePool::BackOff(std::string_view why) {
   spdlog::error("no standby engine for {:g} s: {}", delay.count(), why);
 }
 
-void EnginePool::KeepStandbys(int wanted, Seconds heartbeat) {
+void EnginePool::KeepStandbys(int wanted, Seconds heartbeat, int64_t ready_bytes) {
+  const std::shared_ptr<Engine> readiest = ReadiestStandby();
   const bool new_heartbeat = std::exchange(heartbeat_, heartbeat) != heartbeat;
   for (const auto& engine : engines_) {
     if (!IsStandby(*engine)) continue;
     --wanted;
-    if (new_heartbeat) engine->outbox->Put(StandbyDirective(heartbeat));
+    const int64_t bytes = engine == readiest ? ready_bytes : 0;
+    if (std::exchange(engine->standby_bytes, bytes) != bytes || new_heartbeat) {
+      engine->outbox->Put(StandbyDirective(heartbeat, bytes));
+    }
   }
   for (; wanted > 0 && loop_.now() >= next_start_; --wanted) {
     if (const absl::Status status = Start().status(); !status.ok()) BackOff(status.message());

@@ -37,6 +37,8 @@ struct Engine : RankProcess {
   bool attached = false;
   // The node's build has changed since it was started.
   bool outdated = false;
+  // What it was last told to keep ready.
+  int64_t standby_bytes = 0;
   // Its latest report, and when that came. Until it attaches, when it was started.
   v1::RankReport report;
   Seconds heard{0};
@@ -63,8 +65,9 @@ class EnginePool {
   // Null once it has ended.
   std::shared_ptr<Engine> Find(const std::string& id) const;
 
-  // Starts standbys until there are `wanted`, unless engines are dying as they start.
-  void KeepStandbys(int wanted, Seconds heartbeat);
+  // Starts standbys until there are `wanted`, unless engines are dying as they start. The one that Take would give
+  // keeps `ready_bytes` of memory ready.
+  void KeepStandbys(int wanted, Seconds heartbeat, int64_t ready_bytes);
   int loaded_standbys() const;
   bool empty() const { return engines_.empty(); }
   // Acts on exits and deadlines.
@@ -72,6 +75,8 @@ class EnginePool {
 
  private:
   absl::StatusOr<std::shared_ptr<Engine>> Start();
+  // Null if there is none.
+  std::shared_ptr<Engine> ReadiestStandby() const;
   void BackOffIfStillborn(Engine& engine);
   void BackOff(std::string_view why);
 

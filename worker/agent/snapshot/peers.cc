@@ -149,6 +149,8 @@ class PeerServer : public v1::PeerService::Service {
     // First, so that the new copy can take the memory of one that is no longer needed.
     snapshots_.KeepFrom(job_id, first.secured());
     ASSIGN_OR_RETURN(const SnapshotPtr snapshot, ReceiveBytes(stream, first, buffers_, watchdog));
+    if (FaultPoint("snapshot_transit")) snapshot->buffer->data()[0] ^= 1;
+    RETURN_IF_ERROR(storage::CheckSnapshotBytes(snapshot->description, snapshot->bytes()));
     snapshots_.Add(snapshot);
     on_kept_();
     v1::PutSnapshotResponse response;

@@ -62,7 +62,12 @@ struct BuddySender::State {
       // The rest of a long backlog goes with the snapshots that follow.
       FillWithRows(*first.mutable_rows(), rows.UnacknowledgedAfter(last_row, snapshot->description.job_id()));
       if (!first.rows().empty()) last_row = first.rows().rbegin()->sequence();
-      const absl::StatusOr<double> cost = peers.Put(to, snapshot, std::move(first), timeout, this_attempt.get_token());
+      absl::StatusOr<double> cost = peers.Put(to, snapshot, std::move(first), timeout, this_attempt.get_token());
+      if (absl::IsDataLoss(cost.status())) {
+        spdlog::warn("a snapshot reached the buddy damaged: {}", cost.status().message());
+        // Sending it again cannot mend one that is damaged here, and would hold up the next.
+        if (!storage::CheckSnapshotBytes(snapshot->description, snapshot->bytes()).ok()) cost = 0.0;
+      }
       if (cost.ok()) {
         backoff.Reset();
         failures = 0;

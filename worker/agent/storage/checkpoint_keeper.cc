@@ -19,8 +19,6 @@ namespace fs = std::filesystem;
 
 namespace {
 
-// Empty, in a checkpoint's folder.
-
 bool IsNotWhole(const absl::Status& status) { return absl::IsNotFound(status) || absl::IsDataLoss(status); }
 
 absl::Status CheckShardSize(FileSystem& files, const fs::path& folder, const v1::Shard& shard) {
@@ -73,6 +71,7 @@ absl::Status CheckpointKeeper::Refresh(const v1::KeepCheckpoints& task) {
   lost_reason_.clear();
   for (const v1::SavePoint& point : std::set(unfinished_)) {
     const bool counts = first_look ? point.generation() <= task.generation() : point.generation() == task.generation();
+    if (IsRolledBack(task.rollbacks(), point)) continue;
     if (!counts || (!committed_.empty() && point < committed_.rbegin()->first)) continue;
     absl::Status status = Commit(point);
     if (status.ok()) status = Load(point, /*newest=*/true);
@@ -84,6 +83,10 @@ absl::Status CheckpointKeeper::Refresh(const v1::KeepCheckpoints& task) {
   }
   if (commit_error_.ok()) generation_ = task.generation();
   plan_ = PlanRetention(committed_, task);
+  abandoned_.clear();
+  std::ranges::copy_if(points, std::back_inserter(abandoned_), [&](const v1::SavePoint& point) {
+    return task.went_back() && IsRolledBack(task.rollbacks(), point);
+  });
   return absl::OkStatus();
 }
 
@@ -211,20 +214,27 @@ absl::StatusOr<bool> CheckpointKeeper::Prune() {
     RETURN_IF_ERROR(PublishBytes(files_, fs::path(known.path()) / kMilestoneFile, ""));
     known.set_milestone(true);
   }
-  if (!plan_.prunes) return true;
   absl::Status status;
   bool all_gone = true;
+  const auto remove = [&](const v1::SavePoint& point) {
+    const absl::StatusOr<bool> gone = Remove(point);
+    status.Update(gone.status());
+    all_gone &= gone.value_or(false);
+  };
+  // Milestones too, or the next job in the folder would go on from one.
+  for (const v1::SavePoint& point : abandoned_) {
+    doomed.erase(point);
+    remove(point);
+  }
   for (const v1::SavePoint& point : doomed) {
-    if (point > PointOf(plan_.listed.back())) break;
+    if (!plan_.prunes || point > PointOf(plan_.listed.back())) break;
     // Someone may have made it a milestone since it was listed.
     if (const auto known = committed_.find(point);
         known != committed_.end() && !known->second.description.milestone()) {
       ASSIGN_OR_RETURN(const bool marked, Exists(files_, CheckpointPath(output_dir_, point) / kMilestoneFile));
       if (marked) continue;
     }
-    const absl::StatusOr<bool> gone = Remove(point);
-    status.Update(gone.status());
-    all_gone &= gone.value_or(false);
+    remove(point);
   }
   RETURN_IF_ERROR(status);
   return all_gone;

@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <unistd.h>
 
-#include <array>
 #include <csignal>
 #include <memory>
 #include <optional>
@@ -23,14 +22,6 @@ constexpr int kHelperTickMilliseconds = 50;
 // To remove an unfinished download.
 constexpr Seconds kHelperExitGrace{2};
 constexpr size_t kHelperOutputKept = 16 << 10;
-
-void KeepEndOfOutput(const Fd& pipe, std::string& output) {
-  std::array<char, 4096> piece{};
-  for (ssize_t count = 0; (count = read(pipe.get(), piece.data(), piece.size())) > 0;) {
-    output.append(piece.data(), count);
-    if (output.size() > kHelperOutputKept) output.erase(0, output.size() - kHelperOutputKept);
-  }
-}
 
 }  // namespace
 
@@ -73,7 +64,7 @@ absl::StatusOr<std::string> HubMirror::RunHelper(const std::string& url, RemoteI
   // Each of its requests has a timeout.
   for (; !kill_at || Clock::now() < *kill_at; ++ticks) {
     const std::optional<int> ending = helper->Reap();
-    KeepEndOfOutput(helper->output(), output);
+    helper->KeepEndOfOutput(kHelperOutputKept, output);
     if (ending && kill_at) break;
     if (ending) return ReadHubFetchAnswer(url, *ending, output);
     if (stop.stop_requested() && !kill_at) {

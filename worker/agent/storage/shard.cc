@@ -83,6 +83,15 @@ absl::Status CheckSnapshot(const v1::Snapshot& snapshot) {
       absl::StrCat("the slices of a snapshot fill ", end, " of ", snapshot.bytes(), " bytes"));
 }
 
+absl::Status CheckSnapshotBytes(const v1::Snapshot& snapshot, std::string_view bytes) {
+  for (const v1::Slice& slice : snapshot.slices()) {
+    if (slice.checksum().empty() || slice.checksum() == Checksum(bytes.substr(slice.byte_offset(), SliceBytes(slice))))
+      continue;
+    return absl::DataLossError(absl::StrCat("the checksum of ", slice.name(), " does not match"));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WriteShard(FileSystem& files, const fs::path& output_dir, const v1::Snapshot& snapshot,
                         std::string_view bytes, const v1::Manifest& writer, const std::stop_token& stop,
                         const std::function<void(int64_t)>& on_progress) {

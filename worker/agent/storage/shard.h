@@ -24,6 +24,8 @@ v1::Manifest DescribeWriter(v1::JobSpec spec, const v1::Platform& platform);
 
 // INVALID_ARGUMENT unless the slices lie back to back and fill the snapshot's bytes.
 absl::Status CheckSnapshot(const v1::Snapshot& snapshot);
+// DATA_LOSS unless each slice's bytes have its checksum. REQUIRES: CheckSnapshot passes.
+absl::Status CheckSnapshotBytes(const v1::Snapshot& snapshot, std::string_view bytes);
 
 // Writes the shard and then its description, both synced. It never makes `output_dir`, whose absence may mean that the
 // storage is not mounted. Rank 0's description includes `writer`, so that a whole set of shards needs nothing else to

@@ -6,6 +6,7 @@
 
 #include "worker/engine/device/host_copy.h"
 #include "worker/engine/kernels/memory.h"
+#include "worker/engine/kernels/terms.h"
 
 namespace muster {
 namespace {
@@ -49,11 +50,12 @@ at::Tensor HashOnDevice(const at::Tensor& values, int64_t number) {
 
 }  // namespace
 
-Group::Group(std::vector<int> ranks, int own_rank, Timeline* timeline)
+Group::Group(std::vector<int> ranks, int own_rank, Timeline* timeline, Audit* audit)
     : ranks_(std::move(ranks)),
       index_(static_cast<int>(std::ranges::find(ranks_, own_rank) - ranks_.begin())),
       name_(GroupName(ranks_)),
-      timeline_(timeline) {}
+      timeline_(timeline),
+      audit_(audit) {}
 
 void Group::Connect(Transport& transport, Monitor& monitor) {
   monitor_ = &monitor;
@@ -84,6 +86,8 @@ std::string Group::LinkName(int from, int to) const { return c10::str("send ", r
 Pending Group::Run(const std::string& label, const Collective& collective) {
   TORCH_CHECK(communicator_, label, " is not connected");
   const at::Tensor &in = collective.in, &out = collective.out;
+  const bool audited = audit_->logs_collectives();
+  if (audited && in.defined()) audit_->Note(Audit::Way::kGave, in);
   Collective placed = collective;
   bool copied = false;
   for (at::Tensor* x : {&placed.in, &placed.out}) {
@@ -104,7 +108,7 @@ Pending Group::Run(const std::string& label, const Collective& collective) {
   } else {
     launch();
   }
-  Pending result([this, label, number, await, placed, out = collective.out, copied] {
+  Pending result([this, label, number, await, placed, out = collective.out, copied, audited] {
     const bool idle = label != name_ || timeline_->current() == Activity::kWaiting;
     const Timeline::Scope scope(*timeline_, idle ? Activity::kWaiting : Activity::kCommunication, label);
     AsInterruption(label, [&] {
@@ -112,6 +116,7 @@ Pending Group::Run(const std::string& label, const Collective& collective) {
       if (copied) monitor_->CatchUp();
       if (!placed.out.is_same(out)) out.copy_(placed.out);
     });
+    if (audited && out.defined()) audit_->Note(Audit::Way::kGot, out);
     return out;
   });
   // Copies on the transport's device must not pile up: offloaded state is larger than a GPU.
@@ -150,25 +155,33 @@ Pending Group::Broadcast(const at::Tensor& x, int root) {
   return Run(name_, {.kind = Kind::kBroadcast, .in = x, .out = x, .peer = root});
 }
 
-// Gloo's own reduce-scatter takes three times as long as this exchange and a local sum.
-Pending Group::CollectTerms(const at::Tensor& x) {
-  return Run(name_, {.kind = Kind::kAllToAll, .in = x, .out = AllocateScratch(x.numel(), x.options()).view_as(x)})
-      .Then([members = size()](const at::Tensor& terms) { return terms.unflatten(0, {members, -1}); });
+Pending Group::CollectTerms(const at::Tensor& x, const std::vector<int64_t>& senders) {
+  const at::Tensor parts = x.unflatten(0, {size(), -1});
+  if (size() == 1) return parts;
+  Collective exchange{.kind = Kind::kAllToAll, .in = parts};
+  int64_t terms = size();
+  if (std::ranges::count(senders, 0) > 0) {
+    terms = c10::sum_integers(senders);
+    exchange.in = parts.narrow(0, 0, size() * senders[index_]);
+    exchange.sent_rows.assign(size(), senders[index_]);
+    exchange.received_rows = senders;
+  }
+  exchange.out = AllocateScratch(terms * (x.numel() / size()), x.options()).view(WithRows(parts, terms));
+  return Run(name_, exchange);
 }
 
-Pending Group::ReduceScatter(const at::Tensor& x, const at::Tensor& part, Write write) {
-  Pending terms = device_.is_cpu() && size() > 1
-                      ? CollectTerms(x)
-                      : ReduceScatter(x).Then([](const at::Tensor& sum) { return sum.unsqueeze(0); });
-  return std::move(terms).Then([part, write](const at::Tensor& each) {
-    write == Write::kAdd ? part.add_(each[0]) : part.copy_(each[0]);
-    for (int64_t member = 1; member < each.size(0); ++member) part.add_(each[member]);
-    return part;
+Pending Group::AllReduceInOrder(const at::Tensor& x) {
+  if (size() == 1) return x;
+  return CollectTerms(x).Then([this, x](const at::Tensor& terms) {
+    const at::Tensor part = OwnPart(x).copy_(terms[0]);
+    for (int member = 1; member < size(); ++member) part.add_(terms[member]);
+    return AllGather(part, x).Wait();
   });
 }
 
 Pending Group::ReduceScatter(const at::Tensor& x) {
   if (size() == 1) return x;
+  // Gloo's own takes three times as long as this exchange and a local sum.
   if (device_.is_cpu()) return CollectTerms(x).Then([](const at::Tensor& terms) { return terms.sum(0); });
   return Run(name_, {.kind = Kind::kReduceScatter, .in = x, .out = x.new_empty(WithRows(x, x.size(0) / size()))});
 }

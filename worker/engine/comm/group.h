@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "worker/engine/comm/audit.h"
 #include "worker/engine/comm/monitor.h"
 #include "worker/engine/comm/timeline.h"
 #include "worker/engine/comm/transport.h"
-#include "worker/engine/kernels/terms.h"
 
 namespace muster {
 
@@ -45,13 +45,15 @@ class Pending {
 // Tensors must be contiguous, are split along dim 0, and may be on any device. A group of one communicates nothing.
 class Group {
  public:
-  // Waits count on `timeline`, which must outlive the group.
-  Group(std::vector<int> ranks, int own_rank, Timeline* timeline);
+  // Waits count on `timeline`, and collectives in `audit`. Both must outlive the group.
+  Group(std::vector<int> ranks, int own_rank, Timeline* timeline, Audit* audit);
 
   int size() const { return static_cast<int>(ranks_.size()); }
   int index() const { return index_; }
   // The same on all members, and on no other rank.
   const std::string& name() const { return name_; }
+  Audit& audit() const { return *audit_; }
+  at::Tensor OwnPart(const at::Tensor& whole) const { return whole.unflatten(0, {size(), -1})[index_]; }
 
   // Both must outlive the connection.
   void Connect(Transport& transport, Monitor& monitor);
@@ -72,8 +74,11 @@ class Group {
   Pending Broadcast(const at::Tensor& x, int root);
   // This member's part of the sum.
   Pending ReduceScatter(const at::Tensor& x);
-  // The same for fp32, into `part`, which may be this member's own piece of `x`. It is written only by the wait.
-  Pending ReduceScatter(const at::Tensor& x, const at::Tensor& part, Write write);
+  // This member's part of each sender's `x`, along a new first dim. `senders` has 1 for those members and 0 for the
+  // others, or is empty for all.
+  Pending CollectTerms(const at::Tensor& x, const std::vector<int64_t>& senders = {});
+  // As AllReduce, but adding in the members' order, wherever they are. Its second half starts with the wait.
+  Pending AllReduceInOrder(const at::Tensor& x);
   // Into `whole`, of which `part` may be this member's own piece.
   Pending AllGather(const at::Tensor& part, const at::Tensor& whole);
   Pending AllGather(const at::Tensor& part);
@@ -86,8 +91,6 @@ class Group {
  private:
   // Starts it, on copies where the transport wants another device. The result is `collective.out`.
   Pending Run(const std::string& label, const Collective& collective);
-  // What each member has for this one, along a new first dim.
-  Pending CollectTerms(const at::Tensor& x);
   std::string LinkName(int from, int to) const;
 
   std::vector<int> ranks_;
@@ -98,6 +101,7 @@ class Group {
   c10::Device device_ = c10::kCPU;
   Monitor* monitor_ = nullptr;
   Timeline* timeline_;
+  Audit* audit_;
   int64_t sums_ = 0;
 };
 

@@ -275,7 +275,13 @@ class KernelChecker {
       Results results = Fenced(start).unbind();
       const at::Tensor rounded = at::zeros_like(results[0], type_);
       const at::Tensor squares = kernels.SumsOfSquares(results[1], ranges);
-      kernels.AdamUpdate({results[0], results[1], results[2], results[3]}, terms, runs, rounded);
+      const auto bits_of_state = [&] {
+        return kernels.SumOfBits(results[0]) + kernels.SumOfBits(results[2]) + kernels.SumOfBits(results[3]);
+      };
+      const at::Tensor before = bits_of_state();
+      const at::Tensor bits =
+          kernels.AdamUpdate({results[0], results[1], results[2], results[3]}, terms, runs, rounded);
+      TORCH_CHECK((bits[1] - bits[0]).equal(bits_of_state() - before), "the update's checksums are wrong");
       for (const auto [first, length] : ranges) {
         TORCH_CHECK(rounded.narrow(0, first, length).equal(results[0].narrow(0, first, length).to(type_)),
                     "the rounded weights are not the master weights, rounded");

@@ -170,9 +170,10 @@ class Kernels {
   virtual at::Tensor SumOfBits(const at::Tensor& x) const;
 
   // Advances the moments of each run, and moves its weights by -rate times the direction. The new weights also go to
-  // the same places of `rounded`, in its type, if that is defined.
-  virtual void AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
-                          const at::Tensor& rounded) const;
+  // the same places of `rounded`, in its type, if that is defined. Returns int64 [2]: SumOfBits of the runs' weights
+  // and moments together, as it read them and as it wrote them.
+  virtual at::Tensor AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
+                                const at::Tensor& rounded) const;
   // The direction that an update would take. It changes nothing. The scalar `grad_factor` takes the place of the one
   // in `terms`, so that the host need not know it.
   at::Tensor AdamDirection(const AdamState& state, const AdamTerms& terms, double decay,

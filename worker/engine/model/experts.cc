@@ -79,7 +79,7 @@ class ExpertRouter {
     const at::Tensor slope_TE = row_picks_TE * (config_.experts / pairs_T).to(at::kFloat).unsqueeze(1);
     slope_TE.slice(0, rows.real_tokens).zero_();
     const at::Tensor shares_TE = scores_TE / (scores_TE.sum(1, /*keepdim=*/true) + kSumFloor);
-    pass.totals->balance_loss.add_((slope_TE * shares_TE).sum(at::kDouble));
+    pass.totals->balance_terms.push_back((slope_TE * shares_TE).sum(at::kDouble));
     return ShareBackward(slope_TE * (config_.balance_loss_weight * pass.balance_weight), scores_TE);
   }
 

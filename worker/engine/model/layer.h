@@ -25,11 +25,12 @@
 
 namespace muster {
 
-// Sums over a step, in fp64, to which exactly one rank adds each term.
+// What is summed over a step, in fp64. Exactly one rank has each term.
 struct Totals {
-  // Of LossValue::sums.
-  at::Tensor loss;
-  at::Tensor balance_loss;
+  // Each is a LossValue::sums.
+  std::vector<at::Tensor> loss_terms;
+  // Scalars.
+  std::vector<at::Tensor> balance_terms;
   at::Tensor expert_tokens_E;
 };
 

@@ -165,7 +165,7 @@ class Head : public Layer {
   // Adds to the pass's loss, and returns the weights.
   at::Tensor ApplyLoss(const at::Tensor& log_probs_N, const Pass& pass) const {
     const LossValue loss = pass.loss->compute(log_probs_N, pass.rows);
-    if (axis_.leads()) pass.totals->loss.add_(loss.sums);
+    if (axis_.leads()) pass.totals->loss_terms.push_back(loss.sums);
     return loss.weights_N;
   }
 

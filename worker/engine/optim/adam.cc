@@ -53,27 +53,31 @@ class AdamW : public Optimizer {
 
   std::vector<std::string> StatePrefixes() const override { return {"optimizer.m.", "optimizer.v."}; }
 
-  void Update(const UpdateInputs& inputs, std::span<const double> reduced) override {
+  at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced) override {
     const AdamTerms terms = TermsFor(config(), inputs);
     const auto run_of = [&, lr = config().lr.At(inputs.updates_before)](const Segment& segment, Range range) {
       return AdamRun{range, DecayOf(config(), segment), lr * StepFactor(segment, reduced)};
     };
+    std::vector<at::Tensor> bits;
     for (Bucket& bucket : buckets()) {
       const Kernels& kernels = KernelsFor(bucket.master());
       if (bucket.offloads()) {
         const AllCores all_cores(device());
+        bits.push_back(at::zeros({2}, at::kLong));
         ForEachPiece(bucket, bucket.Held(), [&](const Segment& segment, Range range, const at::Tensor& grad) {
-          kernels.AdamUpdate(StateOf(bucket, range, grad), terms, std::array{run_of(segment, {0, range.size})},
-                             /*rounded=*/{});
+          bits.back().add_(kernels.AdamUpdate(StateOf(bucket, range, grad), terms,
+                                              std::array{run_of(segment, {0, range.size})},
+                                              /*rounded=*/{}));
         });
         bucket.PublishWeights();
         continue;
       }
       std::vector<AdamRun> runs;
       for (const Segment& segment : bucket.Held()) runs.push_back(run_of(segment, segment.range()));
-      kernels.AdamUpdate(StateOf(bucket), terms, runs, bucket.compute_copy());
+      bits.push_back(kernels.AdamUpdate(StateOf(bucket), terms, runs, bucket.compute_copy()));
       bucket.DropPending();
     }
+    return bits.empty() ? at::Tensor() : at::stack(bits);
   }
 
  private:
@@ -95,7 +99,7 @@ class Lamb : public AdamW {
     Squares squares;
     for (const Bucket& bucket : buckets()) {
       grad_factor = grad_factor.to(bucket.master().device());
-      ForEachPiece(bucket, bucket.Owned(), [&](const Segment& segment, Range range, const at::Tensor& grad) {
+      ForEachPiece(bucket, bucket.OwnedByCell(), [&](const Segment& segment, Range range, const at::Tensor& grad) {
         const AdamState state = StateOf(bucket, range, grad);
         squares.Add(state.weight, 2 * NumberOf(segment));
         squares.Add(KernelsFor(state.weight).AdamDirection(state, terms, DecayOf(config(), segment), grad_factor),

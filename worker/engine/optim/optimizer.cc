@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/kernels.h"
 
 namespace muster {
@@ -16,9 +17,8 @@ void Squares::Add(const at::Tensor& x, std::span<const Range> ranges, std::span<
 void Squares::Add(const at::Tensor& x, int64_t index) { Add(x, std::array{Range{0, x.numel()}}, std::array{index}); }
 
 at::Tensor Squares::ByIndex(int64_t size, c10::Device device) const {
-  at::Tensor totals = at::zeros({size}, at::TensorOptions(device).dtype(at::kDouble));
-  if (sums_.empty()) return totals;
-  return totals.index_add_(0, ToDevice(at::tensor(indexes_), device), ToDevice(at::cat(sums_), device));
+  if (sums_.empty()) return at::zeros({size, kSumBins}, at::TensorOptions(device).dtype(at::kDouble));
+  return SumIntoBins(ToDevice(at::cat(sums_), device), ToDevice(at::tensor(indexes_), device), size);
 }
 
 Optimizer::Optimizer(const Setup& setup) : setup_(setup) {
@@ -27,21 +27,21 @@ Optimizer::Optimizer(const Setup& setup) : setup_(setup) {
 
 at::Tensor Optimizer::ReductionTerms(const UpdateInputs& /*inputs*/,
                                      const std::function<at::Tensor()>& /*all_gradient_squares*/) {
-  return at::empty({0}, at::TensorOptions(device()).dtype(at::kDouble));
+  return at::empty({0, kSumBins}, at::TensorOptions(device()).dtype(at::kDouble));
 }
 
-at::Tensor Optimizer::GradientSquares() const {
+at::Tensor Optimizer::GradientSquares(bool by_parameter) const {
   Squares squares;
   for (const Bucket& bucket : buckets()) {
     std::vector<Range> ranges;
     std::vector<int64_t> numbers;
-    for (const Segment& segment : bucket.Owned()) {
+    for (const Segment& segment : bucket.OwnedByCell()) {
       ranges.push_back(segment.range());
-      numbers.push_back(NumberOf(segment));
+      numbers.push_back(by_parameter ? NumberOf(segment) : 0);
     }
     squares.Add(bucket.shard_grad(), ranges, numbers);
   }
-  return squares.ByIndex(parameter_count(), device());
+  return squares.ByIndex(by_parameter ? parameter_count() : 1, device());
 }
 
 void Optimizer::ForEachPiece(const Bucket& bucket, const std::vector<Segment>& segments,

@@ -31,6 +31,7 @@ class Squares {
  public:
   void Add(const at::Tensor& x, std::span<const Range> ranges, std::span<const int64_t> indexes);
   void Add(const at::Tensor& x, int64_t index);
+  // As SumIntoBins gives them.
   at::Tensor ByIndex(int64_t size, c10::Device device) const;
 
  private:
@@ -56,16 +57,18 @@ class Optimizer {
   // For each state tensor, what stands before a parameter's name. Each has the parameter's shape, and starts at zero.
   virtual std::vector<std::string> StatePrefixes() const = 0;
 
-  // This rank's terms for the step's all-reduce. `inputs.grad_norm` is not known yet. All ranks or none may call
-  // `all_gradient_squares`, which spends another all-reduce on the scalar sum of the scaled gradient's squares.
+  // This rank's terms for the step's all-reduce, from Squares. `inputs.grad_norm` is not known yet. All ranks or none
+  // may call `all_gradient_squares`, which spends another all-reduce on the scalar sum of the scaled gradient's
+  // squares.
   virtual at::Tensor ReductionTerms(const UpdateInputs& inputs,
                                     const std::function<at::Tensor()>& all_gradient_squares);
 
-  // `reduced` is the sum of those terms over all ranks.
-  virtual void Update(const UpdateInputs& inputs, std::span<const double> reduced) = 0;
+  // `reduced` is the sum of those terms over all ranks. Returns int64 [buckets, 2] where the state is: the sums of the
+  // bits of the master weights and all state, before and after.
+  virtual at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced) = 0;
 
-  // For each parameter, the sum of the squares of the scaled gradient's elements that this rank owns.
-  at::Tensor GradientSquares() const;
+  // The squares of the scaled gradient's elements that this rank owns, summed for each parameter or all in one.
+  at::Tensor GradientSquares(bool by_parameter) const;
 
  protected:
   const OptimizerConfig& config() const { return setup_.config; }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "worker/engine/device/host_copy.h"
+#include "worker/engine/kernels/kernels.h"
 #include "worker/engine/kernels/memory.h"
 
 namespace muster {
@@ -12,8 +13,12 @@ namespace {
 
 // In elements. Matrix products are fastest on aligned operands.
 constexpr int64_t kAlignment = 64;
+// For each logical rank. With fewer ranks, shards are padded by less than one part in this.
+constexpr int64_t kCellsARank = 8;
 
 int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+at::Tensor BitsOf(const at::Tensor& weights) { return KernelsFor(weights).SumOfBits(weights.view(at::kFloat)); }
 
 }  // namespace
 
@@ -41,7 +46,7 @@ Weight Weight::Rows(int64_t first, int64_t count) const {
 }
 
 Bucket::Bucket(const BucketOptions& options) : options_(options) {
-  if (options_.holders.shard->size() == 1) options_.zero = 0;
+  if (options_.holders.logical_shards == 1) options_.zero = 0;
 }
 
 Weight Bucket::Declare(const std::vector<Parameter>& stacked) {
@@ -62,9 +67,13 @@ Weight Bucket::Declare(const std::vector<Parameter>& stacked) {
   return {this, blocks_.size() - 1, start, shape};
 }
 
+int64_t Bucket::cell_size() const {
+  const int64_t cells = kCellsARank * options_.holders.logical_ranks();
+  return RoundUp(std::max<int64_t>(declared_size_, 1), cells * kAlignment) / cells;
+}
+
 int64_t Bucket::shard_size() const {
-  const int shards = options_.holders.shard->size();
-  return RoundUp(declared_size_, shards * kAlignment) / shards;
+  return RoundUp(declared_size_, cell_size() * shards() * replicas().size()) / shards();
 }
 
 std::vector<Segment> Bucket::SegmentsIn(int64_t start, int64_t end) const {
@@ -88,6 +97,18 @@ std::vector<Segment> Bucket::Owned() const {
                                              shard_size() * (replica.index() + 1) / replica.size());
   std::erase_if(segments, [this](const Segment& segment) { return !IsFirstInReplica(segment); });
   return segments;
+}
+
+std::vector<Segment> Bucket::OwnedByCell() const {
+  const int64_t cell = cell_size();
+  std::vector<Segment> pieces;
+  for (const Segment& segment : Owned()) {
+    for (int64_t done = 0; done < segment.slice.flat_size; done += pieces.back().slice.flat_size) {
+      const int64_t size = std::min(cell - (segment.offset + done) % cell, segment.slice.flat_size - done);
+      pieces.push_back({segment.parameter, SubSlice(segment.slice, done, size), segment.offset + done});
+    }
+  }
+  return pieces;
 }
 
 int Bucket::CountCopies(const Segment& segment) const {
@@ -126,6 +147,10 @@ void Bucket::AllocateForTraining(size_t state_tensors) {
 
 at::Tensor Bucket::compute_copy() const { return master_.is_same(shard_weights_) ? at::Tensor() : shard_weights_; }
 
+at::Tensor Bucket::BitsOfShard() const { return BitsOf(shard_weights_); }
+
+at::Tensor Bucket::BitsOfGathered() const { return gathered_ && options_.zero < 3 ? BitsOf(weights_) : at::Tensor(); }
+
 void Bucket::PublishWeights() {
   if (options_.offload) {
     Upload(shard_weights_, master_);
@@ -138,6 +163,7 @@ void Bucket::PublishWeights() {
 void Bucket::PrefetchWeights() {
   if (gathered_ || options_.zero == 0) return;
   if (options_.zero == 3) weights_ = AllocateScratch(whole_size(), shard_weights_.options());
+  const Audit::Pause pause(options_.holders.shard->audit());
   gather_ = options_.holders.shard->AllGather(shard_weights_, weights_);
   gathered_ = true;
 }
@@ -168,48 +194,32 @@ void Bucket::ZeroWhatHasNoGradient() {
   if (done < whole_size()) grad_.slice(0, done).zero_();
 }
 
-void Bucket::BeginStep(int passes) {
-  passes_ = passes_left_ = passes;
+void Bucket::BeginStep(const BucketPasses& passes) {
+  sum_.emplace(options_.holders, options_.zero, passes, grad_, shard_grad_);
   ForgetGradient();
 }
 
 void Bucket::OpenGradient() {
-  if (options_.zero < 2) return;
-  grad_ = AllocateScratch(whole_size(), shard_grad_.options());
-  ForgetGradient();
+  const GradientSum::Start start = sum_.value().Open();
+  if (options_.zero >= 2) grad_ = AllocateScratch(whole_size(), shard_grad_.options());
+  if (start == GradientSum::Start::kGoOn) return;
+  for (Block& block : blocks_) block.has_gradient = start == GradientSum::Start::kTakenOver;
 }
 
 bool Bucket::CloseGradient() {
-  Group& shard = *options_.holders.shard;
-  const bool first = passes_left_-- == passes_;
-  if (options_.zero < 2 && passes_left_ > 0) return false;
-  ZeroWhatHasNoGradient();
-  if (options_.zero >= 2) {
-    FinishReduction();
-    reduction_ = shard.ReduceScatter(std::exchange(grad_, {}), shard_grad_, first ? Write::kReplace : Write::kAdd);
-    return true;
-  }
-  if (options_.zero == 0) {
-    reduction_ = options_.holders.replica->AllReduce(grad_);
-    return false;
-  }
-  reduction_ = shard.ReduceScatter(grad_, shard_grad_, Write::kReplace);
-  return true;
+  if (sum_.value().Sends()) ZeroWhatHasNoGradient();
+  return sum_.value().Close(options_.zero >= 2 ? std::exchange(grad_, {}) : grad_);
 }
 
-void Bucket::FinishReduction() { std::exchange(reduction_, {}).Wait(); }
+void Bucket::FinishReduction() { sum_.value().Finish(); }
 
-Pending Bucket::SumOverReplicas() {
-  TORCH_CHECK(passes_left_ == 0, "the gradient of ", parameters_.front().slice.name, " lacks ", passes_left_,
-              " passes");
-  return options_.zero == 0 ? Pending() : options_.holders.replica->AllReduce(shard_grad_);
-}
+Pending Bucket::SumOverReplicas() { return sum_.value().SumOverReplicas(); }
 
 Pending Bucket::SumOverTiedStages() { return options_.tied->AllReduce(shard_grad_); }
 
 void Bucket::DropPending() {
   gather_ = {};
-  reduction_ = {};
+  sum_.reset();
   gathered_ = false;
   ReleaseWeights();
   if (options_.zero >= 2) grad_.reset();

@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "worker/engine/comm/group.h"
 #include "worker/engine/kernels/terms.h"
+#include "worker/engine/parallel/gradient_sum.h"
 #include "worker/engine/parallel/mesh.h"
 #include "worker/engine/state/slice.h"
 
@@ -81,6 +83,7 @@ struct BucketOptions {
 
 // The buffers are cut into equal shards among `holders.shard`. A rank keeps master weights and optimiser state for
 // its own shard alone; with ZeRO 2 the same holds for gradients between micro-batches, and with ZeRO 3 for weights.
+// A shard consists of whole cells, which are the same however few ranks do the work of the logical ones.
 class Bucket {
  public:
   explicit Bucket(const BucketOptions& options);
@@ -93,7 +96,9 @@ class Bucket {
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
   // The elements of all shards.
-  int64_t whole_size() const { return shard_size() * options_.holders.shard->size(); }
+  int64_t whole_size() const { return shard_size() * shards(); }
+  int shards() const { return options_.holders.shard->size(); }
+  const Group& replicas() const { return *options_.holders.replica; }
   // Before allocating: has ZeRO 3 gather the weights once a step and keep them, as ZeRO 2 does.
   void KeepGathered() { options_.zero = std::min(options_.zero, 2); }
 
@@ -101,6 +106,8 @@ class Bucket {
   std::vector<Segment> Held() const;
   // The part of it that this rank answers for. Over all ranks, these hold each logical element once.
   std::vector<Segment> Owned() const;
+  // The same, cut where cells end. Sums over these pieces are the same on fewer ranks.
+  std::vector<Segment> OwnedByCell() const;
   // How many ranks hold each element of the segment, and whether this is the first of them.
   int CountCopies(const Segment& segment) const;
   bool HoldsFirstCopy(const Segment& segment) const;
@@ -117,6 +124,11 @@ class Bucket {
   // The shard of the weights that layers read, unless that is `master()` itself. A frozen bucket is filled here.
   at::Tensor compute_copy() const;
 
+  // Int64 scalars: the sums of the bits of this rank's shard of the weights that layers read, and of all shards.
+  // The second is undefined unless they have been gathered and are kept.
+  at::Tensor BitsOfShard() const;
+  at::Tensor BitsOfGathered() const;
+
   // After `master()` has changed. A caller that has changed `compute_copy()` too needs only DropPending.
   // It is local: the other shards are gathered when they are next needed.
   void PublishWeights();
@@ -125,10 +137,9 @@ class Bucket {
   void AcquireWeights();
   void ReleaseWeights();
 
-  // `passes` is how many times the step will open and close the gradient.
-  void BeginStep(int passes);
-  // Weight::grad() works between these two. Closing starts a reduction if one is due, and says whether that holds
-  // memory until FinishReduction.
+  void BeginStep(const BucketPasses& passes);
+  // Weight::grad() works between these two. Closing starts a reduction if one is due, and says whether it did.
+  // That holds memory until FinishReduction.
   void OpenGradient();
   bool CloseGradient();
   void FinishReduction();
@@ -154,6 +165,7 @@ class Bucket {
 
   void ForgetGradient();
   void ZeroWhatHasNoGradient();
+  int64_t cell_size() const;
   int64_t shard_size() const;
   int64_t shard_start() const { return shard_size() * options_.holders.shard->index(); }
   at::Tensor OwnPart(const at::Tensor& whole) const { return whole.narrow(0, shard_start(), shard_size()); }
@@ -178,9 +190,8 @@ class Bucket {
   // Whether `weights_` is whole and current, or will be once `gather_` is waited for.
   bool gathered_ = false;
   Pending gather_;
-  Pending reduction_;
-  int passes_ = 0;
-  int passes_left_ = 0;
+  // During a step.
+  std::optional<GradientSum> sum_;
 };
 
 }  // namespace muster

@@ -13,7 +13,7 @@ Mesh::Mesh(Layout layout, int rank) : layout_(std::move(layout)), rank_(rank) {
 }
 
 Group& Mesh::Of(const std::vector<int>& ranks) {
-  return groups_.try_emplace(ranks, ranks, rank_, &timeline_).first->second;
+  return groups_.try_emplace(ranks, ranks, rank_, &timeline_, &audit_).first->second;
 }
 
 Group& Mesh::Run(int stride, int count) {
@@ -26,10 +26,13 @@ Group& Mesh::Run(int stride, int count) {
 DataGroups Mesh::Holders(int dp_stride, bool trainable) {
   const Layout::Replicas replicas = layout_.replicas();
   const int holders = replicas.count / dp_stride;
-  const int wanted = layout_.zero_group > 0 ? layout_.zero_group : replicas.count;
-  const int shards = layout_.zero >= (trainable ? 1 : 3) ? std::gcd(wanted, holders) : 1;
+  const int logical_holders = replicas.count / layout_.data * layout_.logical_ranks() / dp_stride;
+  const bool is_sharded = layout_.zero >= (trainable ? 1 : 3);
+  const int shards = is_sharded ? std::gcd(layout_.shards(), holders) : 1;
+  const int logical_shards = is_sharded ? std::gcd(layout_.logical_shards(), logical_holders) : 1;
   const int stride = dp_stride * replicas.stride;
-  return {.shard = &Run(stride, shards), .replica = &Run(stride * shards, holders / shards)};
+  return {&Run(stride, shards), &Run(stride * shards, holders / shards), logical_shards,
+          logical_holders / logical_shards};
 }
 
 Group& Mesh::PipelineEnds() {

@@ -14,6 +14,12 @@ namespace muster {
 struct DataGroups {
   Group* shard = nullptr;
   Group* replica = nullptr;
+  // The sizes that they have with all of the job's data ranks.
+  int logical_shards = 1;
+  int logical_replicas = 1;
+
+  int logical_ranks() const { return logical_shards * logical_replicas; }
+  bool shrunk() const { return logical_ranks() > shard->size() * replica->size(); }
 };
 
 // Groups exist from the start and outlive any connection, so a model can be described without one, and keeps its
@@ -55,6 +61,7 @@ class Mesh {
     if (monitor_ != nullptr) monitor_->Tick();
   }
 
+  Audit& audit() { return audit_; }
   Timeline& timeline() { return timeline_; }
   Timeline::Scope Doing(Activity activity, std::string name) { return {timeline_, activity, std::move(name)}; }
 
@@ -67,6 +74,7 @@ class Mesh {
   Layout layout_;
   int rank_;
   Timeline timeline_;
+  Audit audit_;
   // Every rank connects its groups in this map's order, so none waits for another in a cycle.
   std::map<std::vector<int>, Group> groups_;
   Monitor* monitor_ = nullptr;

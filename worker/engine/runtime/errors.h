@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "muster/v1/node.pb.h"
 
 namespace muster {
 
@@ -19,6 +20,14 @@ class FatalError : public std::runtime_error {
 class StorageError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+// Some of the run's state is not to be built on, for corruption or for a loss spike.
+class Setback : public std::runtime_error {
+ public:
+  explicit Setback(v1::Failure found) : std::runtime_error(found.message()), failure(std::move(found)) {}
+
+  v1::Failure failure;
 };
 
 // Throws FatalError where the status blames the job or its files, and std::runtime_error otherwise.

@@ -80,6 +80,7 @@ v1::TrainerState FillFirstState(const v1::JobSpec& spec, Trainer& trainer) {
   scalars.clear_skipped_in_a_row();
   // Its data may be other data, with another loss.
   scalars.clear_loss_trend();
+  scalars.clear_spike_watch();
   scalars.mutable_last_metrics()->clear_eval_loss();
   scalars.mutable_last_metrics()->clear_eval_perplexity();
   trainer.counters() = ToCounters(scalars);

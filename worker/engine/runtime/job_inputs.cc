@@ -87,6 +87,10 @@ void WarnOfCutConversations(WorkerLink& link, const v1::JobSpec& spec, std::stri
 
 JobRows JobInputs::Open(Generation& generation, Group& world) {
   const v1::JobSpec& spec = generation.spec();
+  std::string skips;
+  for (const v1::SampleRange& range : spec.data().skip())
+    absl::StrAppend(&skips, range.first(), "-", range.last(), " ");
+  if (std::exchange(skips_, skips) != skips) train_ = {};
   AgreeOnPin(generation, world);
   pin_is_new_ = pin_.job_id() != generation.assignment().generation().job_id();
   if (pin_is_new_) PinAnew(generation, world);

@@ -55,6 +55,8 @@ class JobInputs {
   OpenedData eval_;
   std::unique_ptr<JobData> held_out_;
   std::optional<int64_t> samples_;
+  // The data.skip that `train_` was opened with. A rollback adds to it.
+  std::string skips_;
   std::stop_source hashing_;
 };
 

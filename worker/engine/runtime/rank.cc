@@ -10,6 +10,7 @@
 #include "common/base/json.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/device/accelerator.h"
+#include "worker/engine/kernels/memory.h"
 #include "worker/engine/runtime/errors.h"
 #include "worker/engine/runtime/first_state.h"
 #include "worker/engine/runtime/job_config.h"
@@ -38,9 +39,8 @@ class Rank {
         // Wakes the ranks that wait for this one, before the coordinator can.
         generation.Abort();
       }
-    } catch (const DriftError& error) {
-      state_.generation = 0;
-      Fail(v1::FAILURE_KIND_DRIFT, error.what(), error.culprit);
+    } catch (const Setback& setback) {
+      Suffer(setback.failure, generation);
     } catch (const FatalError& error) {
       Fail(v1::FAILURE_KIND_FATAL, error.what());
     } catch (const StorageError& error) {
@@ -71,19 +71,40 @@ class Rank {
   }
 
  private:
-  void Fail(v1::FailureKind kind, const std::string& message, std::optional<int> culprit = std::nullopt) {
-    spdlog::log(kind == v1::FAILURE_KIND_COLLECTIVE ? spdlog::level::warn : spdlog::level::err, "{}", message);
-    link_.Update([&](v1::RankReport& report) {
-      report.mutable_failure()->set_kind(kind);
-      report.mutable_failure()->set_message(message);
-      if (culprit) report.mutable_failure()->set_culprit(*culprit);
-    });
+  void Fail(const v1::Failure& failure) {
+    spdlog::log(failure.kind() == v1::FAILURE_KIND_COLLECTIVE ? spdlog::level::warn : spdlog::level::err, "{}",
+                failure.message());
+    link_.Update([&](v1::RankReport& report) { *report.mutable_failure() = failure; });
     link_.SendPhase(v1::PHASE_FAILED);
+  }
+
+  void Fail(v1::FailureKind kind, const std::string& message) {
+    v1::Failure failure;
+    failure.set_kind(kind);
+    failure.set_message(message);
+    Fail(failure);
+  }
+
+  void Suffer(const v1::Failure& failure, const Generation& generation) {
+    const bool spread = failure.kind() == v1::FAILURE_KIND_CORRUPTION && failure.has_trusted_step();
+    if (spread || std::ranges::count(failure.suspects(), generation.rank()) > 0) state_.generation = 0;
+    if (spread) {
+      unheeded_ = {generation.number(), failure};
+      unheeded_->second.clear_suspects();
+    }
+    Fail(failure);
+  }
+
+  // Another failure may have ended that generation before the coordinator heard of this one.
+  void RepeatUnheededCorruption(const Generation& generation) {
+    const auto found = std::exchange(unheeded_, std::nullopt);
+    if (found && generation.assignment().oldest_usable_generation() <= found->first) throw Setback(found->second);
   }
 
   void Train(Generation& generation) {
     const v1::JobSpec& spec = generation.spec();
     link_.SendPhase(v1::PHASE_PREPARING);
+    RepeatUnheededCorruption(generation);
     for (const auto& [name, value] : generation.assignment().env())
       setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
     at::set_num_threads(spec.resources().threads_per_rank());
@@ -140,10 +161,11 @@ class Rank {
 
   // Before it connects, which is time that a survivor would spend waiting for the replacements.
   void DropCorruptState(const Generation& generation) {
+    if (state_.trainer && FrozenWeightsDiffer(*state_.trainer)) state_.trainer->frozen_digest().reset();
     if (state_.generation == 0 || !state_.checksum.taken()) return;
-    if (state_.checksum.Differs(*state_.trainer).item<float>() == 0) return;
+    if (state_.checksum.StateDiffers(*state_.trainer).item<float>() == 0) return;
     state_.generation = 0;
-    link_.Warn(fmt::format("The weights that rank {} held changed in memory after step {}, and are not restored from",
+    link_.Warn(fmt::format("The state that rank {} held changed in memory after step {}, and is not restored from",
                            generation.rank(), state_.scalars.step()));
   }
 
@@ -181,7 +203,10 @@ class Rank {
     // Its schedule is set once the state is restored.
     next_trainer_ =
         std::make_unique<Trainer>(ToTrainConfig(generation.spec(), /*total_steps=*/1), layout, generation.rank());
+    const size_t before = BytesOfZerosSoFar();
     next_trainer_->Allocate(generation.device());
+    state_bytes_ = static_cast<int64_t>(BytesOfZerosSoFar() - before);
+    PrepareZeros(0);
   }
 
   void Adopt(const Restored& restored, Generation& generation) {
@@ -189,6 +214,7 @@ class Rank {
     if (state_.generation == 0 || next_trainer_) state_.checksum = {};
     if (next_trainer_) state_.trainer = std::move(next_trainer_);
     state_.scalars = restored.scalars;
+    state_.spike_steps = generation.spec().recovery().spike_steps();
     state_.trainer->counters() = ToCounters(restored.scalars);
     // A run that goes on without scaling must not keep the scale that it had.
     const LossScaling& scaling = state_.trainer->config().optimizer.scaling;
@@ -199,6 +225,7 @@ class Rank {
       report.set_restored_from(restored.from);
       report.set_restored_step(restored.scalars.step());
       report.set_step(restored.scalars.step());
+      report.set_state_bytes(state_bytes_);
     });
     spdlog::info("generation {}: rank {} holds step {}, restored from: {}", generation.number(), generation.rank(),
                  restored.scalars.step(), EnumName(restored.from));
@@ -210,6 +237,9 @@ class Rank {
   SnapshotMemory snapshot_memory_;
   // For this generation's place, until it is filled.
   std::unique_ptr<Trainer> next_trainer_;
+  int64_t state_bytes_ = 0;
+  // Corruption that spread, and the generation that found it.
+  std::optional<std::pair<int64_t, v1::Failure>> unheeded_;
 };
 
 }  // namespace
@@ -217,6 +247,7 @@ class Rank {
 void ServeAsRank(const std::string& socket, const std::string& engine_id) {
   WorkerLink link(socket, engine_id);
   Rank rank(link);
+  link.StandBy(PrepareZeros);
   while (true) rank.Serve(*link.NextGeneration());
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/formats/loss_trend.h"
+#include "common/formats/spikes.h"
 #include "worker/engine/runtime/job_config.h"
 
 namespace muster {
@@ -11,10 +12,13 @@ void RankState::Apply(const StepReduction& reduction) {
   // An error halfway through the update would leave a mixture of two steps.
   const int64_t whole_in = std::exchange(generation, 0);
   const StepResult result = trainer->Apply(reduction);
-  checksum.Take(*trainer);
+  checksum.FollowUpdate(*trainer, result);
   generation = whole_in;
   StoreCounters(trainer->counters(), &scalars);
-  if (result.targets > 0) FollowLoss(scalars.step(), result.loss, scalars.mutable_loss_trend());
+  if (result.targets > 0) {
+    FollowLoss(scalars.step(), result.loss, scalars.mutable_loss_trend());
+    FollowSpike(scalars.step(), result.loss, spike_steps, scalars.mutable_spike_watch());
+  }
 
   const auto now = std::chrono::steady_clock::now();
   const double seconds = std::chrono::duration<double>(now - std::exchange(step_ended, now)).count();

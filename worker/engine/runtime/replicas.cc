@@ -22,6 +22,9 @@ int64_t HashOfSlices(const std::vector<LiveSlice>& slices) {
   return static_cast<int64_t>(hash);
 }
 
+// More would only share the receiver's own link.
+constexpr size_t kMostDonors = 4;
+
 // A range of one of a donor's slices.
 struct Request {
   int64_t slice = 0;
@@ -67,22 +70,28 @@ ReplicaTransfer::ReplicaTransfer(Group& world, const std::vector<Holding>& holdi
                                  const RankState& state)
     : world_(world) {
   if (holdings[world.index()].IsAt(step, history)) held_ = state.trainer->State(Trainer::Part::kHeld);
-  // Ranks that hold the same slices take turns to serve those in need, so each of these hears of a list once.
+  // Ranks that hold the same slices take turns to serve those in need, a few at a time.
   std::vector<int> twins;
   for (int rank = 0; rank < world.size(); ++rank) {
     if (holdings[rank].IsAt(step, history) && holdings[rank].held_slices == holdings[world.index()].held_slices) {
       twins.push_back(rank);
     }
   }
+  const size_t donors = std::min(twins.size(), kMostDonors);
   v1::Snapshot description;
-  for (const LiveSlice& live : held_) *description.add_slices() = ToProto(live.slice);
   std::vector<std::string> outgoing(world.size());
   for (int rank = 0; rank < world.size() && !held_.empty(); ++rank) {
     const Holding& other = holdings[rank];
     const bool lacks = !other.IsAt(step, history) || other.held_slices != other.needed_slices;
-    if (lacks && rank != world.index() && twins[rank % twins.size()] == world.index()) {
-      outgoing[rank] = description.SerializeAsString();
+    const size_t turn = (std::ranges::find(twins, world.index()) - twins.begin() + rank) % twins.size();
+    if (!lacks || rank == world.index() || turn >= donors) continue;
+    // The slices that fall to the other donors are offered as empty.
+    description.Clear();
+    for (size_t index = 0; index < held_.size(); ++index) {
+      const Slice& slice = held_[index].slice;
+      *description.add_slices() = ToProto(index % donors == turn ? slice : SubSlice(slice, 0, 0));
     }
+    outgoing[rank] = description.SerializeAsString();
   }
   const std::vector<std::string> incoming = ExchangeBytes(world, outgoing);
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -108,7 +117,7 @@ void ReplicaTransfer::Receive(int donor, const std::vector<LiveSlice>& needs, st
   }
 }
 
-void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs) {
+void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs, const std::function<void()>& meanwhile) {
   std::vector<std::string> outgoing(world_.size());
   for (const auto& [donor, pieces] : pieces_) {
     std::vector<Request> requests;
@@ -129,6 +138,7 @@ void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs) {
     }
   }
   FaultPoint("restore");
+  meanwhile();
   for (Pending& transfer : transfers) transfer.Wait();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -44,9 +45,10 @@ class ReplicaTransfer {
   ReplicaTransfer(Group& world, const std::vector<Holding>& holdings, int64_t step, int64_t history,
                   const RankState& state);
 
-  // Takes all that other ranks can give.
+  // Takes all that other ranks can give, in place of what an earlier call took.
   void Plan(FillPlan& plan);
-  void Run(const std::vector<LiveSlice>& needs);
+  // `meanwhile` runs while the slices are on their way.
+  void Run(const std::vector<LiveSlice>& needs, const std::function<void()>& meanwhile);
 
  private:
   void Receive(int donor, const std::vector<LiveSlice>& needs, std::vector<Pending>& transfers);

@@ -96,9 +96,11 @@ class Restorer {
           if (checkpoint.step() > candidate.step) continue;
           restored->checkpoint_step = std::max(restored->checkpoint_step, checkpoint.step());
         }
+        v1::TrainerState& scalars = restored->scalars;
+        const int64_t own = scalars.has_verified_step() ? scalars.verified_step() : scalars.step();
+        scalars.set_verified_step(std::clamp(sources_.verified_step(), own, std::max(own, scalars.step())));
         return *restored;
       }
-      holdings_ = GatherHoldings(world_, state_, needs_);
     }
     return Start();
   }
@@ -183,7 +185,8 @@ class Restorer {
     return "";
   }
 
-  std::optional<Restored> Try(const Candidate& candidate) {
+  // With `shortcuts`, what both a replica and a snapshot on this node have comes from the snapshot's shared memory.
+  std::optional<Restored> Try(const Candidate& candidate, bool shortcuts = true) {
     const std::optional<v1::TrainerState> scalars = ScalarsOf(candidate);
     if (!scalars) return std::nullopt;
     FillPlan plan(SlicesOf(needs_));
@@ -199,28 +202,45 @@ class Restorer {
       if (!in_place) reads.push_back({v1::RESTORED_FROM_REPLICA, copy});
     }
     ReplicaTransfer replicas(world_, holdings_, scalars->step(), scalars->history(), state_);
+    FillPlan shortened = plan;
     replicas.Plan(plan);
-    PlanSnapshots(*scalars, plan, reads);
+    const size_t without_shortcuts = reads.size();
+    if (shortcuts && plan.complete()) PlanSnapshots(*scalars, /*as_replicas=*/true, shortened, reads);
+    const bool takes_shortcut = reads.size() > without_shortcuts;
+    if (takes_shortcut) replicas.Plan(shortened);
+    PlanSnapshots(*scalars, /*as_replicas=*/false, plan, reads);
     PlanCheckpoints(*scalars, plan, reads);
-    if (world_.Sum<int64_t>({plan.complete() ? 0 : 1})[0] > 0) return std::nullopt;
+    const std::vector<int64_t> counts = world_.Sum<int64_t>({plan.complete() ? 0 : 1, takes_shortcut ? 1 : 0});
+    if (counts[0] > 0) return std::nullopt;
 
     if (in_place && !at_step) state_.generation = 0;
-    replicas.Run(needs_);
     // Counts the ranks that used each kind of source, and at 0 those whose reads failed.
     std::vector<int64_t> outcome(v1::RESTORED_FROM_START);
-    for (const PlannedRead& read : reads) outcome[read.run() ? read.kind : 0] = 1;
+    replicas.Run(needs_, [&] {
+      for (const PlannedRead& read : reads) outcome[read.run() ? read.kind : 0] = 1;
+    });
     outcome = world_.Sum(outcome);
-    if (outcome[0] > 0) return std::nullopt;
+    if (outcome[0] > 0) {
+      holdings_ = GatherHoldings(world_, state_, needs_);
+      return counts[1] > 0 ? Try(candidate, /*shortcuts=*/false) : std::nullopt;
+    }
     Restored restored{.from = v1::RESTORED_FROM_REPLICA, .scalars = *scalars};
     if (outcome[v1::RESTORED_FROM_SNAPSHOT] > 0) restored.from = v1::RESTORED_FROM_SNAPSHOT;
     if (outcome[v1::RESTORED_FROM_CHECKPOINT] > 0) restored.from = v1::RESTORED_FROM_CHECKPOINT;
     return restored;
   }
 
-  void PlanSnapshots(const v1::TrainerState& scalars, FillPlan& plan, std::vector<PlannedRead>& reads) {
+  bool IsHere(const v1::SnapshotSource& source) const {
+    return std::ranges::count(source.holders(), generation_.assignment().peer_address()) > 0;
+  }
+
+  // Only those on this node stand in for replicas.
+  void PlanSnapshots(const v1::TrainerState& scalars, bool as_replicas, FillPlan& plan,
+                     std::vector<PlannedRead>& reads) {
     std::vector<v1::SnapshotSource> snapshots;
-    std::ranges::copy_if(sources_.snapshots(), std::back_inserter(snapshots),
-                         [&](const v1::SnapshotSource& source) { return source.point().step() == scalars.step(); });
+    std::ranges::copy_if(sources_.snapshots(), std::back_inserter(snapshots), [&](const v1::SnapshotSource& source) {
+      return source.point().step() == scalars.step() && (!as_replicas || IsHere(source));
+    });
     // In an unchanged layout, a rank's slices are in its own snapshot and those of its neighbours.
     std::ranges::sort(snapshots, {}, [&](const v1::SnapshotSource& source) {
       return std::pair(std::abs(source.rank() - world_.index()), -source.point().generation());
@@ -231,7 +251,8 @@ class Restorer {
       if (!snapshot.ok() || snapshot->state().history() != scalars.history()) continue;
       const std::vector<Piece> pieces = plan.Take(OpenSnapshot(*snapshot, {})->slices());
       if (pieces.empty()) continue;
-      reads.push_back({v1::RESTORED_FROM_SNAPSHOT, [=, this] { return ReadSnapshot(source, *snapshot, pieces); }});
+      reads.push_back({as_replicas ? v1::RESTORED_FROM_REPLICA : v1::RESTORED_FROM_SNAPSHOT,
+                       [=, this] { return ReadSnapshot(source, *snapshot, pieces); }});
     }
   }
 
@@ -315,7 +336,10 @@ class Restorer {
                        "; put a checkpoint back, or choose another output_dir to start again");
     }
     if (&target_ == state_.trainer.get()) state_.generation = 0;
-    return {.from = v1::RESTORED_FROM_START, .scalars = FillFirstState(WithLocalParent(generation_.spec()), target_)};
+    v1::TrainerState first = FillFirstState(WithLocalParent(generation_.spec()), target_);
+    // Not even a fork has anything earlier to go back to.
+    first.set_verified_step(first.step());
+    return {.from = v1::RESTORED_FROM_START, .scalars = first};
   }
 
   v1::JobSpec WithLocalParent(v1::JobSpec spec) {

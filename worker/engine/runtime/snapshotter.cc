@@ -10,6 +10,8 @@
 #include "common/formats/save_point.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/data/digest.h"
+#include "worker/engine/device/accelerator.h"
+#include "worker/engine/runtime/integrity.h"
 #include "worker/engine/weights/open_weights.h"
 
 namespace muster {
@@ -32,10 +34,6 @@ int64_t OwnedBytes(const Trainer& trainer) {
   int64_t bytes = 0;
   for (const LiveSlice& live : trainer.State(Trainer::Part::kOwned)) bytes += static_cast<int64_t>(live.data.nbytes());
   return bytes;
-}
-
-void RefuseIfCorrupt(const at::Tensor& corrupt) {
-  if (*corrupt.const_data_ptr<float>() != 0) throw std::runtime_error("the weights have changed in memory");
 }
 
 bool PassedMultiple(int64_t period, int64_t since, int64_t step) {
@@ -116,11 +114,11 @@ void Snapshotter::Begin(bool checkpoint, double stepping_seconds) {
   snapshot.set_world_size(state_.trainer->mesh().layout().world_size());
   *snapshot.mutable_state() = state_.scalars;
   std::vector<LiveSlice> slices = state_.trainer->State(Trainer::Part::kOwned);
-  const at::Tensor corrupt = state_.checksum.Differs(*state_.trainer);
-  if (!downloads_ && !corrupt.is_cpu()) downloads_.emplace(corrupt.device());
+  const c10::Device device = state_.trainer->state_device();
+  if (!downloads_ && !device.is_cpu()) downloads_.emplace(device);
   // The update may still be in the device's queue.
   if (downloads_) downloads_->FollowCompute();
-  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled), std::move(slices), corrupt);
+  copying_ = std::async(std::launch::async, &Snapshotter::Copy, this, std::move(filled), std::move(slices));
 }
 
 void Snapshotter::Finish() {
@@ -134,6 +132,8 @@ void Snapshotter::Finish() {
     cost_seconds_ += last_cost_seconds_;
   } catch (const Interrupted&) {
     throw;
+  } catch (const Setback&) {
+    throw;
   } catch (const std::runtime_error& error) {
     if (for_checkpoint_) throw;
     // Training is worth more than its protection. The snapshot before stays, and the next try comes a second later.
@@ -143,13 +143,22 @@ void Snapshotter::Finish() {
   }
 }
 
-double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices, const at::Tensor& corrupt) {
-  if (downloads_) {
-    downloads_->Read({corrupt},
-                     [](size_t /*index*/, int64_t /*start*/, const at::Tensor& value) { RefuseIfCorrupt(value); });
-  } else {
-    RefuseIfCorrupt(corrupt);
-  }
+void Snapshotter::RefuseIfCorrupt() {
+  UseDeviceOnThisThread(state_.trainer->state_device());
+  const at::Tensor differs = state_.checksum.StateDiffers(*state_.trainer, /*alone=*/true);
+  const auto judge = [&](size_t /*index*/, int64_t /*start*/, const at::Tensor& value) {
+    if (*value.const_data_ptr<float>() == 0) return;
+    const int rank = generation_.rank();
+    const std::string message =
+        fmt::format("the state of rank {} changed in memory after step {}", rank, step_.value());
+    throw SetbackFor({.message = message, .suspects = {rank}, .confined = true}, {});
+  };
+  if (!downloads_) return judge(0, 0, differs);
+  downloads_->FollowCompute();
+  downloads_->Read({differs}, judge);
+}
+
+double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices) {
   const auto [buffer_id, memory] = next_buffer_.Take();
   const double start = ThreadCpuSeconds();
   v1::Snapshot& snapshot = *filled.mutable_snapshot();
@@ -180,6 +189,7 @@ double Snapshotter::Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>
   for (int index = 0; index < snapshot.slices_size(); ++index) {
     snapshot.mutable_slices(index)->set_checksum(checksums[index].hex());
   }
+  RefuseIfCorrupt();
   FaultPoint("snapshot_copy");
   link_.SendSnapshot(filled);
   return ThreadCpuSeconds() - start;

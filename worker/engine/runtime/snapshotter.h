@@ -41,7 +41,7 @@ class Snapshotter {
 
   // The copy runs beside the next forward and backward. Call Finish before the state changes.
   void Begin(bool checkpoint, double stepping_seconds);
-  // Throws if a copy that was meant for a checkpoint failed.
+  // Throws if the state was corrupt, or if a copy that was meant for a checkpoint failed.
   void Finish();
 
   // Counts other protection against the budget. Snapshots keep at least half of it.
@@ -52,8 +52,10 @@ class Snapshotter {
   double cost_seconds() const { return cost_seconds_; }
 
  private:
-  // Returns its CPU time. `corrupt` is that of WeightsChecksum::Differs.
-  double Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices, const at::Tensor& corrupt);
+  // Returns its CPU time.
+  double Copy(v1::FilledSnapshot filled, const std::vector<LiveSlice>& slices);
+  // After the copy, so that no bit can flip unseen before it has a checksum of its own.
+  void RefuseIfCorrupt();
 
   WorkerLink& link_;
   Generation& generation_;

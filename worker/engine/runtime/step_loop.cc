@@ -9,11 +9,15 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/fault_point.h"
+#include "common/formats/spikes.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/runtime/best_evaluations.h"
 #include "worker/engine/runtime/errors.h"
+#include "worker/engine/runtime/integrity.h"
+#include "worker/engine/runtime/planted_corruption.h"
 #include "worker/engine/runtime/profiler.h"
+#include "worker/engine/runtime/rank_spikes.h"
 #include "worker/engine/runtime/snapshotter.h"
 
 namespace muster {
@@ -54,6 +58,7 @@ class StepLoop {
         rows_(rows),
         eval_(rows.eval),
         snapshotter_(link, generation, state, memory, checkpoint_step),
+        integrity_(generation, state, rows.total_steps),
         profiler_(link, generation, trainer_.mesh()) {}
 
   void Run() {
@@ -65,6 +70,7 @@ class StepLoop {
     if (!state_.checksum.taken()) state_.checksum.Take(trainer_);
     while (true) {
       ReportStep();
+      if (sums[kStopFlag] == 0 && AsksForRollback(spec_, state_.scalars)) GoBackForSpike();
       const bool stopping = finished() || sums[kStopFlag] > 0;
       profiler_.AfterStep(step(), sums[kProfileFlag], stopping);
       if (stopping) return Stop();
@@ -91,7 +97,7 @@ class StepLoop {
   // Returns the sums of the control flags.
   std::vector<double> TakeStep() {
     if (FaultPoint("step")) throw std::runtime_error("a planted error");
-    trainer_.ComputeGradients(rows_.train);
+    integrity_.ComputeGradients(rows_.train);
     if (step() + 1 < rows_.total_steps) trainer_.ReadAhead(rows_.train);
     if (FaultPoint("gradient"))
       trainer_.Gradients(Trainer::Part::kOwned).at(0).data[0] = std::numeric_limits<float>::infinity();
@@ -103,25 +109,31 @@ class StepLoop {
                    1e3 * (stalled_seconds_ - *before));
     }
     FaultPoint("reduction");
-    const Clock::time_point check = Clock::now();
-    const at::Tensor corrupt = state_.checksum.Differs(trainer_);
-    // Taking the checksum after the update costs as much again.
-    snapshotter_.Charge(2 * SecondsSince(check));
-    const StepReduction reduction = trainer_.AllReduceStep(ControlFlags(), corrupt);
-    // The gradients may have come from those weights, so no rank may use them.
-    if (reduction.control_flags.back() > 0)
-      throw DriftError(FindCorruption().value_or(Drift{"a rank's weights changed in memory"}));
+    const at::Tensor integrity_flags = integrity_.Flags();
+    const StepReduction reduction = trainer_.AllReduceStep(ControlFlags(), integrity_flags);
+    integrity_.BeforeUpdate(std::span(reduction.control_flags).last(StateChecksum::kFlags));
     if (FaultPoint("update")) throw Interrupted("a planted loss of the all-reduce's result");
     state_.Apply(reduction);
-    if (FaultPoint("weight")) trainer_.State(Trainer::Part::kHeld).at(0).data[0] += 1;
+    integrity_.AfterUpdate();
+    snapshotter_.Charge(integrity_.TakeSeconds());
+    PlantCorruption(trainer_);
 
     const int64_t in_a_row = state_.scalars.skipped_in_a_row();
     if (state_.scalars.last_metrics().overflow() && in_a_row >= spec_.train().max_skipped_steps()) {
+      GiveUpOnSpike(step(), state_.scalars.mutable_spike_watch());
+      if (AsksForRollback(spec_, state_.scalars)) return reduction.control_flags;
       link_.SendRow(state_.scalars.last_metrics());
       throw FatalError(absl::StrFormat("gradients were not finite in %d steps in a row, up to step %d: %s", in_a_row,
                                        step(), trainer_.FindNonFinite()));
     }
     return reduction.control_flags;
+  }
+
+  // A replay on the same hardware would repeat the errors of a rank that always makes them, and blame the data.
+  void GoBackForSpike() {
+    integrity_.Check();
+    if (!finished()) integrity_.Replay(rows_.train);
+    throw SetbackForSpike(state_.scalars, trainer_.config().optimizer.lr);
   }
 
   // Also for the restored step, whose evaluation or row the failure may have cut off.
@@ -141,6 +153,7 @@ class StepLoop {
       report.set_protection_seconds(snapshotter_.cost_seconds() + stalled_seconds_);
       report.set_skipped_steps(state_.scalars.skipped_steps());
       report.set_empty_steps(state_.scalars.empty_steps());
+      if (generation_.rank() == 0) ReportSpike(state_.scalars.spike_watch(), report);
     });
     if (step() == 0) return;
     if (eval_ && !metrics.has_eval_loss() && (finished() || IsMultipleOf(spec_.eval().every())))
@@ -171,28 +184,12 @@ class StepLoop {
     const Evaluation evaluation = trainer_.Evaluate(padded);
     if (!fault.empty()) link_.Warn("Training goes on without evaluation: data.eval: " + fault);
     if (trainer_.mesh().world().Sum<int64_t>({fault.empty() ? 0 : 1})[0] > 0) return eval_.reset();
+    // The result stays with the state, so it must not come from weights that have changed.
+    integrity_.Check();
     metrics.set_eval_loss(evaluation.loss);
     if (!spec_.has_dpo()) metrics.set_eval_perplexity(evaluation.perplexity());
     spdlog::info("step {}: evaluation loss {:.4f}", step(), metrics.eval_loss());
     if (spec_.has_dpo()) spdlog::info("step {}: evaluation reward accuracy {:.3f}", step(), evaluation.loss_details[1]);
-  }
-
-  // Whether any rank's weights have changed since its update. All ranks call it.
-  std::optional<Drift> FindCorruption() {
-    Group& world = trainer_.mesh().world();
-    const at::Tensor own = state_.checksum.Differs(trainer_).to(at::kLong);
-    const at::Tensor sums = world.Sum(at::cat({own, own * world.index()}));
-    const auto ranks = sums[0].item<int64_t>();
-    if (ranks == 0) return std::nullopt;
-    const int culprit = sums[1].item<int>();
-    const std::string whose = ranks == 1 ? absl::StrFormat("rank %d", culprit) : absl::StrFormat("%d ranks", ranks);
-    return Drift{.message = absl::StrFormat("the weights of %s changed in memory after step %d", whose, step()),
-                 .culprit = ranks == 1 ? std::optional(culprit) : std::nullopt};
-  }
-
-  void CheckDrift() {
-    if (const std::optional<Drift> drift = FindCorruption()) throw DriftError(*drift);
-    if (const std::optional<Drift> drift = FindDrift(trainer_)) throw DriftError(*drift);
   }
 
   // Whether this step was evaluated well enough to be kept, and has no checkpoint yet.
@@ -226,7 +223,7 @@ class StepLoop {
   void Protect(const Snapshotter::Decision& decision) {
     const Clock::time_point stall = Clock::now();
     if (decision.checkpoint) stalled_before_checkpoint_ = stalled_seconds_;
-    if (decision.checkpoint || (step() > 0 && IsMultipleOf(spec_.recovery().drift_check_every()))) CheckDrift();
+    if (decision.checkpoint || (step() > 0 && IsMultipleOf(spec_.recovery().drift_check_every()))) integrity_.Check();
     if (decision.snapshot) snapshotter_.Begin(decision.checkpoint, SecondsSince(started_));
     stalled_seconds_ += SecondsSince(stall);
   }
@@ -237,7 +234,7 @@ class StepLoop {
   }
 
   void Stop() {
-    CheckDrift();
+    integrity_.Check(/*thorough=*/true);
     if (finished()) {
       const std::string digest = absl::StrFormat("%016x", WeightsDigest(trainer_));
       link_.Update([&](v1::RankReport& report) { report.set_weights_digest(digest); });
@@ -259,6 +256,7 @@ class StepLoop {
   // Absent once it has failed.
   std::optional<SampleSource> eval_;
   Snapshotter snapshotter_;
+  Integrity integrity_;
   Profiler profiler_;
   BestEvaluations best_{spec_.checkpoint().keep_best()};
   bool writer_is_stuck_ = false;

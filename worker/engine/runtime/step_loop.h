@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <stdexcept>
 
 #include "worker/engine/runtime/generation.h"
 #include "worker/engine/runtime/rank_state.h"
@@ -17,13 +16,6 @@ struct JobRows {
   SampleSource train;
   std::optional<SampleSource> eval;
   int64_t total_steps = 0;
-};
-
-class DriftError : public std::runtime_error {
- public:
-  explicit DriftError(const Drift& drift) : std::runtime_error(drift.message), culprit(drift.culprit) {}
-
-  std::optional<int> culprit;
 };
 
 // Returns once the rank has reported STOPPED or FINISHED and has saved all that it will be asked to.

@@ -86,6 +86,20 @@ void WorkerLink::Send(const v1::FilledSnapshot* snapshot) {
   stream_->Write(report);
 }
 
+void WorkerLink::StandBy(const std::function<bool(size_t)>& prepare) {
+  std::unique_lock lock(mutex_);
+  for (int64_t ready = 0; NumberOf(latest_) == 0;) {
+    const int64_t wanted = latest_.has_standby_bytes() ? latest_.standby_bytes() : ready;
+    if (wanted == ready) {
+      changed_.wait(lock);
+      continue;
+    }
+    lock.unlock();
+    ready = prepare(wanted) ? wanted : -1;
+    lock.lock();
+  }
+}
+
 std::shared_ptr<Generation> WorkerLink::NextGeneration() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return NumberOf(latest_) > NumberOf(present_); });

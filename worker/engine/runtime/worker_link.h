@@ -18,6 +18,8 @@ class WorkerLink {
  public:
   WorkerLink(const std::string& socket, std::string engine_id);
 
+  // Until the worker gives the first generation, calls `prepare` with the bytes to have ready until it says they are.
+  void StandBy(const std::function<bool(size_t bytes)>& prepare);
   // Blocks until the worker gives a generation after the last one, and makes it the one that is reported and aborted.
   std::shared_ptr<Generation> NextGeneration();
 

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <queue>
 #include <ranges>
 #include <utility>
 
+#include "common/model/data_schedule.h"
 #include "worker/engine/device/host_copy.h"
 
 namespace muster {
@@ -97,28 +99,43 @@ void MovePiece(TokenBatch& rows, c10::Device device) {
   if (rows.reference_B2.defined()) rows.reference_B2 = ToDevice(rows.reference_B2, device);
 }
 
+// Of all that a data rank computes, in order. Those of an idle pass are empty.
+std::vector<RowNumbers> PiecesOf(std::span<const int64_t> lengths, int64_t micro_batch, int64_t logical_micro_batches,
+                                 const Layout& layout, int data_rank) {
+  std::map<int, std::vector<RowNumbers>> shares;
+  std::vector<RowNumbers> pieces;
+  for (const auto [rank, index] : DataScheduleOf(layout, logical_micro_batches).MicroBatchesOf(data_rank)) {
+    if (rank >= 0 && !shares.contains(rank)) shares[rank] = ShareRows(lengths, micro_batch, layout, rank);
+    for (int piece = 0; piece < layout.micro_batch_pieces; ++piece) {
+      pieces.push_back(rank < 0 ? RowNumbers() : shares[rank][index * layout.micro_batch_pieces + piece]);
+    }
+  }
+  return pieces;
+}
+
 }  // namespace
 
 std::vector<RowNumbers> ShareRows(std::span<const int64_t> lengths, int64_t micro_batch, const Layout& layout,
                                   int data_rank) {
   const int64_t count = std::ssize(lengths);
-  const int64_t pieces = at::ceil_div(count, layout.data * micro_batch) * layout.micro_batch_pieces;
+  const int64_t ranks = layout.logical_ranks();
+  const int64_t pieces = at::ceil_div(count, ranks * micro_batch) * layout.micro_batch_pieces;
   RowNumbers all(count);
   std::iota(all.begin(), all.end(), 0);
   if (std::ranges::adjacent_find(lengths, std::not_equal_to()) != lengths.end()) {
-    return BalanceRows(BalanceRows(all, lengths, layout.data)[data_rank], lengths, pieces);
+    return BalanceRows(BalanceRows(all, lengths, ranks)[data_rank], lengths, pieces);
   }
   // Rows of one length are balanced as they come.
   std::vector<RowNumbers> shares(pieces);
   for (const int64_t row : all) {
-    if (row / micro_batch % layout.data != data_rank) continue;
-    const int64_t own_row = row / (micro_batch * layout.data) * micro_batch + row % micro_batch;
+    if (row / micro_batch % ranks != data_rank) continue;
+    const int64_t own_row = row / (micro_batch * ranks) * micro_batch + row % micro_batch;
     shares[own_row * layout.micro_batch_pieces / micro_batch].push_back(row);
   }
   return shares;
 }
 
-Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh) {
+Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh, int rotation) {
   Batch batch{.cursor = cursor,
               .rows = std::min(shape.global_batch, source.size.value_or(cursor + shape.global_batch) - cursor)};
   TORCH_CHECK(batch.rows > 0, "the data ends before row ", cursor);
@@ -130,7 +147,9 @@ Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& sh
   }
 
   const Layout& layout = mesh.layout();
-  for (const RowNumbers& share : ShareRows(lengths, shape.micro_batch, layout, mesh.dp())) {
+  batch.logical_micro_batches = at::ceil_div(batch.rows, layout.logical_ranks() * shape.micro_batch);
+  const int data_rank = (mesh.dp() + rotation) % layout.data;
+  for (const RowNumbers& share : PiecesOf(lengths, shape.micro_batch, batch.logical_micro_batches, layout, data_rank)) {
     Packer packer;
     std::vector<float> reference;
     for (const int64_t row : share) {

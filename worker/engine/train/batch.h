@@ -28,6 +28,8 @@ struct Batch {
   int64_t cursor = 0;
   // For each micro-batch, its pieces.
   std::vector<std::vector<TokenBatch>> micro_batches;
+  // How many each logical data rank has.
+  int64_t logical_micro_batches = 0;
   // Of the whole global batch.
   int64_t rows = 0;
   int64_t tokens = 0;
@@ -36,11 +38,13 @@ struct Batch {
   void MoveTo(c10::Device device);
 };
 
-// The global batch that starts at row `cursor`, in host memory. It is short where the source ends.
-Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh);
+// The global batch that starts at row `cursor`, in host memory. It is short where the source ends. It has the share
+// of the data rank that is `rotation` further on.
+Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh,
+                int rotation = 0);
 
-// The rows of each piece of each of one data rank's micro-batches, as indexes into `lengths`. Tokens are balanced over
-// the ranks, and then over a rank's pieces.
+// The rows of each piece of each of one logical data rank's micro-batches, as indexes into `lengths`. Tokens are
+// balanced over the ranks, and then over a rank's pieces.
 std::vector<std::vector<int64_t>> ShareRows(std::span<const int64_t> lengths, int64_t micro_batch, const Layout& layout,
                                             int data_rank);
 

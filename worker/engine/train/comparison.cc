@@ -93,7 +93,7 @@ Trace RunExperiment(const Experiment& experiment, const Layout& layout) {
       if (result.overflow || result.targets == 0 || std::exchange(recorded, true)) continue;
       RecordGradients(trainer, result.loss_scale, whole);
     }
-    if (const std::optional<Drift> drift = FindDrift(trainer)) throw std::runtime_error(drift->message);
+    if (const std::optional<Corruption> drift = FindDrift(trainer)) throw std::runtime_error(drift->message);
     if (!recorded) {
       throw std::runtime_error("no step gave a finite gradient; lower train.loss_scale.initial or run more steps");
     }

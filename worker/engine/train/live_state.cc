@@ -92,7 +92,7 @@ int64_t PlaceKey(const Slice& slice) {
 }
 
 // Each rank shows which part of the parameter it holds and that part's hash.
-Drift Blame(Group& world, const std::string& name, const std::vector<LiveSlice>& weights) {
+Corruption Blame(Group& world, const std::string& name, const std::vector<LiveSlice>& weights) {
   const auto own = std::ranges::find_if(weights, [&](const LiveSlice& live) { return live.slice.name == name; });
   const std::vector<int64_t> shown =
       own == weights.end()
@@ -109,9 +109,11 @@ Drift Blame(Group& world, const std::string& name, const std::vector<LiveSlice>&
     std::vector<std::vector<int>> by_size;
     for (const auto& [hash, ranks] : camps) by_size.push_back(ranks);
     std::ranges::stable_sort(by_size, {}, &std::vector<int>::size);
-    Drift drift{.message =
-                    c10::str(name, " differs between rank ", by_size.front()[0], " and rank ", by_size.back()[0])};
-    if (by_size.front().size() < by_size.back().size()) drift.culprit = by_size.front()[0];
+    Corruption drift{.message =
+                         c10::str(name, " differs between rank ", by_size.front()[0], " and rank ", by_size.back()[0])};
+    for (const std::vector<int>& camp : by_size) {
+      if (camp.size() == by_size.front().size()) drift.suspects.insert(drift.suspects.end(), camp.begin(), camp.end());
+    }
     return drift;
   }
   return {.message = name + " differs between its copies"};
@@ -168,6 +170,7 @@ void FillFrozenWeights(Trainer& trainer, Source* imported) {
     digest.disagreement += frozen.first_copy ? own * (frozen.copies - 1) : -own;
     if (!in_place) frozen.data.copy_(wide.to(frozen.data.scalar_type()));
   }
+  digest.bits = trainer.BitsOfFrozenWeights();
   trainer.frozen_digest() = digest;
 }
 
@@ -190,7 +193,7 @@ void FillInitialState(Trainer& trainer, Source* imported) {
 }
 
 std::optional<uint64_t> FrozenChecksum(Trainer& trainer) {
-  const auto [own, disagreement] = trainer.frozen_digest().value();
+  const auto [own, disagreement, bits] = trainer.frozen_digest().value();
   const auto sums =
       trainer.mesh().world().Sum<int64_t>({static_cast<int64_t>(own), static_cast<int64_t>(disagreement)});
   return sums[1] == 0 ? std::optional<uint64_t>(sums[0]) : std::nullopt;
@@ -206,13 +209,20 @@ uint64_t WeightsDigest(Trainer& trainer) {
 }
 
 // The first of n copies adds its hash n - 1 times and each other takes its own away, so equal copies sum to zero.
-std::optional<Drift> FindDrift(Trainer& trainer) {
-  const std::vector<Parameter>& parameters = trainer.logical_parameters();
+std::optional<Corruption> FindDrift(Trainer& trainer, bool with_optimizer_state) {
+  std::vector<std::string> prefixes =
+      with_optimizer_state ? trainer.optimizer().StatePrefixes() : std::vector<std::string>();
+  prefixes.insert(prefixes.begin(), "");
+  std::vector<std::string> names;
   std::unordered_map<std::string, int64_t> numbers;
-  for (const Parameter& parameter : parameters) numbers.emplace(parameter.slice.name, std::ssize(numbers));
-  const std::vector<LiveSlice> weights = Weights(trainer, Trainer::Part::kHeld);
-  const at::Tensor terms =
-      at::zeros({std::ssize(parameters)}, at::TensorOptions(trainer.state_device()).dtype(at::kLong));
+  for (const std::string& prefix : prefixes) {
+    for (const Parameter& parameter : trainer.logical_parameters()) {
+      numbers.emplace(names.emplace_back(prefix + parameter.slice.name), std::ssize(numbers));
+    }
+  }
+  const std::vector<LiveSlice> weights =
+      with_optimizer_state ? trainer.State(Trainer::Part::kHeld) : Weights(trainer, Trainer::Part::kHeld);
+  const at::Tensor terms = at::zeros({std::ssize(names)}, at::TensorOptions(trainer.state_device()).dtype(at::kLong));
   for (const LiveSlice& live : weights) {
     if (live.copies == 1) continue;
     terms[numbers.at(live.slice.name)].add_(KernelsFor(live.data).SumOfBits(live.data),
@@ -220,7 +230,15 @@ std::optional<Drift> FindDrift(Trainer& trainer) {
   }
   const at::Tensor differing = trainer.mesh().world().Sum(terms).nonzero();
   if (differing.numel() == 0) return std::nullopt;
-  return Blame(trainer.mesh().world(), parameters[differing[0].item<int64_t>()].slice.name, weights);
+  return Blame(trainer.mesh().world(), names[differing[0].item<int64_t>()], weights);
+}
+
+std::vector<int> RanksAboveZero(const std::vector<int64_t>& counts) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < counts.size(); ++rank) {
+    if (counts[rank] > 0) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 }  // namespace muster

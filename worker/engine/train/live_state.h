@@ -38,13 +38,19 @@ std::optional<uint64_t> FrozenChecksum(Trainer& trainer);
 // A hash of the logical weights that train, which no layout changes.
 uint64_t WeightsDigest(Trainer& trainer);
 
-struct Drift {
+struct Corruption {
   std::string message;
-  // Known where most of the copies agree.
-  std::optional<int> culprit;
+  // The ranks that may be at fault, where that is known.
+  std::vector<int> suspects;
+  // It has reached no state but theirs.
+  bool confined = false;
 };
 
-// Compares every copy of the weights: across data replicas, tensor ranks and tied stages.
-std::optional<Drift> FindDrift(Trainer& trainer);
+// Compares every copy of the weights: across data replicas, tensor ranks and tied stages. The suspects are those
+// that the fewest agree with.
+std::optional<Corruption> FindDrift(Trainer& trainer, bool with_optimizer_state = false);
+
+// From a count for each rank.
+std::vector<int> RanksAboveZero(const std::vector<int64_t>& counts);
 
 }  // namespace muster

@@ -40,13 +40,12 @@ std::vector<at::Tensor> WaitAll(std::vector<Pending>& pending) {
   return values;
 }
 
-// Each data replica has a group of its own for this sum, and all must get the same bits. An all-reduce would add in an
-// order that NCCL chooses from where the group's ranks are.
+// Each data replica has a group of its own for this sum, and all must get the same bits.
 at::Tensor SumInRankOrder(Group& group, std::vector<at::Tensor> parts) {
   int64_t size = 0;
   for (const at::Tensor& part : parts) size += part.numel();
   parts.push_back(parts.front().new_zeros({group.size() - size % group.size()}));
-  return group.AllGather(group.AllToAll(at::cat(parts)).Wait().view({group.size(), -1}).sum(0)).Wait();
+  return group.AllReduceInOrder(at::cat(parts)).Wait();
 }
 
 // One sum for each group that shares parameters, however many there are.
@@ -77,14 +76,14 @@ PipelineExecutor::PipelineExecutor(Transformer& model, Mesh& mesh, std::vector<s
                                    RecomputeMode recompute, int64_t hidden, at::TensorOptions stream)
     : model_(model), mesh_(mesh), passes_(std::move(passes)), recompute_(recompute), hidden_(hidden), stream_(stream) {}
 
-void PipelineExecutor::Train(const Schedule& schedule) {
+void PipelineExecutor::Train(const Schedule& schedule, int64_t logical_micro_batches, int rotation) {
   training_ = true;
   deferring_ = schedule.defers_weight_gradients;
   std::map<const Bucket*, int> users;
   for (const Unit& unit : model_.stages() | std::views::values | std::views::join) {
     for (const Bucket* bucket : unit.trainable_buckets) ++users[bucket];
   }
-  for (Bucket& bucket : model_.buckets()) bucket.BeginStep(users[&bucket] * static_cast<int>(passes_.size()));
+  for (Bucket& bucket : model_.buckets()) bucket.BeginStep({users[&bucket], logical_micro_batches, rotation});
   Run(schedule);
   SumGradients();
 }
@@ -224,7 +223,7 @@ void PipelineExecutor::AddDeferredGradients(const Action& action) {
   }
 }
 
-// A reduction runs under the next unit's backward. One that holds memory gets no longer than that.
+// A reduction runs under the next unit's backward. It holds memory, so it gets no longer than that.
 void PipelineExecutor::CloseGradients(const Unit& unit) {
   for (Bucket* bucket : std::exchange(reducing_, {})) bucket->FinishReduction();
   for (Bucket* bucket : unit.trainable_buckets) {
@@ -235,12 +234,12 @@ void PipelineExecutor::CloseGradients(const Unit& unit) {
 void PipelineExecutor::SumGradients() {
   const auto doing = mesh_.Doing(Activity::kCommunication, "sum gradients");
   std::deque<Bucket>& buckets = model_.buckets();
-  std::vector<Pending> sums;
-  for (Bucket& bucket : buckets) {
-    bucket.FinishReduction();
-    sums.push_back(bucket.SumOverReplicas());
-  }
-  WaitAll(sums);
+  const Audit::Pause pause(mesh_.audit());
+  for (Bucket& bucket : buckets) bucket.FinishReduction();
+  // Each holds memory until it is waited for.
+  Pending last;
+  for (Bucket& bucket : buckets) std::exchange(last, bucket.SumOverReplicas()).Wait();
+  last.Wait();
   SumOverTensorCopies(buckets);
   for (Bucket& bucket : buckets) bucket.SumOverTiedStages().Wait();
 }

@@ -19,8 +19,9 @@ class PipelineExecutor {
   PipelineExecutor(Transformer& model, Mesh& mesh, std::vector<std::vector<Pass>> passes, RecomputeMode recompute,
                    int64_t hidden, at::TensorOptions stream);
 
-  // Afterwards each bucket's shard of the gradient is summed over all ranks that add to it.
-  void Train(const Schedule& schedule);
+  // Afterwards each bucket's shard of the gradient is summed over all ranks that add to it. The other two
+  // are those of BucketPasses.
+  void Train(const Schedule& schedule, int64_t logical_micro_batches, int rotation);
   void Evaluate(const Schedule& schedule);
   // The first micro-batch through a model of one stage. Returns what the head gives.
   at::Tensor Decode();
@@ -67,7 +68,7 @@ class PipelineExecutor {
   bool training_ = false;
   bool deferring_ = false;
   std::map<std::pair<int, int>, Visit> visits_;
-  // Those whose reductions hold memory.
+  // Those whose reductions are under way.
   std::vector<Bucket*> reducing_;
 };
 

@@ -7,14 +7,32 @@
 #include <cmath>
 
 #include "worker/engine/device/host_copy.h"
+#include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/random.h"
 
 namespace muster {
 namespace {
 
-// The start of StepReduction::sums. The loss's other sums follow, then the tokens of each expert, and then the
-// optimiser's terms.
-enum ReductionEntry { kBalanceLoss, kGradientSquares, kRows, kTokens, kTargets, kLoss, kReductionEntries };
+// StepReduction::sums starts with counts, and then the tokens of each expert.
+enum CountEntry { kRows, kTokens, kTargets, kCountEntries };
+// These follow, then the loss's other sums, and then the optimiser's terms.
+enum BinnedEntry { kBalanceLoss, kGradientSquares, kLoss };
+
+// Each of `terms` has a term for each of `sums` sums.
+at::Tensor BinsOf(const std::vector<at::Tensor>& terms, int64_t sums, c10::Device device) {
+  const auto fp64 = at::TensorOptions(device).dtype(at::kDouble);
+  if (terms.empty()) return at::zeros({sums, kSumBins}, fp64);
+  const at::Tensor all = at::stack(terms).flatten();
+  return SumIntoBins(all, at::arange(all.numel(), fp64.dtype(at::kLong)).remainder_(sums), sums);
+}
+
+std::vector<double> ValuesOf(const at::Tensor& on_host) {
+  return {on_host.const_data_ptr<double>(), on_host.const_data_ptr<double>() + on_host.numel()};
+}
+
+std::vector<double> SumBinsOverRanks(Group& world, const at::Tensor& bins) {
+  return ValuesOf(SumOfBins(world.Sum(bins.flatten()).view_as(bins)));
+}
 
 std::vector<Segment> SegmentsOf(const Bucket& bucket, Trainer::Part part) {
   return part == Trainer::Part::kHeld ? bucket.Held() : bucket.Owned();
@@ -70,10 +88,10 @@ std::vector<LiveSlice> Trainer::State(Part part) const {
   return slices;
 }
 
-std::vector<at::Tensor> Trainer::MasterWeights() const {
-  std::vector<at::Tensor> weights;
-  for (const Bucket& bucket : model_.buckets()) weights.push_back(bucket.master());
-  return weights;
+at::Tensor Trainer::BitsOfFrozenWeights() {
+  at::Tensor sum = at::zeros({}, at::TensorOptions(device_).dtype(at::kLong));
+  for (const Bucket& bucket : model_.frozen_buckets()) sum.add_(bucket.BitsOfShard());
+  return sum;
 }
 
 std::vector<LiveSlice> Trainer::FrozenWeights() {
@@ -98,12 +116,12 @@ void Trainer::StateChanged() {
 
 void Trainer::DropPending() {
   next_batch_.reset();
+  mesh_.audit().Stop();
   for (Bucket* bucket : model_.AllBuckets()) bucket->DropPending();
 }
 
-void Trainer::ResetTotals(const Loss& loss) {
-  const auto fp64 = at::TensorOptions(device_).dtype(at::kDouble);
-  totals_ = {at::zeros({loss.sums}, fp64), at::zeros({}, fp64), at::zeros({config_.model.moe.experts}, fp64)};
+void Trainer::ResetTotals() {
+  totals_ = {.expert_tokens_E = at::zeros({config_.model.moe.experts}, at::TensorOptions(device_).dtype(at::kDouble))};
 }
 
 std::vector<std::vector<Pass>> Trainer::PassesOf(Batch& batch, const Pass& like) {
@@ -129,17 +147,17 @@ PipelineExecutor Trainer::MakeExecutor(std::vector<std::vector<Pass>> passes) {
           at::TensorOptions(device_).dtype(config_.compute.type)};
 }
 
-Batch Trainer::Read(const SampleSource& source, int64_t cursor) {
+Batch Trainer::Read(const SampleSource& source, int64_t cursor, int rotation) {
   const auto doing = mesh_.Doing(Activity::kData, "read the batch");
-  return ReadBatch(source, cursor, config_.batch, mesh_);
+  return ReadBatch(source, cursor, config_.batch, mesh_, rotation);
 }
 
-void Trainer::ComputeGradients(const SampleSource& source) {
+void Trainer::ComputeGradients(const SampleSource& source, int rotation) {
   awaits_reduction_ = false;
-  ResetTotals(config_.loss);
+  ResetTotals();
   std::optional<Batch> ready = std::exchange(next_batch_, std::nullopt);
   const int64_t cursor = counters_.sample_cursor;
-  batch_ = ready && ready->cursor == cursor ? *std::move(ready) : Read(source, cursor);
+  batch_ = ready && ready->cursor == cursor && rotation == 0 ? *std::move(ready) : Read(source, cursor, rotation);
   const double scale = counters_.loss_scale.value;
   const auto rows = static_cast<double>(batch_.rows);
   const Pass like{.training = true,
@@ -147,7 +165,7 @@ void Trainer::ComputeGradients(const SampleSource& source) {
                   .loss_weight = Ratio(scale, config_.loss.of_rows ? rows : static_cast<double>(batch_.targets)),
                   .balance_weight = Ratio(scale, rows)};
   const Schedule schedule = TrainingSchedule(mesh_.layout(), static_cast<int>(batch_.micro_batches.size()));
-  MakeExecutor(PassesOf(batch_, like)).Train(schedule);
+  MakeExecutor(PassesOf(batch_, like)).Train(schedule, batch_.logical_micro_batches, rotation);
 }
 
 void Trainer::ReadAhead(const SampleSource& source) {
@@ -164,58 +182,55 @@ UpdateInputs Trainer::InputsFor(double gradient_squares) const {
           .grad_norm = std::sqrt(gradient_squares) / counters_.loss_scale.value};
 }
 
-at::Tensor Trainer::ReductionTerms(std::span<const double> control_flags) {
+at::Tensor Trainer::BinnedTerms() {
   const auto measuring = mesh_.Doing(Activity::kUpdate, "norms");
-  const double once = mesh_.rank() == 0 ? 1 : 0;
-  std::vector<double> from_host;
-  for (const int64_t count : {batch_.rows, batch_.tokens, batch_.targets}) {
-    from_host.push_back(once * static_cast<double>(count));
-  }
-  from_host.insert(from_host.end(), control_flags.begin(), control_flags.end());
-  const at::Tensor uploaded = ToDevice(at::tensor(from_host), device_);
-
-  at::Tensor squares = optimizer_->GradientSquares().sum(0, /*keepdim=*/true);
+  at::Tensor squares = optimizer_->GradientSquares(/*by_parameter=*/false);
   const at::Tensor optimizer_terms = optimizer_->ReductionTerms(InputsFor(0), [&] {
     const at::Tensor all = mesh_.world().AllReduce(squares).Wait();
     squares = mesh_.rank() == 0 ? all : at::zeros_like(all);
-    return all[0];
+    return SumOfBins(all[0]);
   });
-  return at::cat({totals_.balance_loss.view(1), squares, uploaded.slice(0, 0, 3), totals_.loss, totals_.expert_tokens_E,
-                  optimizer_terms, uploaded.slice(0, 3)});
+  return at::cat({BinsOf(totals_.balance_terms, 1, device_), squares,
+                  BinsOf(totals_.loss_terms, config_.loss.sums, device_), optimizer_terms});
 }
 
 StepReduction Trainer::AllReduceStep(std::span<const double> control_flags, const at::Tensor& late_flags) {
-  at::Tensor terms = ReductionTerms(control_flags);
-  const int64_t first_late_flag = terms.numel();
-  if (late_flags.defined()) terms = at::cat({terms, ToDevice(late_flags, device_, at::kDouble)});
+  const at::Tensor bins = BinnedTerms();
+  std::vector<double> from_host;
+  for (const int64_t count : {batch_.rows, batch_.tokens, batch_.targets}) {
+    from_host.push_back(mesh_.rank() == 0 ? static_cast<double>(count) : 0);
+  }
+  from_host.insert(from_host.end(), control_flags.begin(), control_flags.end());
+  const at::Tensor uploaded = ToDevice(at::tensor(from_host), device_);
+  std::vector terms = {uploaded.slice(0, 0, kCountEntries), totals_.expert_tokens_E, bins.flatten(),
+                       uploaded.slice(0, kCountEntries)};
+  if (late_flags.defined()) terms.push_back(ToDevice(late_flags, device_, at::kDouble));
   // A GPU may not have the gradients yet. But no rank sees the all-reduce's result unless this one's come out right.
   mesh_.Tick();
   awaits_reduction_ = true;
   const auto reducing = mesh_.Doing(Activity::kWaiting, "the step's all-reduce");
-  const at::Tensor on_host = mesh_.world().Sum(terms);
-  const std::span sums(on_host.const_data_ptr<double>(), on_host.numel());
-  const auto first_flag = sums.begin() + first_late_flag - std::ssize(control_flags);
-  return {.sums = {sums.begin(), first_flag}, .control_flags = {first_flag, sums.end()}};
+  const int64_t counts = kCountEntries + config_.model.moe.experts;
+  const std::vector<at::Tensor> sums = mesh_.world().Sum(at::cat(terms)).tensor_split({counts, counts + bins.numel()});
+  return {.sums = ValuesOf(at::cat({sums[0], SumOfBins(sums[1].view_as(bins))})), .control_flags = ValuesOf(sums[2])};
 }
 
 StepResult Trainer::Apply(const StepReduction& reduction) {
   TORCH_CHECK(awaits_reduction_, "step ", counters_.step + 1, " has no gradients to apply");
   const auto doing = mesh_.Doing(Activity::kUpdate, "update");
-  const std::vector<double>& sums = reduction.sums;
-  const auto expert_tokens = sums.begin() + kLoss + config_.loss.sums;
-  const auto optimizer_terms = expert_tokens + config_.model.moe.experts;
-  const double count = sums[config_.loss.of_rows ? kRows : kTargets];
+  const std::span counts = std::span(reduction.sums).first(kCountEntries + config_.model.moe.experts);
+  const std::span sums = std::span(reduction.sums).subspan(counts.size());
+  const double count = counts[config_.loss.of_rows ? kRows : kTargets];
   const UpdateInputs inputs = InputsFor(sums[kGradientSquares]);
   StepResult result{.loss = Ratio(sums[kLoss], count),
-                    .loss_details = Means({sums.begin() + kReductionEntries, expert_tokens}, count),
-                    .balance_loss = Ratio(sums[kBalanceLoss], sums[kRows]),
+                    .loss_details = Means(sums.subspan(kLoss + 1, config_.loss.sums - 1), count),
+                    .balance_loss = Ratio(sums[kBalanceLoss], counts[kRows]),
                     .loss_scale = inputs.loss_scale,
                     .overflow = !std::isfinite(inputs.grad_norm),
                     .grad_norm = inputs.grad_norm,
                     .lr = config_.optimizer.lr.At(counters_.updates),
-                    .tokens = std::llround(sums[kTokens]),
-                    .targets = std::llround(sums[kTargets]),
-                    .expert_tokens = {expert_tokens, optimizer_terms}};
+                    .tokens = std::llround(counts[kTokens]),
+                    .targets = std::llround(counts[kTargets]),
+                    .expert_tokens = {counts.begin() + kCountEntries, counts.end()}};
 
   const LossScaling& scaling = config_.optimizer.scaling;
   if (result.overflow) {
@@ -224,14 +239,14 @@ StepResult Trainer::Apply(const StepReduction& reduction) {
   } else if (result.targets == 0) {
     ++counters_.empty_steps;
   } else {
-    optimizer_->Update(inputs, {optimizer_terms, sums.end()});
+    result.state_bits = optimizer_->Update(inputs, sums.subspan(kLoss + config_.loss.sums));
     ++counters_.updates;
     counters_.skipped_in_a_row = 0;
   }
   ++counters_.step;
-  counters_.sample_cursor += std::llround(sums[kRows]);
+  counters_.sample_cursor += std::llround(counts[kRows]);
   counters_.loss_scale = scaling.Next(counters_.loss_scale, counters_.step, result.overflow);
-  for (const ReductionEntry entry : {kLoss, kGradientSquares}) {
+  for (const BinnedEntry entry : {kLoss, kGradientSquares}) {
     counters_.history = static_cast<uint32_t>(RandomBits(std::bit_cast<uint64_t>(sums[entry]), counters_.history));
   }
   awaits_reduction_ = false;
@@ -240,7 +255,7 @@ StepResult Trainer::Apply(const StepReduction& reduction) {
 }
 
 std::string Trainer::FindNonFinite() {
-  const at::Tensor sums = mesh_.world().ToHost(optimizer_->GradientSquares());
+  const at::Tensor sums = mesh_.world().ToHost(SumOfBins(optimizer_->GradientSquares(/*by_parameter=*/true)));
   const std::span squares(sums.const_data_ptr<double>(), sums.numel());
   const auto first = std::ranges::find_if(squares, [](double sum) { return !std::isfinite(sum); }) - squares.begin();
   const at::Tensor firsts = mesh_.world().AllGather(at::tensor({static_cast<int64_t>(first)})).Wait();
@@ -251,34 +266,33 @@ std::string Trainer::FindNonFinite() {
   return "on no rank now";
 }
 
-void Trainer::RunForward(Batch batch, const Loss& loss) {
+at::Tensor Trainer::RunForward(Batch batch, const Loss& loss) {
+  ResetTotals();
   const Schedule schedule = ForwardSchedule(mesh_.layout(), static_cast<int>(batch.micro_batches.size()));
   MakeExecutor(PassesOf(batch, {.loss = &loss})).Evaluate(schedule);
+  return BinsOf(totals_.loss_terms, loss.sums, device_);
 }
 
 Evaluation Trainer::Evaluate(const SampleSource& source) {
-  ResetTotals(config_.loss);
+  const at::Tensor bins = BinsOf({}, config_.loss.sums, device_);
   int64_t targets = 0;
   for (int64_t cursor = 0; cursor < source.size.value(); cursor += config_.batch.global_batch) {
     Batch batch = Read(source, cursor);
     targets += batch.targets;
-    RunForward(std::move(batch), config_.loss);
+    bins.add_(RunForward(std::move(batch), config_.loss));
   }
-  const at::Tensor on_host = mesh_.world().Sum(totals_.loss);
-  const std::span sums(on_host.const_data_ptr<double>(), on_host.numel());
+  const std::vector<double> sums = SumBinsOverRanks(mesh_.world(), bins);
   const auto count = static_cast<double>(config_.loss.of_rows ? *source.size : targets);
-  return {.loss = Ratio(sums[0], count), .loss_details = Means(sums.subspan(1), count), .targets = targets};
+  return {.loss = Ratio(sums[0], count), .loss_details = Means(std::span(sums).subspan(1), count), .targets = targets};
 }
 
 std::vector<PairScores> Trainer::ScorePairs(const SampleSource& source, int64_t cursor) {
   Batch batch = Read(source, cursor);
   std::vector<PairScores> scores(batch.rows);
   const Loss loss = AnswerScores(batch.rows);
-  ResetTotals(loss);
-  RunForward(std::move(batch), loss);
-  const at::Tensor sums = mesh_.world().Sum(totals_.loss).to(at::kFloat);
+  const std::vector<double> sums = SumBinsOverRanks(mesh_.world(), RunForward(std::move(batch), loss));
   for (size_t row = 0; row < scores.size(); ++row) {
-    std::copy_n(sums.const_data_ptr<float>() + 2 * row, 2, scores[row].begin());
+    scores[row] = {static_cast<float>(sums[2 * row]), static_cast<float>(sums[2 * row + 1])};
   }
   return scores;
 }

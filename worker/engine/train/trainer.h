@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -61,6 +62,8 @@ struct StepResult {
   int64_t tokens = 0;
   int64_t targets = 0;
   std::vector<int64_t> expert_tokens;
+  // What Optimizer::Update returned. Undefined if nothing changed.
+  at::Tensor state_bits;
 };
 
 struct Evaluation {
@@ -86,6 +89,8 @@ struct FrozenDigest {
   uint64_t of_first_copies = 0;
   // Comes to zero if all copies are equal.
   uint64_t disagreement = 0;
+  // Trainer::BitsOfFrozenWeights, once they were filled.
+  at::Tensor bits;
 };
 
 class Trainer {
@@ -110,20 +115,22 @@ class Trainer {
   // Master weights and optimiser state: all that this rank holds, or its share of a set with each element once.
   // Before Allocate the slices have no data. After writing to them, call StateChanged.
   std::vector<LiveSlice> State(Part part) const;
-  // The flat buffers that hold the weights of State(kHeld).
-  std::vector<at::Tensor> MasterWeights() const;
+  // The flat buffers behind those.
+  const std::deque<Bucket>& buckets() const { return model_.buckets(); }
   // The reduced, scaled gradients, between ComputeGradients and the next.
   std::vector<LiveSlice> Gradients(Part part) const;
   void StateChanged();
   // Frozen weights are no part of the state. These are the rank's shards as layers read them, in the compute type.
   std::vector<LiveSlice> FrozenWeights();
+  at::Tensor BitsOfFrozenWeights();
   // Absent until those have been filled.
   std::optional<FrozenDigest>& frozen_digest() { return frozen_digest_; }
   const Optimizer& optimizer() const { return *optimizer_; }
   // After an interruption. Whatever `awaits_reduction` needs is kept.
   void DropPending();
 
-  void ComputeGradients(const SampleSource& source);
+  // With a `rotation`, each data rank does the work of the one so many further on, and the sums are of no use.
+  void ComputeGradients(const SampleSource& source, int rotation = 0);
   // After that, reads the next step's rows while a GPU still works. One that cannot be read fails the step that needs
   // it, and not this call.
   void ReadAhead(const SampleSource& source);
@@ -149,11 +156,12 @@ class Trainer {
  private:
   std::vector<std::vector<Pass>> PassesOf(Batch& batch, const Pass& like);
   PipelineExecutor MakeExecutor(std::vector<std::vector<Pass>> passes);
-  Batch Read(const SampleSource& source, int64_t cursor);
-  void RunForward(Batch batch, const Loss& loss);
-  void ResetTotals(const Loss& loss);
-  // In fp64 on the device.
-  at::Tensor ReductionTerms(std::span<const double> control_flags);
+  Batch Read(const SampleSource& source, int64_t cursor, int rotation = 0);
+  // Returns the bins of the loss's sums.
+  at::Tensor RunForward(Batch batch, const Loss& loss);
+  void ResetTotals();
+  // Those that are not whole numbers, in bins.
+  at::Tensor BinnedTerms();
   UpdateInputs InputsFor(double gradient_squares) const;
 
   TrainConfig config_;

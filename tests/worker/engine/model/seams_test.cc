@@ -56,7 +56,7 @@ TEST(AutogradBranchTest, AForwardAloneGivesTheGradientsOfTheFeedForward) {
     const auto run = [&](Branch& branch) {
       const Pass pass;
       WeightGradients gradients(/*deferred=*/false);
-      bucket.BeginStep(1);
+      bucket.BeginStep({});
       const Branch::Result result = branch.forward(x_TH, pass, RecomputeMode::kNone);
       const at::Tensor dx_TH = result.backward(dy_TH.clone(), x_TH, gradients);
       return at::cat({result.output.flatten(), dx_TH.flatten(), bucket.shard_grad()});

@@ -191,10 +191,10 @@ TEST(ReplicaTest, DriftIsFoundAndTheOddOneOutIsNamed) {
   WithTrainers(SmallJob(), {.data = 3}, [](Trainer& trainer) {
     EXPECT_FALSE(FindDrift(trainer));
     if (trainer.mesh().rank() == 1) trainer.State(Part::kHeld).front().data.view(at::kInt)[7] += 1;
-    const std::optional<Drift> drift = FindDrift(trainer);
+    const std::optional<Corruption> drift = FindDrift(trainer);
     ASSERT_TRUE(drift);
     EXPECT_EQ(drift->message, "embedding.weight differs between rank 1 and rank 0");
-    EXPECT_EQ(drift->culprit, 1);
+    EXPECT_EQ(drift->suspects, std::vector{1});
   });
 }
 

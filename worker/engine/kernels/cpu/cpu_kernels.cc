@@ -6,6 +6,7 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 
 #include "worker/engine/kernels/cpu/fp32_rows.h"
@@ -233,20 +234,25 @@ at::Tensor CpuKernels::SumOfBits(const at::Tensor& x) const {
   return at::scalar_tensor(at::parallel_reduce(0, x.numel(), kGrain, int64_t{0}, add, std::plus<>()), at::kLong);
 }
 
-void CpuKernels::AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
-                            const at::Tensor& rounded) const {
+at::Tensor CpuKernels::AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
+                                  const at::Tensor& rounded) const {
   RECORD_USER_SCOPE("AdamUpdate");
   float* weight = state.weight.mutable_data_ptr<float>();
   const float* grad = state.grad.const_data_ptr<float>();
   float* m = state.m.mutable_data_ptr<float>();
   float* v = state.v.mutable_data_ptr<float>();
+  std::atomic<int64_t> read = 0, written = 0;
   for (const AdamRun& run : runs) {
     const auto [start, size] = run.range;
     at::parallel_for(start, start + size, kGrain, [&](int64_t from, int64_t to) {
-      loops::Adam(FactorsOf(terms, run), to - from, grad + from, weight + from, m + from, v + from);
+      const loops::StateBits bits =
+          loops::Adam(FactorsOf(terms, run), to - from, grad + from, weight + from, m + from, v + from);
+      read += bits.read;
+      written += bits.written;
     });
     if (rounded.defined()) rounded.narrow(0, start, size).copy_(state.weight.narrow(0, start, size));
   }
+  return at::tensor({read.load(), written.load()});
 }
 
 }  // namespace muster

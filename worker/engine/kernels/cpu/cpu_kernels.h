@@ -37,8 +37,8 @@ class CpuKernels : public Kernels {
                         const at::Tensor& weight_T) const override;
   at::Tensor SumsOfSquares(const at::Tensor& x, std::span<const Range> ranges) const override;
   at::Tensor SumOfBits(const at::Tensor& x) const override;
-  void AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
-                  const at::Tensor& rounded) const override;
+  at::Tensor AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
+                        const at::Tensor& rounded) const override;
 };
 
 }  // namespace muster

@@ -345,6 +345,8 @@ struct FlatRuns {
   }
 };
 
+C10_HOST_DEVICE inline int64_t BitsOf(float x) { return std::bit_cast<int32_t>(x); }
+
 struct SquaresOfRows {
   FlatRuns runs;
   const float* x;
@@ -392,7 +394,7 @@ struct SumOfBits {
     int64_t sum = 0;
     Sweep<N>(team, left < each ? left : each, [&](auto at) {
       const auto values = at(x + part * each);
-      for (int i = 0; i < decltype(at)::kSize; ++i) sum += std::bit_cast<int32_t>(values[i]);
+      for (int i = 0; i < decltype(at)::kSize; ++i) sum += BitsOf(values[i]);
     });
     sum = team.Sum(sum);
     if (team.index() == 0) sums[part] = sum;
@@ -407,10 +409,13 @@ struct Adam {
   const float* grad;
   float *weight, *m, *v;
   T* rounded;
+  // For each row, the sums of the bits that it read and that it wrote.
+  int64_t* bits;
 
   template <int N, typename Team>
   C10_HOST_DEVICE void Run(int64_t row, const Team& team) const {
     const FlatRun run = runs[row];
+    int64_t read = 0, written = 0;
     Sweep<N>(team, run.range.size, [&](auto at) {
       at.column += run.range.start;
       const auto g = at(grad), old = at(weight), old_m = at(m), old_v = at(v);
@@ -427,7 +432,16 @@ struct Adam {
       at.Store(next_v, v);
       at.Store(next, weight);
       if (rounded != nullptr) at.Store(next, rounded);
+      for (int i = 0; i < decltype(at)::kSize; ++i) {
+        read += BitsOf(old[i]) + BitsOf(old_m[i]) + BitsOf(old_v[i]);
+        written += BitsOf(next[i]) + BitsOf(next_m[i]) + BitsOf(next_v[i]);
+      }
     });
+    read = team.Sum(read);
+    written = team.Sum(written);
+    if (team.index() > 0) return;
+    bits[2 * row] = read;
+    bits[2 * row + 1] = written;
   }
 };
 

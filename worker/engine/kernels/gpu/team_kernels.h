@@ -214,14 +214,15 @@ class TeamKernels : public Kernels {
     return sums.sum();
   }
 
-  void AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
-                  const at::Tensor& rounded) const override {
+  at::Tensor AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
+                        const at::Tensor& rounded) const override {
     std::vector<programs::FlatRun> flat;
     for (const auto& [range, decay, rate] : runs) {
       flat.push_back({.range = range, .decay = static_cast<float>(decay), .rate = static_cast<float>(rate)});
     }
     Launch call(state.weight.device(), &Launcher::Address);
     const auto on_device = call.Runs(std::move(flat));
+    const at::Tensor bits = state.weight.new_empty({on_device.second, 2}, at::kLong);
     WithType(rounded.defined() ? rounded : state.weight, [&]<typename T>(T) {
       const programs::Adam<T> program{FactorsOf(terms, {}),
                                       on_device.first,
@@ -229,9 +230,11 @@ class TeamKernels : public Kernels {
                                       call.Vector<float>(state.weight),
                                       call.Vector<float>(state.m),
                                       call.Vector<float>(state.v),
-                                      call.Vector<T>(rounded)};
+                                      call.Vector<T>(rounded),
+                                      call.Scalars<int64_t>(bits)};
       call.Run<Launcher, float>(on_device.second, kFlatWidth, program);
     });
+    return bits.sum(0);
   }
 
  private:

@@ -68,7 +68,12 @@ void TiledGemm(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, 
 
 double SumOfSquares(const float* x, int64_t size);
 int64_t SumOfBits(const float* x, int64_t size);
+// SumOfBits of the weights and both moments together.
+struct StateBits {
+  int64_t read;
+  int64_t written;
+};
 // It fuses no multiply with an add, so replicas on different CPUs stay equal bit for bit.
-void Adam(AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v);
+StateBits Adam(AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v);
 
 }  // namespace muster::loops

@@ -248,8 +248,13 @@ int64_t SumOfBits(const float* x, int64_t size) {
   return hn::ReduceSum(longs, sum);
 }
 
-void Adam(AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v) {
+StateBits Adam(AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v) {
+  const hn::Repartition<int64_t, Floats> longs;
+  const auto bits = [](Vec x) HWY_ATTR { return hn::SumsOf2(hn::BitCast(hn::RebindToSigned<Floats>(), x)); };
+  auto read = hn::Zero(longs);
+  auto written = read;
   Sweep(size, [&](auto at) HWY_ATTR {
+    read += bits(at(weight)) + bits(at(m)) + bits(at(v));
     const Vec g = at(grad) * All(by.unscale);
     const Vec next_m = All(by.keep_m) * at(m) + All(by.add_m) * g;
     const Vec next_v = All(by.keep_v) * at(v) + All(by.add_v) * g * g;
@@ -257,7 +262,10 @@ void Adam(AdamFactors by, int64_t size, const float* grad, float* weight, float*
     at.Store(at(weight) - All(by.rate) * (step + All(by.decay) * at(weight)), weight);
     at.Store(next_m, m);
     at.Store(next_v, v);
+    // Loaded again, so that the lanes past the end count as zeros.
+    written += bits(at(weight)) + bits(at(m)) + bits(at(v));
   });
+  return {hn::ReduceSum(longs, read), hn::ReduceSum(longs, written)};
 }
 
 }  // namespace muster::loops::HWY_NAMESPACE
@@ -294,7 +302,7 @@ MUSTER_DISPATCH(void, SoftmaxBackward, (float* scores, float* dp, int64_t size, 
                 (scores, dp, size, log_sum))
 MUSTER_DISPATCH(double, SumOfSquares, (const float* x, int64_t size), (x, size))
 MUSTER_DISPATCH(int64_t, SumOfBits, (const float* x, int64_t size), (x, size))
-MUSTER_DISPATCH(void, Adam, (AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v),
+MUSTER_DISPATCH(StateBits, Adam, (AdamFactors by, int64_t size, const float* grad, float* weight, float* m, float* v),
                 (by, size, grad, weight, m, v))
 
 }  // namespace muster::loops

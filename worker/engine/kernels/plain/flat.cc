@@ -28,14 +28,19 @@ at::Tensor Kernels::SumsOfSquares(const at::Tensor& x, std::span<const Range> ra
 
 at::Tensor Kernels::SumOfBits(const at::Tensor& x) const { return x.view(at::kInt).sum(at::kLong); }
 
-void Kernels::AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
-                         const at::Tensor& rounded) const {
+at::Tensor Kernels::AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,
+                               const at::Tensor& rounded) const {
+  at::Tensor bits = state.weight.new_zeros({2}, at::kLong);
   for (const AdamRun& run : runs) {
     const AdamState part = state.Part(run.range);
+    const auto bits_of_part = [&] { return SumOfBits(part.weight) + SumOfBits(part.m) + SumOfBits(part.v); };
+    bits[0].add_(bits_of_part());
     AdvanceMoments(part, terms, part.grad * terms.grad_factor);
     part.weight.add_(DirectionFromMoments(part, terms, run.decay), -run.rate);
     if (rounded.defined()) rounded.narrow(0, run.range.start, run.range.size).copy_(part.weight);
+    bits[1].add_(bits_of_part());
   }
+  return bits;
 }
 
 at::Tensor Kernels::AdamDirection(const AdamState& state, const AdamTerms& terms, double decay,

@@ -1,4 +1,4 @@
-#include "client/ui/spikes.h"
+#include "common/formats/spikes.h"
 
 #include <cmath>
 #include <limits>
@@ -7,7 +7,7 @@
 
 #include "gmock/gmock.h"
 
-namespace muster::client {
+namespace muster {
 namespace {
 
 using ::testing::ElementsAre;
@@ -55,5 +55,32 @@ TEST(SpikesTest, ALossThatIsNotFiniteIsOneAndStepsWithoutTokensMakeNone) {
   EXPECT_THAT(SpikeSteps(losses), ElementsAre(2));
 }
 
+// Those that came to an end.
+std::vector<v1::Spike> FollowedSpikes(const std::vector<double>& losses) {
+  v1::SpikeWatch watch;
+  std::vector<v1::Spike> spikes;
+  for (int step = 1; step <= losses.size(); ++step) {
+    const bool changed = FollowSpike(step, losses[step - 1], /*lasting_steps=*/20, &watch);
+    if (changed && watch.latest().outcome() != v1::SPIKE_OUTCOME_ONGOING) spikes.push_back(watch.latest());
+  }
+  return spikes;
+}
+
+MATCHER_P3(IsSpike, first, last, outcome, "") {
+  return arg.first_step() == first && arg.last_step() == last && arg.outcome() == outcome;
+}
+
+TEST(SpikesTest, AWatchTellsOneThatRecoversFromOneThatLasts) {
+  std::vector<double> losses = NoisyCurve(5000, 0.05);
+  for (const int step : {500, 501, 504}) losses[step - 1] += 1;
+  // It stays at the new level, which is one spike and not many.
+  for (int step = 900; step <= 5000; ++step) losses[step - 1] += 1;
+  const std::vector<v1::Spike> spikes = FollowedSpikes(losses);
+  ASSERT_THAT(spikes, ElementsAre(IsSpike(500, 504, v1::SPIKE_OUTCOME_RECOVERED),
+                                  IsSpike(900, 919, v1::SPIKE_OUTCOME_LASTING)));
+  EXPECT_NEAR(spikes[0].usual_loss(), 2, 0.05);
+  EXPECT_EQ(spikes[0].peak_loss(), std::max({losses[499], losses[500], losses[503]}));
+}
+
 }  // namespace
-}  // namespace muster::client
+}  // namespace muster
