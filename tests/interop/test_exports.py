@@ -177,6 +177,30 @@ def test_plain_text_leaves_an_instruction_model_its_own(muster: Muster, trainer:
     assert (cut["tokens"], cut["stopped_by"]) == (tokens[:3], "end_token")
 
 
+def test_a_bf16_export_keeps_updates_that_are_smaller_than_its_steps(
+    muster: Muster, trainer: Trainer, tmp_path: Path
+) -> None:
+    save_pretrained(tmp_path / "source", "llama", write_tokenizer(tmp_path / "source"), torch.bfloat16)
+    run = trainer.run("run", model={"from": tmp_path / "source"}, data={"tokenizer": None}, optimizer={"lr": 2e-5})
+    muster("export", run.folder, "--to", tmp_path / "exact", "--precision", "fp32")
+    muster("export", run.folder, "--to", tmp_path / "default")
+    source, exact, default = (
+        torch.cat(
+            [
+                tensor.flatten().double()
+                for _, tensor in sorted(load_file(tmp_path / name / "model.safetensors").items())
+            ]
+        )
+        for name in ("source", "exact", "default")
+    )
+
+    def share_kept(weights: torch.Tensor) -> float:
+        return float((weights - source) @ (exact - source) / (exact - source).square().sum())
+
+    assert share_kept(exact.bfloat16().double()) < 0.5
+    assert share_kept(default) == pytest.approx(1, abs=0.15)
+
+
 @pytest.mark.parametrize("bos_id", [None, -1, 0])
 def test_a_text_starts_as_in_training(muster: Muster, trainer: Trainer, tmp_path: Path, bos_id: int | None) -> None:
     write_tokenizer(tmp_path / "words")

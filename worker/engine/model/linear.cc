@@ -80,16 +80,21 @@ Linear Linear::WithoutBias(const Scope& scope, const std::vector<std::string>& n
   Linear linear;
   linear.matrices_ = DeclareParts(scope, names, ".weight");
   linear.scale_ = tuning.scale;
+  std::vector<std::string> ins;
+  for (const std::string& name : names) ins.push_back(name + std::string(kAdapterIn));
   for (const std::string& name : names) {
     const TensorSpec* matrix = scope.Find(name + ".weight");
     if (matrix == nullptr) continue;
     const Range outputs{linear.outputs_, scope.OwnRange(*matrix, 0).size};
     linear.outputs_ += outputs.size;
-    const Weight in = scope.Declare({name + std::string(kAdapterIn)});
-    if (!in) continue;
-    DropoutSite dropout = scope.DropoutAt(name + ".lora_dropout", tuning.dropout);
-    dropout.first_column = scope.OwnRange(*matrix, 1).start;
-    linear.adapters_.push_back({in, {scope.Declare({name + std::string(kAdapterOut)}), outputs}, dropout});
+    const std::string in = name + std::string(kAdapterIn);
+    if (scope.Find(in) == nullptr) continue;
+    if (tuning.dropout > 0 || linear.adapters_.empty()) {
+      DropoutSite dropout = scope.DropoutAt(name + ".lora_dropout", tuning.dropout);
+      dropout.first_column = scope.OwnRange(*matrix, 1).start;
+      linear.adapters_.push_back({scope.Declare(tuning.dropout > 0 ? std::vector{in} : ins), {}, dropout});
+    }
+    linear.adapters_.back().outs.push_back({scope.Declare({name + std::string(kAdapterOut)}), outputs});
   }
   return linear;
 }
@@ -115,9 +120,11 @@ at::Tensor Linear::forward(const at::Tensor& x_TI, const LinearRows& rows, const
     for (const Part& part : matrices_) ThroughMatrix(x_TI, part.weight, rows.experts, part.Of(y_TO), part.write);
   }
   for (const Part& bias : biases_) bias.Of(y_TO).add_(bias.weight.value());
-  for (const auto& [in, out, dropout] : adapters_) {
+  for (const auto& [in, outs, dropout] : adapters_) {
     const at::Tensor inner_TW = ThroughMatrix(Dropped(dropout, x_TI, rows), in, rows.experts).mul_(scale_);
-    ThroughMatrix(inner_TW, out.weight, rows.experts, out.Of(y_TO), Write::kAdd);
+    const std::vector<at::Tensor> inners = inner_TW.chunk(std::ssize(outs), 1);
+    for (size_t i = 0; i < outs.size(); ++i)
+      ThroughMatrix(inners[i], outs[i].weight, rows.experts, outs[i].Of(y_TO), Write::kAdd);
   }
   return y_TO;
 }
@@ -138,11 +145,17 @@ at::Tensor Linear::backward(const at::Tensor& dy_TO, const at::Tensor& x_TI, Wei
 // The narrow product in the middle is made again, which spares every layer from keeping it.
 void Linear::BackwardAdapter(const Adapter& adapter, const at::Tensor& dy_TO, const at::Tensor& x_TI,
                              WeightGradients& gradients, const LinearRows& rows, const at::Tensor& dx_TI) const {
-  const auto& [in, out, dropout] = adapter;
+  const auto& [in, outs, dropout] = adapter;
   const at::Tensor kept_TI = Dropped(dropout, x_TI, rows);
   const at::Tensor inner_TW = ThroughMatrix(kept_TI, in, rows.experts).mul_(scale_);
-  const at::Tensor d_inner_TW = BackThroughMatrix(out.Of(dy_TO), out.weight, rows.experts).mul_(scale_);
-  AddMatrixGradient(out.weight, out.Of(dy_TO), inner_TW, rows.experts, gradients);
+  const at::Tensor d_inner_TW = at::empty_like(inner_TW);
+  const std::vector<at::Tensor> inners = inner_TW.chunk(std::ssize(outs), 1),
+                                d_inners = d_inner_TW.chunk(std::ssize(outs), 1);
+  for (size_t i = 0; i < outs.size(); ++i) {
+    BackThroughMatrix(outs[i].Of(dy_TO), outs[i].weight, rows.experts, d_inners[i]);
+    AddMatrixGradient(outs[i].weight, outs[i].Of(dy_TO), inners[i], rows.experts, gradients);
+  }
+  d_inner_TW.mul_(scale_);
   AddMatrixGradient(in, d_inner_TW, kept_TI, rows.experts, gradients);
   if (Drops(dropout, rows)) {
     dx_TI.add_(Dropped(dropout, BackThroughMatrix(d_inner_TW, in, rows.experts), rows));

@@ -51,9 +51,10 @@ class Linear {
 
     at::Tensor Of(const at::Tensor& all_TO) const { return all_TO.narrow(1, outputs.start, outputs.size); }
   };
+  // Without dropout, the maps' A matrices are stacked, so that their input is read once.
   struct Adapter {
     Weight in;
-    Part out;
+    std::vector<Part> outs;
     DropoutSite dropout;
   };
 

@@ -82,14 +82,14 @@ std::vector<std::span<const ExportedTensor>> PlanFiles(std::span<const ExportedT
 // Turns the slices of a source, however they are cut, into the bytes of exported tensors.
 class TensorStreamer {
  public:
-  explicit TensorStreamer(Source& source) : reader_(source) {}
+  TensorStreamer(Source& source, bool stochastic) : reader_(source), stochastic_(stochastic) {}
 
   absl::Status Stream(const ExportedTensor& tensor, AppendBytes append) {
     if (tensor.transposed) return StreamTransposed(tensor, append);
     for (const Slice& part : tensor.parts) {
       for (int64_t start = 0; start < part.flat_size; start += kExportBlockElements) {
         RETURN_IF_ERROR(Gather(SubSlice(part, start, std::min(kExportBlockElements, part.flat_size - start))));
-        RETURN_IF_ERROR(AppendAs(tensor.stored.type, tensor.stored.name, gathered_, append));
+        RETURN_IF_ERROR(Append(tensor.stored, gathered_, append));
       }
     }
     return absl::OkStatus();
@@ -115,9 +115,14 @@ class TensorStreamer {
           for (int64_t row = 0; row < rows; ++row) block[row * all_outputs + column] = gathered_[output * rows + row];
         }
       }
-      RETURN_IF_ERROR(AppendAs(tensor.stored.type, tensor.stored.name, block, append));
+      RETURN_IF_ERROR(Append(tensor.stored, block, append));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Append(const StoredTensor& tensor, std::span<float> values, AppendBytes append) {
+    if (stochastic_) RoundStochastically(tensor.type, std::exchange(appended_, appended_ + values.size()), values);
+    return AppendAs(tensor.type, tensor.name, values, append);
   }
 
   absl::Status Gather(const Slice& need) {
@@ -131,12 +136,21 @@ class TensorStreamer {
   }
 
   TensorReader reader_;
+  bool stochastic_;
+  uint64_t appended_ = 0;
   std::vector<float> gathered_;
 };
 
-absl::Status WriteWeightFiles(const std::vector<std::span<const ExportedTensor>>& files, Source& source,
+// Weights that began in this type and moved by less than half of its step would round back to where they began, which
+// can undo half of a short fine-tune. A run that computed in the type saw them rounded in just that way.
+bool WouldRoundBack(const WeightsFolder& from, v1::Precision precision) {
+  if (OriginOf(from).precision != precision) return false;
+  if (from.adapter) return true;
+  return from.manifest && (from.manifest->spec().has_lora() || from.manifest->spec().train().precision() != precision);
+}
+
+absl::Status WriteWeightFiles(const std::vector<std::span<const ExportedTensor>>& files, TensorStreamer streamer,
                               DraftFolder& folder) {
-  TensorStreamer streamer(source);
   std::map<std::string, std::string> file_of_tensor;
   int64_t all_bytes = 0;
   for (size_t index = 0; index < files.size(); ++index) {
@@ -207,7 +221,8 @@ absl::StatusOr<v1::ExportResult> Export(const v1::ExportRequest& request, const 
   } else {
     const std::vector<ExportedTensor> tensors = PlanTensors(model, format, precision);
     const int64_t max_file_bytes = request.max_file_bytes() == 0 ? kDefaultFileBytes : request.max_file_bytes();
-    RETURN_IF_ERROR(WriteWeightFiles(PlanFiles(tensors, max_file_bytes), *source, *folder));
+    RETURN_IF_ERROR(
+        WriteWeightFiles(PlanFiles(tensors, max_file_bytes), {*source, WouldRoundBack(*from, precision)}, *folder));
     for (const auto& [name, text] : small_files) RETURN_IF_ERROR(folder->Write(name, text));
   }
   RETURN_IF_ERROR(folder->Publish());

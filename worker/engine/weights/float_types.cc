@@ -3,10 +3,12 @@
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 
+#include <bit>
 #include <cmath>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "worker/engine/kernels/terms.h"
 
 namespace muster {
 namespace {
@@ -35,6 +37,15 @@ void WidenToFloat(std::string_view type, std::span<const uint16_t> stored, std::
 
 bool NarrowFromFloat(std::string_view type, std::span<const float> values, std::span<uint16_t> stored) {
   return type == "F16" ? NarrowTo<c10::Half>(values, stored) : NarrowTo<c10::BFloat16>(values, stored);
+}
+
+void RoundStochastically(std::string_view type, uint64_t first, std::span<float> values) {
+  const uint32_t dropped = type == "BF16" ? 0xFFFF : type == "F16" ? 0x1FFF : 0;
+  for (float& value : values) {
+    const uint32_t bits = std::bit_cast<uint32_t>(value) + (RandomBits(0, ++first) & dropped);
+    const auto rounded = std::bit_cast<float>(bits & ~dropped);
+    if (std::isfinite(value) && std::isfinite(rounded)) value = rounded;
+  }
 }
 
 absl::Status AppendAs(std::string_view type, std::string_view tensor, std::span<const float> values,
