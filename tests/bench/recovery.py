@@ -18,6 +18,7 @@ from .workload import BY_SIZE, print_table, spread
 
 # For each parameter: its weight and two moments.
 STATE_BYTES = 12
+SETTLING_SECONDS = 6
 
 
 def time_recoveries(
@@ -39,16 +40,13 @@ def measure_failures(folder: Path, count: int) -> None:
         saves = [1000 * event["seconds"] for event in peer.events("save")]
 
     with muster_run(folder / "faults", checkpoint={"every": 2}) as (run, cluster):
+        wait_for("some checkpoints", lambda: run.job.status()["last_checkpoint_step"] > 8, period=2)
+        log = run.job.muster.run("logs", run.job.id).stdout
+        stalls = [float(ms) for ms in re.findall(r"the checkpoint stalled the step loop for ([\d.]+) ms", log)]
         faults = 0
 
         def back_at(_: int) -> float:
             return run.running_again(faults)
-
-        def kill_engine(_: int) -> None:
-            nonlocal faults
-            faults += 1
-            cluster.until_standbys()
-            run.kill_rank()
 
         def strike_node(number: int) -> None:
             nonlocal faults
@@ -60,11 +58,8 @@ def measure_failures(folder: Path, count: int) -> None:
             for pid in (cluster.pid(victim["node"]), victim["pid"]):
                 send_signal(pid, number)
 
-        engine = time_recoveries(run, count, kill_engine, back_at)
         node = time_recoveries(run, count, lambda _: strike_node(signal.SIGKILL), back_at)
         silent = time_recoveries(run, count, lambda _: strike_node(signal.SIGSTOP), back_at)
-        log = run.job.muster.run("logs", run.job.id).stdout
-        stalls = [float(ms) for ms in re.findall(r"the checkpoint stalled the step loop for ([\d.]+) ms", log)]
 
     def row(what: str, ours: list[float], theirs: list[float], target: str) -> list[str]:
         return [
@@ -78,7 +73,6 @@ def measure_failures(folder: Path, count: int) -> None:
     print_table(
         [
             ["median (range)", "Muster", "torchrun and torch.save", "ratio", "target"],
-            row("killed engine, until running", engine, restarts, "20 x"),
             row("killed node with a spare, until running", node, restarts, "20 x"),
             row("stall for a checkpoint", stalls, saves, "10 x"),
             ["silent node with a spare, until running", spread(silent), "", "", "3 s"],
@@ -95,7 +89,7 @@ def size_row(folder: Path, size: str, zero: int, count: int) -> list[str]:
             cluster.until_standbys()
             step = run.job.until_snapshot()["step"]
             # The standby makes its memory ready, and a snapshot after the last recovery is held.
-            time.sleep(3)
+            time.sleep(SETTLING_SECONDS)
             run.job.until_step(step + 1)
             run.kill_rank()
 

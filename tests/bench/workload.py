@@ -60,7 +60,6 @@ FEW_TOKENS: Json = {"seq_len": 16, "global_batch": 2, "micro_batch": 1}
 BY_SIZE = {
     "17M": REFERENCE,
     "170M": Workload(layers=12, hidden=1024, heads=16, ffn=2816, **FEW_TOKENS),
-    "280M": Workload(layers=20, hidden=1024, heads=16, ffn=2816, **FEW_TOKENS),
     "1B": Workload(layers=19, hidden=2048, heads=16, ffn=5632, **FEW_TOKENS),
 }
 

@@ -111,7 +111,7 @@ class Rank {
     generation.Confine();
     UseDevice(generation.device(), spec.train().deterministic());
     if (state_.generation < generation.assignment().oldest_usable_generation()) state_.generation = 0;
-    DropCorruptState(generation);
+    if (state_.trainer && FrozenWeightsDiffer(*state_.trainer)) state_.trainer->frozen_digest().reset();
     Trainer& trainer = TrainerFor(generation);
 
     link_.SendPhase(v1::PHASE_CONNECTING);
@@ -157,16 +157,6 @@ class Rank {
     restored.scalars.set_data_fingerprint(confirmed.data_fingerprint());
     // It may now be at an earlier step.
     PrepareReference(generation, trainer, restored, rows);
-  }
-
-  // Before it connects, which is time that a survivor would spend waiting for the replacements.
-  void DropCorruptState(const Generation& generation) {
-    if (state_.trainer && FrozenWeightsDiffer(*state_.trainer)) state_.trainer->frozen_digest().reset();
-    if (state_.generation == 0 || !state_.checksum.taken()) return;
-    if (state_.checksum.StateDiffers(*state_.trainer).item<float>() == 0) return;
-    state_.generation = 0;
-    link_.Warn(fmt::format("The state that rank {} held changed in memory after step {}, and is not restored from",
-                           generation.rank(), state_.scalars.step()));
   }
 
   // A generation that is to stop takes no step, so it saves whether or not the data can be read. All ranks call it.

@@ -117,7 +117,7 @@ void ReplicaTransfer::Receive(int donor, const std::vector<LiveSlice>& needs, st
   }
 }
 
-void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs, const std::function<void()>& meanwhile) {
+void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs, const std::function<void(bool)>& meanwhile) {
   std::vector<std::string> outgoing(world_.size());
   for (const auto& [donor, pieces] : pieces_) {
     std::vector<Request> requests;
@@ -138,7 +138,7 @@ void ReplicaTransfer::Run(const std::vector<LiveSlice>& needs, const std::functi
     }
   }
   FaultPoint("restore");
-  meanwhile();
+  meanwhile(std::ranges::any_of(incoming, [](const std::string& requests) { return !requests.empty(); }));
   for (Pending& transfer : transfers) transfer.Wait();
 }
 

@@ -47,8 +47,8 @@ class ReplicaTransfer {
 
   // Takes all that other ranks can give, in place of what an earlier call took.
   void Plan(FillPlan& plan);
-  // `meanwhile` runs while the slices are on their way.
-  void Run(const std::vector<LiveSlice>& needs, const std::function<void()>& meanwhile);
+  // `meanwhile` runs while the slices are on their way, and is told whether this rank gives any.
+  void Run(const std::vector<LiveSlice>& needs, const std::function<void(bool gives)>& meanwhile);
 
  private:
   void Receive(int donor, const std::vector<LiveSlice>& needs, std::vector<Pending>& transfers);

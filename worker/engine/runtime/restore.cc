@@ -214,20 +214,30 @@ class Restorer {
     if (counts[0] > 0) return std::nullopt;
 
     if (in_place && !at_step) state_.generation = 0;
-    // Counts the ranks that used each kind of source, and at 0 those whose reads failed.
-    std::vector<int64_t> outcome(v1::RESTORED_FROM_START);
-    replicas.Run(needs_, [&] {
+    // Counts the ranks that used each kind of source, at 0 those whose reads failed, and last those with corrupt state.
+    std::vector<int64_t> outcome(v1::RESTORED_FROM_START + 1);
+    replicas.Run(needs_, [&](bool gives) {
       for (const PlannedRead& read : reads) outcome[read.run() ? read.kind : 0] = 1;
+      // State that stays where it is keeps its checksum, which the next update checks.
+      if (at_step && (gives || !in_place) && DropCorruptState()) outcome.back() = 1;
     });
     outcome = world_.Sum(outcome);
-    if (outcome[0] > 0) {
+    if (outcome[0] + outcome.back() > 0) {
       holdings_ = GatherHoldings(world_, state_, needs_);
-      return counts[1] > 0 ? Try(candidate, /*shortcuts=*/false) : std::nullopt;
+      return counts[1] + outcome.back() > 0 ? Try(candidate, /*shortcuts=*/false) : std::nullopt;
     }
     Restored restored{.from = v1::RESTORED_FROM_REPLICA, .scalars = *scalars};
     if (outcome[v1::RESTORED_FROM_SNAPSHOT] > 0) restored.from = v1::RESTORED_FROM_SNAPSHOT;
     if (outcome[v1::RESTORED_FROM_CHECKPOINT] > 0) restored.from = v1::RESTORED_FROM_CHECKPOINT;
     return restored;
+  }
+
+  bool DropCorruptState() {
+    if (!state_.checksum.taken() || state_.checksum.StateDiffers(*state_.trainer).item<float>() == 0) return false;
+    state_.generation = 0;
+    link_.Warn(fmt::format("The state that rank {} held changed in memory after step {}, and is not restored from",
+                           world_.index(), state_.scalars.step()));
+    return true;
   }
 
   bool IsHere(const v1::SnapshotSource& source) const {
