@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/formats/retention.h"
 #include "common/job/run_values.h"
+#include "coordinator/core/rollbacks.h"
 
 namespace muster::coordinator {
 namespace {
@@ -14,16 +15,6 @@ namespace {
 void SaveCheckpoint(State& state, Job& job, const CheckpointRecord& record) {
   state.decision.changes.push_back({job.id(), PutCheckpoint{record}});
   state.to_advance.insert(&job);
-}
-
-// A fork that was paused before its first checkpoint will need its parent's again. A run with frozen weights is of no
-// use without them, however it ended.
-bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint) {
-  return std::ranges::any_of(state.index.StartingFrom(checkpoint.path()), [](const Job* job) {
-    if (job->live()) return true;
-    return job->record.has_committed() ? NeedsFirstWeights(job->record.spec())
-                                       : job->status().state() == v1::JOB_STATE_PAUSED;
-  });
 }
 
 std::string DescribeDamage(const CheckpointRecord& record, std::string_view consequence = "") {
@@ -52,6 +43,16 @@ void Settle(State& state, Job& job, int64_t step) {
 }
 
 }  // namespace
+
+// A fork that was paused before its first checkpoint will need its parent's again. A run with frozen weights is of no
+// use without them, however it ended.
+bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint) {
+  return std::ranges::any_of(state.index.StartingFrom(checkpoint.path()), [](const Job* job) {
+    if (job->live()) return true;
+    return job->record.has_committed() ? NeedsFirstWeights(job->record.spec())
+                                       : job->status().state() == v1::JOB_STATE_PAUSED;
+  });
+}
 
 std::vector<v1::Checkpoint> UsableCheckpoints(const Job& job) {
   std::vector<v1::Checkpoint> usable;
@@ -160,6 +161,7 @@ void AdoptCheckpoints(State& state, Job& job, const NodeTaskResult& listing) {
   if (adopted == 0) return;
   // Now rather than at the restore, of which the coordinator may hear only after the first pruning.
   NoteOrigin(state, job, LastCheckpointStep(job));
+  StartHistoryAnew(job);
   state.Tell(job, v1::SEVERITY_INFO,
              absl::StrCat("Found ", Count(adopted, "checkpoint"), " in ", job.status().output_dir(),
                           ", the newest of step ", LastCheckpointStep(job)));
@@ -174,9 +176,12 @@ v1::KeepCheckpoints DescribeKeeping(const State& state, const Job& job) {
   task.set_restored(job.generation().reached_running() && !job.checkpoints.empty() &&
                     !job.checkpoints.rbegin()->second.adopted());
   const auto& rollbacks = *task.mutable_rollbacks() = job.record.rollbacks().points();
-  task.set_went_back(!rollbacks.empty() &&
-                     (job.record.closing() || (job.generation().reached_running() &&
-                                               job.generation().number() > rollbacks.rbegin()->generation())));
+  const auto& restores = job.record.restores();
+  // One that fails may have found its older checkpoint damaged, and then the later ones are all that it has.
+  const bool gives_up = job.record.closing() && job.record.goal() != v1::JOB_STATE_FAILED;
+  task.set_went_back(!rollbacks.empty() && (gives_up || (!restores.empty() && restores.rbegin()->generation() >
+                                                                                  rollbacks.rbegin()->generation())));
+  *task.mutable_in_use() = job.record.rollbacks().spared();
   // One at a time, since settling a step settles all before it.
   const auto written = std::ranges::find_if(
       job.attempt.pending, [&](const auto& entry) { return entry.second.written.size() == job.attempt.ranks.size(); });

@@ -13,6 +13,7 @@ namespace muster::coordinator {
 std::vector<v1::Checkpoint> UsableCheckpoints(const Job& job);
 // 0 if there is none.
 int64_t LastCheckpointStep(const Job& job);
+bool IsStartOfAnotherJob(const State& state, const v1::Checkpoint& checkpoint);
 
 void NoteShard(State& state, Job& job, const v1::ShardReport& shard);
 void NoteDamage(State& state, Job& job, const v1::DamagedCheckpoint& damaged);

@@ -22,6 +22,7 @@
 #include "coordinator/core/output_folder.h"
 #include "coordinator/core/reports.h"
 #include "coordinator/core/retention.h"
+#include "coordinator/core/rollbacks.h"
 #include "coordinator/core/scheduler.h"
 #include "coordinator/core/transitions.h"
 
@@ -339,8 +340,7 @@ absl::StatusOr<std::string> Cluster::Continue(const Caller& caller, const v1::Co
   status.set_priority(spec.priority());
   status.clear_ranks();
   status.clear_weights_digest();
-  // Other keys give other bits.
-  job->record.mutable_rollbacks()->clear_replayed();
+  StartHistoryAnew(*job);
   state_.index.Add(*job);
   GoOn(*job);
   state_.Tell(*job, v1::SEVERITY_INFO, "Resumed with changed keys");

@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "common/formats/spikes.h"
 #include "common/job/kept_samples.h"
-#include "coordinator/core/checkpoints.h"
 #include "coordinator/core/incidents.h"
 #include "coordinator/core/rollbacks.h"
 
@@ -39,11 +38,10 @@ v1::Spike& SettleReplayed(Job& job, v1::SpikeOutcome outcome) {
   return *spikes.Add() = settled;
 }
 
-// A run that was continued just before the spike has nothing older.
 int64_t StepToGoBackTo(const Job& job, const v1::Failure& failure) {
-  const std::vector<v1::Checkpoint> usable = UsableCheckpoints(job);
-  const bool is_before = !usable.empty() && usable.front().step() < failure.spike().spike().first_step();
-  return std::max(failure.trusted_step(), is_before ? usable.front().step() : 0);
+  const int64_t start = job.record.rollbacks().start_step();
+  return start < failure.spike().spike().first_step() ? std::max(start, failure.trusted_step())
+                                                      : failure.trusted_step();
 }
 
 void AddSkip(v1::DataSpec& data, const v1::SampleRange& range) {

@@ -9,13 +9,11 @@
 namespace muster::coordinator {
 namespace {
 
-// The start is no stand-in for a checkpoint that was lost, or that an earlier job in the folder may have had.
+// The start is no stand-in for a checkpoint that was lost.
 bool CanGoBackTo(const Job& job, int64_t step) {
-  const std::vector<v1::Checkpoint> usable = UsableCheckpoints(job);
-  if (std::ranges::any_of(usable, [&](const v1::Checkpoint& one) { return one.step() <= step; })) return true;
   const int64_t first = job.record.rollbacks().first_checkpoint_step();
-  const bool continues = std::ranges::any_of(job.checkpoints, [](const auto& entry) { return entry.second.adopted(); });
-  return step == 0 || ((first == 0 || first > step) && !continues);
+  const auto serves = [&](const v1::Checkpoint& one) { return one.step() <= step; };
+  return std::ranges::any_of(UsableCheckpoints(job), serves) || first == 0 || first > step;
 }
 
 }  // namespace
@@ -29,6 +27,7 @@ std::string RollBack(State& state, Job& job, int64_t step) {
   *points.Add() = v1::MakeSavePoint(job.generation().number(), step);
   std::erase_if(job.checkpoints, [&](const auto& entry) {
     if (entry.first.step() <= step) return false;
+    if (IsStartOfAnotherJob(state, entry.second.checkpoint())) *rollbacks.add_spared() = entry.first;
     state.decision.changes.push_back({job.id(), ForgetCheckpoint{entry.first}});
     return true;
   });
@@ -38,6 +37,13 @@ std::string RollBack(State& state, Job& job, int64_t step) {
   }
   state.Save(job);
   return "";
+}
+
+void StartHistoryAnew(Job& job) {
+  Rollbacks& rollbacks = *job.record.mutable_rollbacks();
+  rollbacks.set_start_step(LastCheckpointStep(job));
+  rollbacks.set_verified_step(rollbacks.start_step());
+  rollbacks.clear_replayed();
 }
 
 void BlameSpikeOnCorruption(State& state, Job& job) {

@@ -12,6 +12,9 @@ namespace muster::coordinator {
 // need, it changes nothing, and returns that as a reason.
 std::string RollBack(State& state, Job& job, int64_t step);
 
+// Its newest checkpoint counts as verified, and no rollback goes behind it: other keys may have led up to it.
+void StartHistoryAnew(Job& job);
+
 // Changes the cause of the incident that sent the run back for a spike.
 void BlameSpikeOnCorruption(State& state, Job& job);
 

@@ -46,7 +46,7 @@ def at_once(rows: int, **settings: object) -> Json:
     return {"per_device_train_batch_size": rows, **settings}
 
 
-SFT_SETTINGS = (at_once(1), at_once(2, padding_free=True), at_once(4, padding_free=True), at_once(2), at_once(8))
+SFT_SETTINGS = (at_once(2, padding_free=True), at_once(1), at_once(4, padding_free=True), at_once(2), at_once(8))
 DPO_SETTINGS = (at_once(1), at_once(2))
 RECIPES = {
     "full": Recipe("All weights", "1.6", {}, 8, SFT_SETTINGS),

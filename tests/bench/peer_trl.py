@@ -44,6 +44,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if "RANK" in os.environ:
         join_ranks()
+        # Trainer resumes on the device "cpu:0", which torch.load does not know.
+        torch.serialization.register_package(
+            11, lambda _: None, lambda storage, place: storage if place.startswith("cpu") else None
+        )
     rows = [json.loads(line) for line in arguments.rows.read_text().splitlines()]
     trainer, config = (trl.DPOTrainer, trl.DPOConfig) if "chosen" in rows[0] else (trl.SFTTrainer, trl.SFTConfig)
     settings = {
@@ -60,13 +64,15 @@ def main() -> None:
         "disable_tqdm": True,
     }
     adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    # A kill may have left a later one unfinished.
+    whole = sorted(arguments.folder.glob("output/checkpoint-*/trainer_state.json"), key=os.path.getmtime)
     trainer(
         model=transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32),
         args=config(**(settings | arguments.settings)),
         train_dataset=datasets.Dataset.from_list(rows),
         peft_config=adapter if arguments.lora else None,
         callbacks=[Notes(arguments.folder)],
-    ).train(resume_from_checkpoint=any(arguments.folder.glob("output/checkpoint-*/trainer_state.json")))
+    ).train(resume_from_checkpoint=str(whole[-1].parent) if whole else None)
 
 
 if __name__ == "__main__":

@@ -116,6 +116,40 @@ TEST_F(SetbackTest, ALostVerifiedCheckpointStopsTheJobAndRemovesNothing) {
   EXPECT_THAT(StepsOnDisk(), ElementsAre(40));
 }
 
+TEST_F(SetbackTest, ADamagedVerifiedCheckpointLeavesTheLaterOnes) {
+  StartWorkers({"a"});
+  StartJob("checkpoint { keep: 9 }", 35);
+  Folder().checkpoints.begin()->second.damaged = true;
+  Corrupt("trusted_step: 15");
+  RunToState(v1::JOB_STATE_FAILED);
+  EXPECT_THAT(StepsOnDisk(), ElementsAre(10, 20, 30));
+}
+
+TEST_F(SetbackTest, AnAbandonedCheckpointStaysForTheJobThatStartsFromIt) {
+  StartWorkers({"a"});
+  StartJob("checkpoint { keep: 9 }", 35);
+  const std::string parent = id;
+  Must(TrySubmit(
+      absl::StrCat("output_dir: '/runs/fork' fork_from: '", Must(cluster->Checkpoints(id)).back().path(), "'")));
+  id = parent;
+  Corrupt("trusted_step: 15");
+  Recover();
+  RunFor(1);
+  EXPECT_THAT(StepsOnDisk(), ElementsAre(10, 30));
+}
+
+TEST_F(SetbackTest, NoRollbackGoesBehindTheStepThatAJobTookOver) {
+  StartWorkers({"a"});
+  StartJob("checkpoint { keep: 9 }", 22);
+  Must(cluster->Cancel(kAdmin, id));
+  RunToState(v1::JOB_STATE_CANCELLED);
+  const int64_t taken_over = Job().last_checkpoint_step();
+  StartJob("checkpoint { keep: 9 }", 35);
+  Corrupt("trusted_step: 0");
+  Recover();
+  EXPECT_EQ(Incidents().back().step() - Incidents().back().steps_lost(), taken_over);
+}
+
 TEST_F(SetbackTest, CorruptionIsUndoneThoughAnotherFailureCameFirst) {
   StartWorkers({"a", "b"});
   StartJob("parallel { data: 2 }", 15);

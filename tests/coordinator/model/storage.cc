@@ -136,7 +136,8 @@ void Machines::Keep(OutputFolder& folder, const std::string& path, const v1::Kee
   result.set_listing(listing);
   if (listing != task.known_listing()) result.mutable_checkpoints()->Add(plan.listed.begin(), plan.listed.end());
   std::erase_if(folder.checkpoints, [&](const auto& entry) {
-    if (task.went_back() && IsRolledBack(task.rollbacks(), entry.first)) return true;
+    if (IsRolledBack(task.rollbacks(), entry.first))
+      return task.went_back() && std::ranges::count(task.in_use(), entry.first) == 0;
     return plan.prunes && entry.first < PointOf(plan.listed.back()) &&
            std::ranges::count(plan.ahead, entry.first) == 0 &&
            std::ranges::count(plan.listed, entry.first, v1::PointOf<v1::Checkpoint>) == 0;

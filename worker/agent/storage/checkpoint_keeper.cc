@@ -84,9 +84,10 @@ absl::Status CheckpointKeeper::Refresh(const v1::KeepCheckpoints& task) {
   if (commit_error_.ok()) generation_ = task.generation();
   plan_ = PlanRetention(committed_, task);
   abandoned_.clear();
-  std::ranges::copy_if(points, std::back_inserter(abandoned_), [&](const v1::SavePoint& point) {
-    return task.went_back() && IsRolledBack(task.rollbacks(), point);
-  });
+  for (const v1::SavePoint& point : points) {
+    if (IsRolledBack(task.rollbacks(), point))
+      abandoned_[point] = task.went_back() && std::ranges::count(task.in_use(), point) == 0;
+  }
   return absl::OkStatus();
 }
 
@@ -222,9 +223,9 @@ absl::StatusOr<bool> CheckpointKeeper::Prune() {
     all_gone &= gone.value_or(false);
   };
   // Milestones too, or the next job in the folder would go on from one.
-  for (const v1::SavePoint& point : abandoned_) {
+  for (const auto& [point, may_go] : abandoned_) {
     doomed.erase(point);
-    remove(point);
+    if (may_go) remove(point);
   }
   for (const v1::SavePoint& point : doomed) {
     if (!plan_.prunes || point > PointOf(plan_.listed.back())) break;

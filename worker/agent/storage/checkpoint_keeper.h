@@ -54,8 +54,8 @@ class CheckpointKeeper {
   std::map<v1::SavePoint, StoredCheckpoint> committed_;
   std::set<v1::SavePoint> unfinished_;
   RetentionPlan plan_;
-  // Those that a rollback has abandoned, once they may go.
-  std::vector<v1::SavePoint> abandoned_;
+  // Those that a rollback has abandoned, and whether each may go.
+  std::map<v1::SavePoint, bool> abandoned_;
   absl::Status commit_error_;
   std::string lost_reason_;
 };

@@ -90,6 +90,8 @@ class Lamb : public AdamW {
  public:
   using AdamW::AdamW;
 
+  bool reduces_state() const override { return true; }
+
   // For each parameter, the sums of the squares of its weights and of its direction.
   at::Tensor ReductionTerms(const UpdateInputs& inputs,
                             const std::function<at::Tensor()>& all_gradient_squares) override {

@@ -63,6 +63,9 @@ class Optimizer {
   virtual at::Tensor ReductionTerms(const UpdateInputs& inputs,
                                     const std::function<at::Tensor()>& all_gradient_squares);
 
+  // Whether those terms come from the state, which then reaches every rank before the update has checked it.
+  virtual bool reduces_state() const { return false; }
+
   // `reduced` is the sum of those terms over all ranks. Returns int64 [buckets, 2] where the state is: the sums of the
   // bits of the master weights and all state, before and after.
   virtual at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced) = 0;

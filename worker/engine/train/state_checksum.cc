@@ -64,6 +64,8 @@ at::Tensor StateChecksum::StateDiffers(const Trainer& trainer, bool alone) const
 at::Tensor StateChecksum::Flags(Trainer& trainer) const {
   at::Tensor changed = BitsOfWeights(trainer).ne(weights_).any().logical_or(ToDevice(spoiled_, trainer.device()));
   if (const auto& frozen = trainer.frozen_digest()) changed.logical_or_(trainer.BitsOfFrozenWeights().ne(frozen->bits));
+  if (trainer.optimizer().reduces_state())
+    changed.logical_or_(ToDevice(StateDiffers(trainer), trainer.device())[0].ne(0));
   at::Tensor gathered = at::zeros({}, weights_.options());
   for (int64_t index = 0; const Bucket& bucket : trainer.buckets()) {
     if (const at::Tensor whole = bucket.BitsOfGathered(); whole.defined()) {

@@ -116,5 +116,17 @@ TEST(StateChecksumTest, AnyFlippedBitIsFoundBeforeAnotherRankUsesIt) {
   });
 }
 
+TEST(StateChecksumTest, LambsMomentsAreCheckedBeforeTheirNormsAreUsed) {
+  TrainConfig config = SmallTiedJob();
+  config.optimizer.type = "lamb";
+  WithTrainers(config, {.data = 2}, [&](Trainer& trainer) {
+    StateChecksum checksum;
+    checksum.Take(trainer);
+    if (trainer.mesh().rank() == 1) trainer.buckets().front().optimizer_state()[0][0] = 1;
+    trainer.ComputeGradients(RandomRows(config));
+    EXPECT_TRUE(StateChecksum::AreRaised(trainer.AllReduceStep({}, checksum.Flags(trainer)).control_flags));
+  });
+}
+
 }  // namespace
 }  // namespace muster
