@@ -35,7 +35,7 @@ MB = 10**6
 
 
 def tokenizer_file(model: str) -> str:
-    return huggingface_hub.hf_hub_download(MODELS[model], "tokenizer.json")
+    return str(huggingface_hub.hf_hub_download(MODELS[model], "tokenizer.json"))
 
 
 def muster(verb: str, data: Json, folder: Path, cores: set[int]) -> Json:

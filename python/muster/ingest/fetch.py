@@ -239,7 +239,12 @@ class Fetch:
             if header_bytes > len(start):
                 start = self._hub.read_start(self._name.revision, file, header_bytes)
             start = start[:header_bytes]
-        publish(self._root / file, lambda draft: (draft.write_bytes(start), os.truncate(draft, self._sizes[file])))
+
+        def write_start(draft: Path) -> None:
+            draft.write_bytes(start)
+            os.truncate(draft, self._sizes[file])
+
+        publish(self._root / file, write_start)
 
 
 def interrupt_once(*_: object) -> NoReturn:

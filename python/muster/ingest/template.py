@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.debug
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
@@ -33,7 +34,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
         # Jinja would print nothing in its place, and go on.
         if attribute.startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"access to {attribute!r} is unsafe")
+            raise jinja2.exceptions.SecurityError(f"access to {attribute!r} is unsafe")
         return super().unsafe_undefined(obj, attribute)
 
 
@@ -67,7 +68,7 @@ def describe(error: Exception) -> str:
     while trace is not None:
         line = trace.tb_lineno if trace.tb_frame.f_code.co_filename in ("<template>", "<unknown>") else line
         trace = trace.tb_next
-    verb = "reaches outside its sandbox" if isinstance(error, jinja2.sandbox.SecurityError) else "fails"
+    verb = "reaches outside its sandbox" if isinstance(error, jinja2.exceptions.SecurityError) else "fails"
     return f"the chat template {verb}{f' at its line {line}' if line else ''}: {str(error)[:1000]}"
 
 
