@@ -28,7 +28,7 @@ struct DataArguments {
 absl::StatusOr<v1::JobSpec> LoadOrFetchJob(const JobFileArguments& job, const CommonArguments& common) {
   const bool named_as_file = job.file.ends_with(".yaml") || job.file.ends_with(".yml") || job.file.ends_with(".json");
   if (named_as_file || !MayNameJob(job.file)) return LoadJobForTool(job);
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, FetchSpecInPlaceOf("file", job.file, common));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, FetchSpecInPlaceOf("file", job.file, common));
   if (!job.sets.empty()) return absl::InvalidArgumentError("--set changes a job file, and not a job of the cluster");
   if (RunsCommand(spec))
     return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`, and has no data"));

@@ -80,9 +80,9 @@ class AdapterTensors {
     const auto found = tensors_.find(absl::StrCat(kPeftPrefix, name));
     return found == tensors_.end() ? nullptr : &found->second;
   }
-  const StoredTensor& Use(const StoredTensor& tensor) {
-    unused_.erase(tensor.name);
-    return tensor;
+  const StoredTensor& Use(const StoredTensor* tensor) {
+    unused_.erase(tensor->name);
+    return *tensor;
   }
   const std::set<std::string>& unused() const { return unused_; }
 
@@ -96,7 +96,7 @@ class AdapterTensors {
       const StoredTensor* out = Find(module + ".lora_B.weight");
       if (in == nullptr || out == nullptr || in->shape[0] == 0 || in->shape[0] % copies != 0) continue;
       if (in->shape[1] != place.inputs || out->shape != std::vector{place.outputs, in->shape[0]}) continue;
-      return StoredAdapter{matrix, place, Use(*in), Use(*out), in->shape[0] / copies};
+      return StoredAdapter{matrix, place, Use(in), Use(out), in->shape[0] / copies};
     }
     return std::nullopt;
   }
@@ -119,7 +119,7 @@ absl::Status TakeTokenRows(const json& config, const ModelTensor& table, const s
     return RefuseKey("trainable_token_indices", all, "the last ids of the vocabulary; merge the adapter in PEFT");
   }
   adapter.lora.set_new_tokens_from(static_cast<int>(first));
-  adapter.new_rows.emplace(table.name(), tensors.Use(*rows));
+  adapter.new_rows.emplace(table.name(), tensors.Use(rows));
   return absl::OkStatus();
 }
 
@@ -183,7 +183,7 @@ std::vector<PeftPlace> PeftPlaces(const OutsideFormat& format, const ModelTensor
 absl::StatusOr<std::string> BaseOfPeftAdapter(const fs::path& folder) {
   ASSIGN_OR_RETURN(const json config, ReadJsonObject(folder / kAdapterConfigFile));
   const json& given = JsonAt(config, "base_model_name_or_path");
-  const std::string name = given.is_string() ? given.get<std::string>() : "";
+  std::string name = given.is_string() ? given.get<std::string>() : "";
   if (name.empty() || name.starts_with('/') || name.find("://") != std::string::npos) return name;
   // As in PEFT, a folder goes before a name on the Hub.
   if (PathExists(name) || name.starts_with('.') || std::ranges::count(name, '/') != 1) {

@@ -98,8 +98,7 @@ def test_chatml_is_the_template_of_smollm2(smollm2: Path, tmp_path: Path) -> Non
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
     [row] = probe({"tokenizer": smollm2, "eval": [tmp_path / "chat.jsonl"], "seq_len": 1000}, chunk_bytes=1)
     expected = reference.apply_chat_template(messages, return_dict=False)
-    # Nothing is learnt from the end of the last turn, or from the newline after it.
-    assert row["tokens"] == expected[:-2]
+    assert row["tokens"] == expected
     supervised = reference.decode([label for label in row["labels"] if label >= 0])
     assert supervised == f"{TEXTS[2]}<|im_end|>{TEXTS[0]}<|im_end|>"
 

@@ -45,6 +45,7 @@ TEST(CheckJobTest, EachRuleRefusesWithItsFix) {
       {"parallel.pipeline=2 parallel.stage_layers=[1,2,1]", "it needs 2 that sum to model.layers (4)"},
       {"parallel.micro_batch_pieces=3", "does not divide train.micro_batch (2)"},
       {"parallel.zero=2 parallel.keep_gathered=1e6", "parallel.keep_gathered: means nothing at parallel.zero 2"},
+      {"parallel.logical_data=1 parallel.data=2", "less than parallel.data (2)"},
       {"parallel.min_data=2", "more than parallel.data (1)"},
       {"parallel.data=65536 parallel.pipeline=2", "131072 ranks"},
       {"train.softmax_precision=bf16", "neither fp32 nor train.precision (auto)"},

@@ -42,8 +42,7 @@ Loss PreferenceLoss(double beta) {
 
 Loss AnswerScores(int64_t global_batch) {
   const auto compute = [global_batch](const at::Tensor& log_probs_N, const TokenBatch& rows) {
-    const at::Tensor own_B2 =
-        SumsOfAnswers(log_probs_N, DocumentOfEachTarget(rows), rows).to(at::kFloat).to(at::kDouble);
+    const at::Tensor own_B2 = SumsOfAnswers(log_probs_N, DocumentOfEachTarget(rows), rows);
     const at::Tensor places_B = ToDevice(at::tensor(rows.rows), own_B2.device());
     return LossValue{own_B2.new_zeros({global_batch, 2}).index_add_(0, places_B, own_B2).flatten()};
   };
