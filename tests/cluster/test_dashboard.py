@@ -112,7 +112,7 @@ def test_a_continued_run_shows_its_whole_history(cluster: Cluster, browser: Brow
     browser.focus(LOSS_CHART)
     browser.press("Home")
     browser.until_text("Step 2\n", ".tip")
-    assert float(browser.text(".tip b")) == pytest.approx(rows[1]["loss"], rel=1e-4)
+    assert float(browser.text(".tip b").splitlines()[0]) == pytest.approx(rows[1]["loss"], rel=1e-4)
 
 
 def test_log_lines_stay_text(cluster: Cluster, browser: Browser, tmp_path: Path) -> None:

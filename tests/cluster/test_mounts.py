@@ -104,7 +104,7 @@ def test_a_first_node_without_the_mount_neither_gets_the_run_nor_restarts_it(
     first = cluster.finish(cluster.submit(tiny_job(parallel={"data": 2}), paced=False))
     assert (sorted(nodes(first)), steps_on_disk(first["output_dir"])) == (["b", "c"], [STEPS])
 
-    second = cluster.submit(tiny_job(train={"steps": STEPS + 5}), paced=False)
+    second = cluster.submit(tiny_job(train={"steps": STEPS + 5}, parallel={"data": 1}), paced=False)
     assert nodes(cluster.finish(second)) == ["b"]
     assert f"Running from the checkpoint of step {STEPS}" in second.events()
 

@@ -63,7 +63,7 @@ absl::Status FileText::Read(std::string& text, bool& fault_is_here) {
   offset_ += std::ssize(block);
   std::string decoded;
   const bool may_be_array = kind_ == DataFile::Kind::kJsonl;
-  const absl::Status status = decoder_.Append(block, done_, may_be_array ? decoded : text);
+  absl::Status status = decoder_.Append(block, done_, may_be_array ? decoded : text);
   if (may_be_array) RETURN_IF_ERROR(splitter_.Append(decoded, done_ && status.ok(), text));
   if (status.ok()) return status;
   return absl::InvalidArgumentError(absl::StrCat(status.message(), ". A glob can leave the file out"));

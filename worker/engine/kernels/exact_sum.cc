@@ -19,7 +19,7 @@ at::Tensor SumIntoBins(const at::Tensor& terms_N, const at::Tensor& sum_N, int64
   const at::Tensor high_N = LeadingBits(terms_N);
   const at::Tensor rest_N = terms_N - high_N;
   // A term that is not finite has no rest.
-  rest_N.masked_fill_(rest_N != rest_N, 0);
+  rest_N.masked_fill_(rest_N.isnan(), 0);
   const at::Tensor middle_N = LeadingBits(rest_N);
   const at::Tensor bits_3N = at::stack({high_N, middle_N, rest_N - middle_N}).view(at::kLong);
   const at::Tensor exponent_3N = at::bitwise_right_shift(bits_3N, kMantissaBits).bitwise_and_(kExponentMask);

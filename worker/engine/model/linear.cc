@@ -17,7 +17,7 @@ at::Tensor ByExpert(const at::Tensor& stacked, const RowGroups& experts) {
 at::Tensor GemmRows(const at::Tensor& x_TK, const at::Tensor& by_GKN, const RowGroups& experts, at::Tensor into = {},
                     Write write = Write::kReplace) {
   if (experts) {
-    const at::Tensor out_TN = KernelsFor(x_TK).GroupedGemm(x_TK, by_GKN, experts);
+    at::Tensor out_TN = KernelsFor(x_TK).GroupedGemm(x_TK, by_GKN, experts);
     if (!into.defined()) return out_TN;
     return write == Write::kAdd ? into.add_(out_TN) : into.copy_(out_TN);
   }

@@ -202,7 +202,7 @@ class Head : public Layer {
     const at::Tensor x_TH = axis_.Gather(x);
     const bool all = pass.rows.targets_N.numel() == x_TH.size(0);
     const at::Tensor x_NH = all ? x_TH : x_TH.index_select(0, pass.rows.targets_N);
-    const at::Tensor dx_NH = gradients == nullptr ? at::Tensor() : at::empty_like(x_NH);
+    at::Tensor dx_NH = gradients == nullptr ? at::Tensor() : at::empty_like(x_NH);
     pass.loss->of_rows ? ScoreRows(x_NH, pass, dx_NH, gradients) : ScoreTokens(x_NH, pass, dx_NH, gradients);
     if (all || gradients == nullptr) return dx_NH;
     if (x_NH.size(0) == 0) return at::zeros_like(x_TH);

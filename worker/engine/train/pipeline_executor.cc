@@ -193,7 +193,8 @@ PipelineExecutor::Pieces PipelineExecutor::Forward(const Action& action, const P
 PipelineExecutor::Pieces PipelineExecutor::Backward(const Action& action, Pieces dy) {
   const auto doing = mesh_.Doing(Activity::kBackward, ToString(action));
   std::vector<Unit>& units = model_.stages().at(action.stage);
-  for (size_t i = units.size(); i-- > 0 && units[i].has_backward();) {
+  for (size_t i = units.size(); i-- > 0;) {
+    if (!units[i].has_backward()) break;
     UnitTrace& trace = VisitOf(action).units[i];
     // The embedding's backward reads no weight.
     const auto reads_weights = [&](size_t unit) {
