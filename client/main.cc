@@ -69,6 +69,7 @@ void DeclareCommands(CLI::App& app) {
   AddPlanCommand(app);
   AddInspectCommands(*app.group("Look at a job"));
   AddWatchCommands(app);
+  AddExperimentCommands(app);
   AddControlCommands(*app.group("Steer a job"));
   AddClusterCommands(*app.group("The cluster"));
   AddSelftestCommand(app);

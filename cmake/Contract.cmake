@@ -3,7 +3,7 @@
 set(generated_dir ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated_dir})
 set(generated)
-foreach(name options job state folder client node worker tool)
+foreach(name options job state folder client node worker script tool)
   set(stem ${generated_dir}/muster/v1/${name})
   set(outputs ${stem}.pb.cc ${stem}.pb.h)
   set(grpc_flags)

@@ -14,7 +14,7 @@ muster_library(muster_coordinator FLAVOUR service FOLDERS core store service htt
 target_sources(muster_coordinator PRIVATE server.cc)
 muster_program(muster-coordinator FLAVOUR service SOURCES main.cc LIBRARIES muster_coordinator CLI11::CLI11)
 
-# cpp-httplib's server is slow to compile, so its file stays out of the batches.
-set_source_files_properties(http/http_server.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# cpp-httplib is slow to compile, so its files stay out of the batches.
+set_source_files_properties(http/http_server.cc http/webhook.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 muster_embed(muster_coordinator DashboardFiles dashboard/* http/openapi.yaml)

@@ -33,6 +33,7 @@ struct Flags {
   std::string listen{muster::kDefaultCoordinatorAddress};
   std::string http;
   std::string tls_dir;
+  std::vector<std::string> webhooks;
   bool insecure = false;
   int rate_limit = muster::coordinator::Throttle::kDefaultCallsPerSecond;
 };
@@ -45,12 +46,16 @@ absl::StatusOr<muster::coordinator::ServerOptions> CheckFlags(const Flags& flags
   if (serves_http) {
     RETURN_IF_ERROR(muster::WithContext(muster::CheckListenAddress(http, tls, flags.insecure), "--http"));
   }
+  for (const std::string& url : flags.webhooks) {
+    RETURN_IF_ERROR(muster::WithContext(muster::coordinator::CheckWebhookUrl(url), "--webhook"));
+  }
   return muster::coordinator::ServerOptions{.state_dir = flags.state_dir,
                                             .listen = flags.listen,
                                             .http = serves_http ? http : "",
                                             .http_may_move = flags.http.empty(),
                                             .tls = tls,
                                             .tls_key_file = muster::TlsKeyFile(flags.tls_dir),
+                                            .webhooks = flags.webhooks,
                                             .calls_per_second = flags.rate_limit};
 }
 
@@ -72,6 +77,11 @@ int main(int argc, char** argv) {
   app.add_option("--tls-dir", flags.tls_dir,
                  "This host's folder from `muster tls`. Default: $MUSTER_TLS_DIR, or no TLS")
       ->type_name("DIR");
+  app.add_option("--webhook", flags.webhooks,
+                 "Posts incidents, spikes and ended jobs there, as Slack takes them. May be repeated")
+      ->type_name("URL")
+      ->envname("MUSTER_WEBHOOKS")
+      ->delimiter(' ');
   app.add_flag("--insecure", flags.insecure, "Allows listening beyond loopback without TLS");
   app.add_option("--rate-limit", flags.rate_limit, "Calls a second for each token. Workers are never limited")
       ->type_name("N")

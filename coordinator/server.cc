@@ -34,7 +34,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   }
   // It must be handed out as it is, so it stays out of the database and its backups.
   ASSIGN_OR_RETURN(std::string peer_token, ReadOrCreateToken(dir / "peer.token"));
-  ASSIGN_OR_RETURN(backend.loop, Loop::Start(*backend.store, *backend.logs, backend.rendezvous, std::move(peer_token)));
+  for (const std::string& url : options.webhooks) {
+    ASSIGN_OR_RETURN(std::string secret, ReadOrCreateToken(dir / "webhook.secret"));
+    server->webhooks_.push_back(std::make_unique<Webhook>(url, std::move(secret)));
+  }
+  const auto announce = [&webhooks = server->webhooks_](const Notice& notice) {
+    for (const auto& webhook : webhooks) webhook->Post(notice);
+  };
+  ASSIGN_OR_RETURN(backend.loop,
+                   Loop::Start(*backend.store, *backend.logs, backend.rendezvous, std::move(peer_token), announce));
   backend.status = std::make_unique<StatusCache>(*backend.loop, *backend.store);
   backend.serves_tls = options.tls.enabled();
 

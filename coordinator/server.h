@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "common/rpc/channel.h"
 #include "coordinator/http/http_server.h"
+#include "coordinator/http/webhook.h"
 #include "coordinator/service/services.h"
 
 namespace muster::coordinator {
@@ -21,6 +22,8 @@ struct ServerOptions {
   Tls tls;
   // Where its key was read from.
   std::filesystem::path tls_key_file;
+  // URLs that are told of incidents, spikes and ended jobs.
+  std::vector<std::string> webhooks;
   // For each token.
   int calls_per_second = Throttle::kDefaultCallsPerSecond;
 };
@@ -41,6 +44,7 @@ class Server {
   void RemoveAddressFiles() const;
 
   std::filesystem::path state_dir_;
+  std::vector<std::unique_ptr<Webhook>> webhooks_;
   Backend backend_;
   std::unique_ptr<HttpServer> http_;
   std::unique_ptr<grpc::Service> client_service_;

@@ -10,6 +10,7 @@
 #include "client/ui/terminal.h"
 #include "common/base/files.h"
 #include "common/base/status.h"
+#include "common/job/job_files.h"
 #include "common/rpc/channel.h"
 
 namespace muster::client {
@@ -149,11 +150,18 @@ absl::StatusOr<v1::JobSpec> FetchSpecInPlaceOf(std::string_view kind, const std:
                                                  " here, and asking for such a job failed: ", spec.status().message()));
 }
 
-v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec) {
+absl::StatusOr<v1::SubmitJobsRequest> NewSubmission(const std::vector<v1::JobSpec>& specs) {
   absl::BitGen random;
-  v1::SubmitJobRequest request;
-  *request.mutable_spec() = spec;
-  request.set_request_id(absl::StrFormat("%016x%016x", random(), random()));
+  v1::SubmitJobsRequest request;
+  const v1::JobSpec& first = specs.front();
+  ASSIGN_OR_RETURN(*request.mutable_files(), CollectJobFiles(first));
+  for (const v1::JobSpec& spec : specs) {
+    v1::SubmitJobRequest& one = *request.add_jobs();
+    *one.mutable_spec() = spec;
+    one.set_request_id(absl::StrFormat("%016x%016x", random(), random()));
+    if (spec.work_dir() == first.work_dir() && std::ranges::equal(spec.files(), first.files())) continue;
+    ASSIGN_OR_RETURN(*one.mutable_files(), CollectJobFiles(spec));
+  }
   return request;
 }
 

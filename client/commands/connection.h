@@ -8,6 +8,7 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -94,7 +95,7 @@ bool MayNameJob(const std::string& argument);
 absl::StatusOr<v1::JobSpec> FetchSpecInPlaceOf(std::string_view kind, const std::string& job,
                                                const CommonArguments& common);
 
-// A request with a fresh request_id. Sending it again makes no second job.
-v1::SubmitJobRequest NewSubmission(const v1::JobSpec& spec);
+// With fresh request ids, and a copy of the jobs' files. Sending it again makes no second job.
+absl::StatusOr<v1::SubmitJobsRequest> NewSubmission(const std::vector<v1::JobSpec>& specs);
 
 }  // namespace muster::client

@@ -68,7 +68,7 @@ void AddJobArgument(CLI::App* command, std::string& job) {
 }
 
 void AddJobFileArguments(CLI::App* command, JobFileArguments& job) {
-  command->add_option("JOB_FILE", job.file, "The job, as YAML or JSON")->required();
+  command->add_option("JOB_FILE", job.file, "The job, as YAML or JSON; - reads standard input")->required();
   AddSetFlag(command, job.sets);
 }
 

@@ -22,6 +22,7 @@ void AddStartCommands(CLI::App& app);
 void AddPlanCommand(CLI::App& app);
 void AddInspectCommands(CLI::App& app);
 void AddWatchCommands(CLI::App& app);
+void AddExperimentCommands(CLI::App& app);
 void AddControlCommands(CLI::App& app);
 void AddClusterCommands(CLI::App& app);
 void AddSelftestCommand(CLI::App& app);

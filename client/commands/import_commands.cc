@@ -52,7 +52,8 @@ struct ImportResult {
 // Of two keys that exclude each other, the one that --set gives drops the other.
 void MakeRoomForSets(const v1::JobSpec& typed, v1::JobSpec* spec) {
   if (typed.train().has_steps()) spec->mutable_train()->clear_epochs();
-  if (typed.train().has_epochs()) spec->mutable_train()->clear_steps();
+  if (typed.train().has_epochs() || typed.train().has_tokens()) spec->mutable_train()->clear_steps();
+  if (typed.train().has_tokens()) spec->mutable_train()->clear_epochs();
   if (typed.optimizer().has_warmup_steps()) spec->mutable_optimizer()->clear_warmup_ratio();
   if (typed.optimizer().has_warmup_ratio()) spec->mutable_optimizer()->clear_warmup_steps();
 }

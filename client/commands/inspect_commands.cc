@@ -1,8 +1,10 @@
 // status, wait, logs, metrics, events and checkpoints.
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,7 @@
 #include "common/base/status.h"
 #include "common/formats/remote.h"
 #include "common/formats/spikes.h"
+#include "common/formats/step_values.h"
 #include "common/job/keys/keys.h"
 
 namespace muster::client {
@@ -38,6 +41,7 @@ struct InspectArguments {
   bool spikes = false;
   std::optional<int64_t> step;
   std::optional<int64_t> rank;
+  std::optional<int64_t> tail;
   int64_t after = 0;
   std::optional<double> timeout;
 };
@@ -77,7 +81,8 @@ absl::Status ReadNewLogLines(Connection& coordinator, v1::ReadLogsRequest* reque
   while (true) {
     ASSIGN_OR_RETURN(const v1::ReadLogsResponse page, coordinator.Call(&Stub::ReadLogs, *request));
     std::ranges::for_each(page.lines(), take);
-    if (page.cursor() == request->cursor()) return absl::OkStatus();
+    if (page.cursor() == request->cursor() && !request->has_tail()) return absl::OkStatus();
+    request->clear_tail();
     request->set_cursor(page.cursor());
   }
 }
@@ -87,7 +92,8 @@ absl::Status ShowLogs(const InspectArguments& arguments, Connection& coordinator
   v1::ReadLogsRequest request;
   request.set_job(job.id());
   if (arguments.rank) request.set_rank(static_cast<int>(*arguments.rank));
-  bool printed = false;
+  if (arguments.tail) request.set_tail(*arguments.tail);
+  bool printed = arguments.tail == 0;
   const auto print = [&](const v1::LogLine& line) {
     printed = true;
     if (json) return PrintJson(ToJson(line));
@@ -129,46 +135,50 @@ Table MetricsTable(const std::vector<v1::StepMetrics>& rows) {
     if (scaled) cells.push_back(StrCat(row.loss_scale()));
     std::string& notes = cells.emplace_back(row.overflow() ? "overflow, skipped  " : "");
     if (row.has_balance_loss()) absl::StrAppendFormat(&notes, "balance loss %.4f  ", row.balance_loss());
+    if (row.has_z_loss()) absl::StrAppendFormat(&notes, "z-loss %.4f  ", row.z_loss());
+    for (const auto& [name, value] : std::map(row.extra().begin(), row.extra().end()))
+      absl::StrAppendFormat(&notes, "%s %.5g  ", name, value);
     if (row.has_reward_margin()) {
       absl::StrAppendFormat(&notes, "reward margin %.4f, accuracy %.2f  ", row.reward_margin(), row.reward_accuracy());
     }
-    if (row.has_eval_loss()) {
-      absl::StrAppendFormat(&notes, "eval loss %.4f, perplexity %.2f", row.eval_loss(), row.eval_perplexity());
-    }
+    if (row.has_eval_loss()) absl::StrAppendFormat(&notes, "eval loss %.4f", row.eval_loss());
+    if (row.has_eval_perplexity()) absl::StrAppendFormat(&notes, ", perplexity %.2f", row.eval_perplexity());
     table.push_back(std::move(cells));
   }
   return table;
 }
 
-// Cells hold only numbers and flags, so none needs quotes. A list's items are parted by spaces.
+// Cells hold only numbers, flags and plain names, so none needs quotes. A list's items are parted by spaces.
 void PrintMetricsCsv(const std::vector<v1::StepMetrics>& rows) {
-  const auto fields = FieldsOf(*v1::StepMetrics::descriptor());
-  Print(absl::StrJoin(fields, ",", [](std::string* out, const auto* field) { out->append(field->name()); }));
+  auto fields = FieldsOf(*v1::StepMetrics::descriptor());
+  std::erase_if(fields, [](const auto* field) { return field->is_map(); });
+  const auto& number = *v1::StepMetrics::descriptor()->FindFieldByNumber(v1::StepMetrics::kLossFieldNumber);
+  std::set<std::string> extra;
   for (const v1::StepMetrics& row : rows) {
-    Print(absl::StrJoin(fields, ",", [&](std::string* out, const auto* field) {
+    for (const auto& [name, value] : row.extra()) {
+      if (IsExtraName(name)) extra.insert(name);
+    }
+  }
+  std::string line = absl::StrJoin(fields, ",", [](std::string* out, const auto* field) { out->append(field->name()); });
+  for (const std::string& name : extra) absl::StrAppend(&line, ",", name);
+  Print(line);
+  for (const v1::StepMetrics& row : rows) {
+    line = absl::StrJoin(fields, ",", [&](std::string* out, const auto* field) {
       const int count = field->is_repeated() || field->has_presence() ? CountValues(row, *field) : 1;
       for (int i = 0; i < count; ++i)
         absl::StrAppend(out, i > 0 ? " " : "", FormatValue(*field, GetValue(row, *field, i)));
-    }));
+    });
+    for (const std::string& name : extra)
+      absl::StrAppend(&line, ",", row.extra().contains(name) ? FormatValue(number, row.extra().at(name)) : "");
+    Print(line);
   }
 }
 
-absl::StatusOr<std::vector<v1::StepMetrics>> FetchMetrics(const std::string& name, int64_t after,
-                                                          const CommonArguments& common) {
+absl::StatusOr<std::vector<v1::StepMetrics>> FetchMetricsOf(const std::string& name, int64_t after,
+                                                            const CommonArguments& common) {
   ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
   ASSIGN_OR_RETURN(const v1::Job job, coordinator.Call(&Stub::GetJob, JobNamed(name)));
-  v1::ListMetricsRequest request;
-  request.set_job(job.id());
-  request.set_after_step(after);
-  std::vector<v1::StepMetrics> rows;
-  // A job that steps quickly always has another row, so stop at the step that it had reached.
-  do {
-    ASSIGN_OR_RETURN(const v1::ListMetricsResponse page, coordinator.Call(&Stub::ListMetrics, request));
-    if (page.metrics().empty()) break;
-    rows.insert(rows.end(), page.metrics().begin(), page.metrics().end());
-    request.set_after_step(rows.back().step());
-  } while (request.after_step() < job.step());
-  return rows;
+  return FetchMetrics(coordinator, job, after);
 }
 
 absl::StatusOr<std::vector<v1::StepMetrics>> ReadMetricsFile(const std::filesystem::path& file) {
@@ -194,7 +204,7 @@ absl::Status ShowMetrics(const InspectArguments& arguments, const CommonArgument
   const bool is_folder = PathExists(file) || (!MayNameJob(arguments.job) && arguments.job.find_first_of("./") == 0);
   const int64_t after = arguments.spikes ? std::max<int64_t>(arguments.after - kSpikeWindow, 0) : arguments.after;
   ASSIGN_OR_RETURN(std::vector<v1::StepMetrics> rows,
-                   is_folder ? ReadMetricsFile(file) : FetchMetrics(arguments.job, after, common));
+                   is_folder ? ReadMetricsFile(file) : FetchMetricsOf(arguments.job, after, common));
   if (arguments.spikes) rows = FindSpikes(rows);
   std::erase_if(rows, [&](const v1::StepMetrics& row) { return row.step() <= arguments.after; });
   common.json ? PrintJsonArray(rows) : arguments.csv ? PrintMetricsCsv(rows) : PrintTable(MetricsTable(rows));
@@ -248,8 +258,9 @@ void AddInspectCommands(CLI::App& app) {
   AddTimeoutFlag(wait, args->timeout);
 
   CLI::App* logs = add("logs", "Prints what a job's ranks wrote",
-                       {"muster logs shakespeare -f", "muster logs shakespeare --rank 3"}, ShowLogs);
+                       {"muster logs shakespeare -f", "muster logs shakespeare --rank 3 --tail 20"}, ShowLogs);
   logs->add_flag("-f,--follow", args->follow, "Goes on until the job stops");
+  logs->add_option("--tail", args->tail, "Starts so many lines before the end")->type_name("LINES")->transform(WholeNumber(0));
   logs->add_option("--rank", args->rank, "Only this rank")->transform(WholeNumber(0, 65535));
 
   CLI::App* metrics = AddCommand(app, "metrics", "Prints each step's loss, gradient norm, rate and speed",

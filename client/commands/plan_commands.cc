@@ -33,6 +33,7 @@ struct PlanArguments {
   std::optional<int64_t> memory_bytes;
   int64_t top = 10;
   bool draw = false;
+  bool calibrate = false;
 };
 
 // The flags' hardware, with the cluster's for whatever they leave open.
@@ -69,6 +70,7 @@ std::vector<std::string> PlanRow(const std::string& label, const v1::Plan::Layou
   const v1::Plan::Memory& memory = layout.memory_bytes();
   return {label,
           absl::StrCat(parallel.data(), "x", parallel.tensor(), "x", parallel.pipeline(),
+                       parallel.context() > 1 ? absl::StrCat(" context ", parallel.context()) : "",
                        parallel.expert() > 1 ? absl::StrCat(" expert ", parallel.expert()) : ""),
           absl::StrCat(parallel.zero(), parallel.offload() ? " offload" : ""),
           parallel.pipeline() > 1 ? EnumName(parallel.schedule()) : "-",
@@ -82,7 +84,8 @@ std::vector<std::string> PlanRow(const std::string& label, const v1::Plan::Layou
           FormatBytes(memory.snapshots()),
           absl::StrFormat("%.1f%%", 100 * layout.bubble()),
           FormatBytes(layout.traffic_bytes()),
-          layout.fits() ? absl::StrFormat("%.2f", layout.relative_step_time()) : "does not fit"};
+          layout.fits() ? absl::StrFormat("%.2f", layout.relative_step_time()) : "does not fit",
+          absl::StrFormat("%.3g s", layout.step_seconds())};
 }
 
 void PrintPlan(const v1::Plan& plan, const Hardware& hardware) {
@@ -92,10 +95,12 @@ void PrintPlan(const v1::Plan& plan, const Hardware& hardware) {
                      FormatBytes(plan.checkpoint_bytes()),
                      ". Sizes below are for one rank, and traffic for one step.\n"));
   Table table = {{"", "DATAxTENSORxPIPELINE", "ZERO", "SCHEDULE", "MICRO", "RECOMPUTE", "WEIGHTS", "GRADIENTS",
-                  "OPTIMIZER", "ACTIVATIONS", "TOTAL", "SNAPSHOTS", "BUBBLE", "TRAFFIC", "STEP TIME"}};
+                  "OPTIMIZER", "ACTIVATIONS", "TOTAL", "SNAPSHOTS", "BUBBLE", "TRAFFIC", "STEP TIME", "ESTIMATE"}};
   for (const v1::Plan::Layout& layout : plan.layouts()) table.push_back(PlanRow(absl::StrCat(table.size()), layout));
   table.push_back(PlanRow("given", plan.given()));
   PrintTable(table);
+  Print(plan.calibrated() ? "\nThe estimates rest on this machine's speeds. That between nodes is nominal."
+                          : "\nThe estimates rest on nominal speeds. --calibrate measures this machine's.");
   if (plan.layouts().empty()) return;
   const v1::Plan::Layout& best = plan.layouts(0);
   Print(absl::StrCat("\nTo take the first:\n  --set ", ShellQuoted("parallel=" + LayoutAsYaml(best.parallel())),
@@ -110,10 +115,32 @@ void PrintDrawing(const v1::DrawScheduleResult& drawing) {
     Print(absl::StrFormat("stage %-3d %s", rank, drawing.lines(rank)));
 }
 
+absl::StatusOr<v1::Speeds> MeasureSpeeds(const v1::JobSpec& spec, const Hardware& hardware) {
+  const LocalMachine machine = ProbeLocalMachine();
+  if (hardware.gpu && !machine.gpus.usable()) {
+    return absl::InvalidArgumentError(absl::StrCat("--calibrate: the plan is for GPUs, but ", machine.gpus.trouble,
+                                                   "; run it on a node, or add --set resources.device=cpu"));
+  }
+  const int64_t room =
+      hardware.gpu ? std::ssize(machine.gpus.devices) : machine.cores / spec.resources().threads_per_rank();
+  v1::ToolRequest request;
+  *request.mutable_calibrate()->mutable_spec() = spec;
+  request.mutable_calibrate()->set_gpu(hardware.gpu);
+  request.mutable_calibrate()->set_pairs(room > 1 && hardware.nodes * hardware.slots_per_node > 1);
+  Note("Timing a small model of this shape.");
+  ASSIGN_OR_RETURN(const v1::ToolResponse response, RunEngineTool(request));
+  return response.calibrate();
+}
+
 absl::Status PlanJob(const PlanArguments& arguments, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(arguments.job.file, arguments.job.sets, FetchMirror));
+  v1::JobSpec given;
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(arguments.job.file, arguments.job.sets, FetchMirror, &given));
   if (!spec.command().empty()) return absl::InvalidArgumentError("a `command` job has no model to plan for");
-  ASSIGN_OR_RETURN(const Hardware hardware, HardwareToPlanFor(arguments, spec, common));
+  ASSIGN_OR_RETURN(Hardware hardware, HardwareToPlanFor(arguments, spec, common));
+  if (arguments.calibrate) {
+    ASSIGN_OR_RETURN(hardware.speeds, MeasureSpeeds(spec, hardware));
+  }
+  if (LeavesScheduleOpen(given)) spec.mutable_parallel()->set_schedule(ChooseSchedule(spec, hardware));
   if (spec.parallel().auto_()) spec = ChooseLayout(spec, hardware).value_or(spec);
   v1::Plan plan = MakePlan(spec, hardware);
   while (plan.layouts_size() > arguments.top) plan.mutable_layouts()->RemoveLast();
@@ -152,6 +179,7 @@ void AddPlanCommand(CLI::App& app) {
       ->type_name("SIZE")
       ->transform(SizeInBytes());
   plan->add_option("--top", args->top, "How many layouts to list. Default: 10")->transform(WholeNumber(1, 100000));
+  plan->add_flag("--calibrate", args->calibrate, "Measures this machine's speeds first, which takes up to a minute");
   plan->add_flag("--draw", args->draw, "Draws the pipeline schedule of the job's own layout");
   AddCoordinatorFlags(plan);
 }

@@ -17,6 +17,7 @@
 #include "absl/strings/strip.h"
 #include "client/commands/connection.h"
 #include "client/commands/flags.h"
+#include "client/commands/sweep.h"
 #include "client/local/data_check.h"
 #include "client/local/hardware.h"
 #include "client/local/local_run.h"
@@ -29,7 +30,9 @@
 #include "common/formats/remote.h"
 #include "common/formats/run_assets.h"
 #include "common/job/check_launch.h"
+#include "common/job/continuation.h"
 #include "common/job/job_file.h"
+#include "common/job/job_files.h"
 #include "common/job/keys/keys.h"
 #include "common/job/rank_place.h"
 #include "common/job/resolve_model.h"
@@ -53,25 +56,30 @@ struct StepRange {
 
 struct StartArguments {
   JobFileArguments job;
+  std::vector<std::string> sweeps;
   int64_t workers = 1;
   std::string parent;
   std::optional<int64_t> from_step;
   std::optional<StepRange> skip_steps;
 };
 
-absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobFileArguments& job, v1::JobSpec* given = nullptr) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror, given));
+absl::StatusOr<v1::JobSpec> LoadJobToStart(const JobText& file, const SweepPoint& point, v1::JobSpec* given = nullptr) {
+  v1::JobSpec written;
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobText(file, point.sets, FetchMirror, &written, point.label));
+  if (given != nullptr) *given = written;
+  // For SettleLayout.
+  if (LeavesScheduleOpen(written)) spec.mutable_parallel()->clear_schedule();
   const absl::StatusOr<bool> complete = CheckOutputDirContinues(spec, FetchMirror);
   if (!complete.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat(job.file, ": output_dir: ", complete.status().message()));
+    return absl::InvalidArgumentError(absl::StrCat(file.source, ": output_dir: ", complete.status().message()));
   }
   if (*complete) {
-    Note(absl::StrCat("The run in ", spec.output_dir(), " is already complete. Raise ",
-                      spec.train().has_steps() ? "train.steps" : "train.epochs", " to train on."));
+    Note(absl::StrCat("The run in ", spec.output_dir(), " is already complete. Raise ", LengthKey(spec.train()),
+                      " to train on."));
   }
-  RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(WithMirroredCheckpoints(spec)), job.file));
+  RETURN_IF_ERROR(WithContext(CheckSkipLiesAhead(WithMirroredCheckpoints(spec)), file.source));
   absl::StatusOr<v1::JobSpec> checked = CheckFirstRows(std::move(spec));
-  RETURN_IF_ERROR(WithContext(checked.status(), job.file));
+  RETURN_IF_ERROR(WithContext(checked.status(), file.source));
   return checked;
 }
 
@@ -94,7 +102,9 @@ void KeepFirstWeights(const v1::JobSpec& spec) {
 absl::StatusOr<v1::JobSpec> LoadJobForHere(const StartArguments& arguments, const LocalMachine& machine,
                                            v1::JobSpec* given = nullptr) {
   const auto workers = static_cast<int>(arguments.workers);
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(arguments.job, given));
+  ASSIGN_OR_RETURN(const JobText file, ReadJobText(arguments.job.file));
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobToStart(file, {.sets = arguments.job.sets}, given));
+  RETURN_IF_ERROR(WithContext(CollectJobFiles(spec).status(), file.source));
   ASSIGN_OR_RETURN(spec, SettleLayout(spec, LocalHardware(spec, workers, machine)));
   WarnOfSize(spec, LocalHardware(spec, workers, machine), "on this machine");
   return spec;
@@ -147,31 +157,38 @@ absl::Status Check(const StartArguments& arguments, const CommonArguments& commo
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Job> SubmitToCluster(Connection& coordinator, v1::JobSpec spec) {
-  if (spec.parallel().auto_()) {
-    ASSIGN_OR_RETURN(const auto nodes, coordinator.CallPatiently(&Stub::ListNodes, v1::ListNodesRequest()));
+absl::StatusOr<v1::ListJobsResponse> SubmitToCluster(Connection& coordinator, std::vector<v1::JobSpec> specs) {
+  ASSIGN_OR_RETURN(const auto nodes, coordinator.CallPatiently(&Stub::ListNodes, v1::ListNodesRequest()));
+  for (v1::JobSpec& spec : specs) {
     const std::optional<Hardware> hardware = ClusterHardware(spec, nodes);
-    if (!hardware) {
+    if (!hardware && spec.parallel().auto_()) {
       return absl::FailedPreconditionError(
           "parallel: auto finds no ready node that suits the job; see `muster nodes`, or give a layout");
     }
-    ASSIGN_OR_RETURN(spec, SettleLayout(spec, *hardware));
+    // With no memory to count on, the leanest schedule is taken.
+    ASSIGN_OR_RETURN(spec, SettleLayout(spec, hardware.value_or(Hardware())));
+    if (hardware) WarnOfSize(spec, *hardware, "on the cluster's smallest slot");
   }
-  KeepFirstWeights(spec);
-  ASSIGN_OR_RETURN(v1::Job job, coordinator.CallPatiently(&Stub::SubmitJob, NewSubmission(spec)));
-  // The job stands whether or not this call succeeds.
-  const auto nodes = coordinator.Call(&Stub::ListNodes, v1::ListNodesRequest());
-  if (const auto hardware = nodes.ok() ? ClusterHardware(spec, *nodes) : std::nullopt) {
-    WarnOfSize(spec, *hardware, "on the cluster's smallest slot");
-  }
-  return job;
+  ASSIGN_OR_RETURN(const v1::SubmitJobsRequest submission, NewSubmission(specs));
+  std::ranges::for_each(specs, KeepFirstWeights);
+  return coordinator.CallPatiently(&Stub::SubmitJobs, submission);
 }
 
 absl::Status Submit(const StartArguments& arguments, const CommonArguments& common) {
-  ASSIGN_OR_RETURN(const v1::JobSpec spec, LoadJobToStart(arguments.job));
+  ASSIGN_OR_RETURN(const std::vector<SweepPoint> points, ExpandSweep(arguments.sweeps, arguments.job.sets));
+  ASSIGN_OR_RETURN(const JobText file, ReadJobText(arguments.job.file));
+  std::vector<v1::JobSpec> specs;
+  for (const SweepPoint& point : points) {
+    absl::StatusOr<v1::JobSpec> spec = LoadJobToStart(file, point);
+    if (!spec.ok() && !point.label.empty()) Note(absl::StrCat("Nothing is submitted, because of ", point.label, ":"));
+    ASSIGN_OR_RETURN(specs.emplace_back(), std::move(spec));
+  }
   ASSIGN_OR_RETURN(Connection coordinator, Connection::Open(common));
-  ASSIGN_OR_RETURN(const v1::Job job, SubmitToCluster(coordinator, spec));
-  common.json ? PrintJson(job) : Print(job.id());
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse submitted, SubmitToCluster(coordinator, std::move(specs)));
+  if (common.json) arguments.sweeps.empty() ? PrintJson(submitted.jobs(0)) : PrintJsonArray(submitted.jobs());
+  for (const v1::Job& job : submitted.jobs()) {
+    if (!common.json) Print(job.id());
+  }
   return absl::OkStatus();
 }
 
@@ -223,18 +240,19 @@ absl::Status Fork(const StartArguments& arguments, Connection& coordinator, bool
   }
   const bool folder_chosen = SetsKey(arguments, "name") || SetsKey(arguments, "output_dir");
   // Earlier forks of this step may have taken the first names.
-  absl::StatusOr<v1::Job> job = absl::AlreadyExistsError("");
-  for (int attempt = 1; absl::IsAlreadyExists(job.status()) && attempt <= (folder_chosen ? 1 : kMaxForksOfAStep);
+  absl::StatusOr<v1::ListJobsResponse> forks = absl::AlreadyExistsError("");
+  for (int attempt = 1; absl::IsAlreadyExists(forks.status()) && attempt <= (folder_chosen ? 1 : kMaxForksOfAStep);
        ++attempt) {
     const auto spec =
         ForkJob(inherited, checkpoint.path(), checkpoint.step(), attempt, arguments.job.sets, FetchMirror);
     if (spec.ok()) RETURN_IF_ERROR(CheckSkipLiesAhead(WithMirroredCheckpoints(*spec)));
-    job = spec.ok() ? SubmitToCluster(coordinator, *spec) : spec.status();
+    forks = spec.ok() ? SubmitToCluster(coordinator, {*spec}) : spec.status();
   }
-  RETURN_IF_ERROR(job.status());
-  Note(absl::StrCat(job->name(), " goes on from step ", checkpoint.step(), " of ", parent.name(), ",", leaving_out,
-                    " in ", job->output_dir()));
-  json ? PrintJson(*job) : Print(job->id());
+  RETURN_IF_ERROR(forks.status());
+  const v1::Job& job = forks->jobs(0);
+  Note(absl::StrCat(job.name(), " goes on from step ", checkpoint.step(), " of ", parent.name(), ",", leaving_out,
+                    " in ", job.output_dir()));
+  json ? PrintJson(job) : Print(job.id());
   return absl::OkStatus();
 }
 
@@ -262,11 +280,14 @@ void AddStartCommands(CLI::App& app) {
                                WithArguments(args, Check));
   CLI::App* submit =
       AddCommand(app, "submit", "Hands a job to the cluster, and prints its id",
-                 {"muster submit job.yaml", "muster submit job.yaml --set name=lr-low --set optimizer.lr=3e-4"},
+                 {"muster submit job.yaml", "muster submit job.yaml --set name=lr-low --set optimizer.lr=3e-4",
+                  "muster submit job.yaml --sweep optimizer.lr=1e-4,3e-4 --sweep lora.rank=8,16"},
                  WithArguments(args, Submit));
   for (CLI::App* command : {run, check, submit}) AddJobFileArguments(command, args->job);
   run->add_option("--workers", args->workers, "How many workers share out the job's slots. Default: 1")
       ->transform(WholeNumber(1, kMaxLocalWorkers));
+  OneWordEach(submit->add_option("--sweep", args->sweeps, "Makes a job for each value. May be repeated, for a grid"))
+      ->type_name("KEY=VALUE,...");
   AddCoordinatorFlags(submit);
 
   CLI::App* fork = AddConnectedCommand(app, "fork", "Starts a new job from a checkpoint of another, and prints its id",

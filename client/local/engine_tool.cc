@@ -22,7 +22,9 @@
 namespace muster::client {
 
 absl::StatusOr<v1::JobSpec> LoadJobForTool(const JobFileArguments& job) {
-  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror));
+  v1::JobSpec given;
+  ASSIGN_OR_RETURN(v1::JobSpec spec, LoadJobFile(job.file, job.sets, FetchMirror, &given));
+  if (LeavesScheduleOpen(given)) spec.mutable_parallel()->clear_schedule();
   if (RunsCommand(spec)) {
     return absl::InvalidArgumentError(absl::StrCat(job.file, " runs a `command`; give a job with a model and data"));
   }

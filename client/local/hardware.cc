@@ -87,7 +87,12 @@ std::optional<Hardware> ClusterHardware(const v1::JobSpec& spec, const v1::ListN
   return hardware.nodes > 0 ? std::optional(hardware) : std::nullopt;
 }
 
-absl::StatusOr<v1::JobSpec> SettleLayout(const v1::JobSpec& spec, Hardware hardware) {
+bool LeavesScheduleOpen(const v1::JobSpec& given) {
+  return given.parallel().pipeline() > 1 && !given.parallel().has_schedule();
+}
+
+absl::StatusOr<v1::JobSpec> SettleLayout(v1::JobSpec spec, Hardware hardware) {
+  if (LeavesScheduleOpen(spec)) spec.mutable_parallel()->set_schedule(ChooseSchedule(spec, hardware));
   if (!spec.parallel().auto_()) return spec;
   if (const auto& pins = spec.resources().pins(); !pins.empty()) {
     std::set<std::string> hosts;

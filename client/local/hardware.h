@@ -30,8 +30,11 @@ int CoresOfSlot(const v1::ParallelSpec& layout, int workers, const LocalMachine&
 // The nodes that could take the job's ranks, each counted as the smallest of them. Empty if there is none.
 std::optional<Hardware> ClusterHardware(const v1::JobSpec& spec, const v1::ListNodesResponse& list);
 
-// Carries out parallel.auto, and says what it chose. Any other job stays as it is.
-absl::StatusOr<v1::JobSpec> SettleLayout(const v1::JobSpec& spec, Hardware hardware);
+// Whether the hardware decides the pipeline's schedule, given the job as it was written.
+bool LeavesScheduleOpen(const v1::JobSpec& given);
+
+// Carries out parallel.auto, and says what it chose. A pipeline with no schedule gets one.
+absl::StatusOr<v1::JobSpec> SettleLayout(v1::JobSpec spec, Hardware hardware);
 
 // Says so if the job will not fit. `place` is such as "on this machine".
 void WarnOfSize(const v1::JobSpec& spec, const Hardware& hardware, std::string_view place);

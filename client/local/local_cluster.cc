@@ -170,10 +170,11 @@ absl::StatusOr<Connection> LocalCluster::Start(const v1::ParallelSpec& layout, c
 
 absl::StatusOr<v1::Job> LocalCluster::Submit(Connection& coordinator, const v1::JobSpec& spec,
                                              const Patience& patience) {
-  const v1::SubmitJobRequest submission = NewSubmission(spec);
+  ASSIGN_OR_RETURN(const v1::SubmitJobsRequest submission, NewSubmission({spec}));
   v1::Job job;
   RETURN_IF_ERROR(Await("the job to start", patience, [&]() -> absl::StatusOr<bool> {
-    ASSIGN_OR_RETURN(job, coordinator.Call(&Stub::SubmitJob, submission));
+    ASSIGN_OR_RETURN(const auto submitted, coordinator.Call(&Stub::SubmitJobs, submission));
+    job = submitted.jobs(0);
     return true;
   }));
   return job;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <deque>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -86,7 +85,7 @@ Table JobFacts(const v1::Job& job) {
       StrCat(runs_command ? StrCat("world size ", job.parallel().data()) : LayoutText(job.parallel()), ", generation ",
              job.generation()));
   add(job.exit_status() != 0, "Exit status", StrCat(job.exit_status()));
-  add(!runs_command, "Checkpoint",
+  add(!runs_command || job.last_checkpoint_step() > 0, "Checkpoint",
       job.last_checkpoint_step() > 0 ? StrCat("step ", job.last_checkpoint_step()) : "none");
   add(job.snapshot_bytes() > 0, "Snapshot",
       StrFormat("step %d, %s, costing %.1f%% of training time", job.last_snapshot_step(),
@@ -123,16 +122,14 @@ void PrintIncidents(const v1::Job& job) {
 void ShowLastLogLines(Connection& coordinator, const v1::Job& job) {
   const v1::Incident incident = job.incidents().empty() ? v1::Incident() : *job.incidents().rbegin();
   const bool has_culprit = !job.incidents().empty() && incident.rank() >= 0;
-  std::deque<std::string> lines(incident.log_tail().begin(), incident.log_tail().end());
-  v1::ReadLogsRequest request;
-  request.set_job(job.id());
-  if (has_culprit) request.set_rank(incident.rank());
-  while (incident.log_tail().empty()) {
-    const auto page = coordinator.Call(&Stub::ReadLogs, request);
-    if (!page.ok() || page->cursor() == request.cursor()) break;
-    for (const v1::LogLine& line : page->lines()) lines.push_back(line.text());
-    while (lines.size() > kLogLinesShown) lines.pop_front();
-    request.set_cursor(page->cursor());
+  std::vector<std::string> lines(incident.log_tail().begin(), incident.log_tail().end());
+  if (lines.empty()) {
+    v1::ReadLogsRequest request;
+    request.set_job(job.id());
+    request.set_tail(kLogLinesShown);
+    if (has_culprit) request.set_rank(incident.rank());
+    const v1::ReadLogsResponse page = coordinator.Call(&Stub::ReadLogs, request).value_or(v1::ReadLogsResponse());
+    for (const v1::LogLine& line : page.lines()) lines.push_back(line.text());
   }
   if (lines.empty()) return;
   Note(has_culprit ? StrCat("The last log lines of rank ", incident.rank(), ":") : "The job's last log lines:");
@@ -168,6 +165,7 @@ std::string ProgressBar(const v1::Job& job, int columns) {
 std::string LayoutText(const v1::ParallelSpec& layout) {
   std::string text = StrFormat("data %d x tensor %d x pipeline %d", layout.data(), layout.tensor(), layout.pipeline());
   if (layout.pipeline() > 1) absl::StrAppend(&text, ", ", EnumName(layout.schedule()));
+  if (layout.context() > 1) absl::StrAppend(&text, ", context ", layout.context());
   if (layout.expert() > 1) absl::StrAppend(&text, ", expert ", layout.expert());
   if (layout.zero() > 0) absl::StrAppend(&text, ", ZeRO ", layout.zero());
   return text;
@@ -175,11 +173,15 @@ std::string LayoutText(const v1::ParallelSpec& layout) {
 
 Table RankTable(const std::vector<v1::Rank>& ranks) {
   Table table = {{"RANK", "NODE", "SLOT", "PID", "STAGE", "DP", "TP", "HEALTH", "MEMORY", "BUSY A STEP"}};
+  constexpr int kContextColumn = 6;
+  const bool shares_context = std::ranges::any_of(ranks, [](const v1::Rank& rank) { return rank.cp() > 0; });
+  if (shares_context) table[0].insert(table[0].begin() + kContextColumn, "CP");
   for (const v1::Rank& rank : ranks) {
     table.push_back({StrCat(rank.rank()), rank.node(), StrCat(rank.slot()), rank.pid() > 0 ? StrCat(rank.pid()) : "-",
                      StrCat(rank.stage()), StrCat(rank.dp()), StrCat(rank.tp()), EnumName(rank.health()),
                      rank.memory_bytes() > 0 ? FormatBytes(rank.memory_bytes()) : "-",
                      rank.busy_step_seconds() > 0 ? FormatDuration(rank.busy_step_seconds()) : "-"});
+    if (shares_context) table.back().insert(table.back().begin() + kContextColumn, StrCat(rank.cp()));
   }
   return table;
 }
@@ -217,6 +219,20 @@ absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, cons
     if (page.events().empty()) return events;
     events.insert(events.end(), page.events().begin(), page.events().end());
   }
+}
+
+absl::StatusOr<std::vector<v1::StepMetrics>> FetchMetrics(Connection& coordinator, const v1::Job& job, int64_t after) {
+  v1::ListMetricsRequest request;
+  request.set_job(job.id());
+  request.set_after_step(after);
+  std::vector<v1::StepMetrics> rows;
+  do {
+    ASSIGN_OR_RETURN(const v1::ListMetricsResponse page, coordinator.Call(&Stub::ListMetrics, request));
+    if (page.metrics().empty()) break;
+    rows.insert(rows.end(), page.metrics().begin(), page.metrics().end());
+    request.set_after_step(rows.back().step());
+  } while (request.after_step() < job.step());
+  return rows;
 }
 
 absl::Status OutcomeOf(const v1::Job& job) {

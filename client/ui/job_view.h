@@ -38,6 +38,9 @@ void ClearProgressBar();
 // Every event after `after_id`.
 absl::StatusOr<std::vector<v1::Event>> FetchEvents(Connection& coordinator, const std::string& job, int64_t after_id);
 
+// The rows after a step, up to the one that `job` had reached at least. A job that steps quickly always has another.
+absl::StatusOr<std::vector<v1::StepMetrics>> FetchMetrics(Connection& coordinator, const v1::Job& job, int64_t after);
+
 // OK only if the job completed. The error of a failed `command` job ends the program with the failed rank's status.
 absl::Status OutcomeOf(const v1::Job& job);
 

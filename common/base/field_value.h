@@ -32,7 +32,7 @@ void PutValue(google::protobuf::Message* message, const google::protobuf::FieldD
 google::protobuf::Message* PutSection(google::protobuf::Message* message,
                                       const google::protobuf::FieldDescriptor& field);
 
-// Every map of the contract is from text to text.
+// For a map from text to text.
 std::map<std::string, std::string> GetMap(const google::protobuf::Message& message,
                                           const google::protobuf::FieldDescriptor& field);
 void PutMapEntry(google::protobuf::Message* message, const google::protobuf::FieldDescriptor& field,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
@@ -26,6 +27,18 @@ using Json = nlohmann::ordered_json;
 
 Json MessageToJson(const Message& message);
 
+bool IsInlined(const FieldDescriptor* field) { return field->options().GetExtension(v1::inlined); }
+
+void AddInlined(const Message& message, const FieldDescriptor& field, Json& object) {
+  std::map<std::string, double> sorted;
+  for (int i = 0; i < CountValues(message, field); ++i) {
+    const Message& entry = GetSection(message, field, i);
+    sorted[std::get<std::string>(GetValue(entry, *field.message_type()->map_key()))] =
+        std::get<double>(GetValue(entry, *field.message_type()->map_value()));
+  }
+  for (const auto& [name, number] : sorted) object[name] = number;
+}
+
 Json ElementToJson(const Message& message, const FieldDescriptor& field, int index) {
   if (IsFreeForm(field)) return FreeFormToJson(GetSection(message, field, index));
   if (field.message_type() != nullptr) return MessageToJson(GetSection(message, field, index));
@@ -42,6 +55,10 @@ Json MessageToJson(const Message& message) {
   Json object = Json::object();
   for (const FieldDescriptor* field : FieldsOf(*message.GetDescriptor())) {
     if (field->has_presence() && !message.GetReflection()->HasField(message, field)) continue;
+    if (field->is_map() && IsInlined(field)) {
+      AddInlined(message, *field, object);
+      continue;
+    }
     Json& value = object[std::string(field->name())];
     if (field->is_map()) {
       value = Json::object();
@@ -124,11 +141,24 @@ absl::Status MapFromJson(const nlohmann::json& json, const FieldDescriptor& fiel
   return absl::OkStatus();
 }
 
+absl::Status InlinedFromJson(const std::string& key, const nlohmann::json& json, Message* message) {
+  for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
+    if (!IsInlined(field) || !(json.is_number() || json.is_null())) continue;
+    Message* entry = PutSection(message, *field);
+    PutValue(entry, *field->message_type()->map_key(), key);
+    return ElementFromJson(json, *field->message_type()->map_value(), entry);
+  }
+  return absl::InvalidArgumentError(absl::StrCat("unknown key '", key, "'"));
+}
+
 absl::Status MessageFromJson(const nlohmann::json& json, Message* message) {
   if (!json.is_object()) return absl::InvalidArgumentError(absl::StrCat("expected an object, not ", json.type_name()));
   for (const auto& [key, value] : json.get_ref<const nlohmann::json::object_t&>()) {
     const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(key);
-    if (field == nullptr) return absl::InvalidArgumentError(absl::StrCat("unknown key '", key, "'"));
+    if (field == nullptr || IsInlined(field)) {
+      RETURN_IF_ERROR(InlinedFromJson(key, value, message));
+      continue;
+    }
     if (field->is_map()) {
       RETURN_IF_ERROR(WithContext(MapFromJson(value, *field, message), key));
       continue;

@@ -123,7 +123,7 @@ Architecture ComputedFunction(const v1::ModelSpec& spec) {
   Architecture model = ToArchitecture(spec);
   model.dropout = model.attention_dropout = model.init_std = 0;
   model.scale_residual_init = false;
-  model.moe.capacity_factor = model.moe.balance_loss_weight = 0;
+  model.moe.capacity_factor = model.moe.balance_loss_weight = model.moe.bias_update_rate = 0;
   if (model.learned_positions) model.rope_theta = 0;
   if (model.CountSparseBlocks() == model.layers) model.ffn = 0;
   if (model.moe.top_groups == model.moe.groups) model.moe.groups = model.moe.top_groups = 1;

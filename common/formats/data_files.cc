@@ -28,6 +28,10 @@ bool PathIsFolder(const fs::path& path) {
 
 class FileFinder {
  public:
+  FileFinder() = default;
+  FileFinder(std::function<bool(const fs::path&)> passes_over, size_t enough)
+      : passes_over_(std::move(passes_over)), enough_(enough) {}
+
   // Adds what `parts` match below `base`.
   absl::Status Match(const fs::path& base, std::span<const fs::path> parts) {
     if (parts.empty()) return AddAllOf(base);
@@ -75,15 +79,19 @@ class FileFinder {
     // A link back to a folder above adds nothing new.
     if (std::ranges::find(open_folders_, real) != open_folders_.end()) return absl::OkStatus();
     open_folders_.push_back(real);
-    for (fs::directory_iterator it(name_given, error), end; !error && it != end; it.increment(error)) {
+    for (fs::directory_iterator it(name_given, error), end; !error && it != end && found_.size() <= enough_;
+         it.increment(error)) {
       const fs::path name = it->path().filename();
-      if (!name.native().starts_with('.')) RETURN_IF_ERROR(visit(folder / name));
+      if (!name.native().starts_with('.') && !(passes_over_ && passes_over_(folder / name)))
+        RETURN_IF_ERROR(visit(folder / name));
     }
     open_folders_.pop_back();
     if (error) return absl::InvalidArgumentError(absl::StrCat("cannot list ", folder.string(), ": ", error.message()));
     return absl::OkStatus();
   }
 
+  std::function<bool(const fs::path&)> passes_over_;
+  size_t enough_ = SIZE_MAX;
   std::vector<fs::path> found_;
   std::vector<fs::path> open_folders_;
 };
@@ -202,5 +210,13 @@ absl::StatusOr<std::vector<DataFile>> MatchDataFiles(const std::string& entry, c
 }
 
 fs::path IndexOf(fs::path bin) { return bin.replace_extension(".idx"); }
+
+absl::StatusOr<std::vector<fs::path>> FindFiles(const fs::path& base, const fs::path& pattern,
+                                                const std::function<bool(const fs::path&)>& passes_over,
+                                                size_t enough) {
+  FileFinder finder(passes_over, enough);
+  RETURN_IF_ERROR(finder.Match(base, std::vector<fs::path>(pattern.begin(), pattern.end())));
+  return finder.found();
+}
 
 }  // namespace muster

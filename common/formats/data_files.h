@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -41,7 +42,13 @@ struct DataListing {
 // unless those are all there is. Every error is INVALID_ARGUMENT.
 absl::StatusOr<DataListing> ListDataEntry(const std::string& entry, const v1::DataSpec& data, bool train);
 
-// Only its files.
+// The files that `pattern` stands for below `base`, by the same rules. Folders and wildcards also pass over what
+// `passes_over` names. It stops once it has found more than `enough`.
+absl::StatusOr<std::vector<std::filesystem::path>> FindFiles(
+    const std::filesystem::path& base, const std::filesystem::path& pattern,
+    const std::function<bool(const std::filesystem::path&)>& passes_over, size_t enough);
+
+// Only the entry's files.
 absl::StatusOr<std::vector<DataFile>> MatchDataFiles(const std::string& entry,
                                                      const v1::DataSpec& data = v1::DataSpec::default_instance(),
                                                      bool train = false);

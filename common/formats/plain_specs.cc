@@ -35,7 +35,8 @@ MoeConfig ToMoeConfig(const v1::MoeSpec& spec) {
           .capacity_factor = spec.capacity_factor(),
           .balance_loss_weight = spec.balance_loss_weight(),
           .groups = std::max(1, spec.groups()),
-          .top_groups = std::max(1, spec.top_groups())};
+          .top_groups = std::max(1, spec.top_groups()),
+          .bias_update_rate = spec.bias_update_rate()};
 }
 
 RopeScaling ToRopeScaling(const v1::RopeScaling& spec) {
@@ -130,7 +131,8 @@ Layout ToLayout(const v1::ParallelSpec& spec) {
           .schedule = ToSchedule(spec.schedule()),
           .virtual_stages = VirtualStages(spec),
           .stage_layers = {spec.stage_layers().begin(), spec.stage_layers().end()},
-          .micro_batch_pieces = spec.micro_batch_pieces()};
+          .micro_batch_pieces = spec.micro_batch_pieces(),
+          .context = spec.context()};
 }
 
 RecomputeMode ToRecomputeMode(v1::Recompute recompute) {

@@ -272,6 +272,10 @@ absl::StatusOr<WeightsFolder> DescribeWeights(const fs::path& path, const std::s
     folder.path = *checkpoint;
     ASSIGN_OR_RETURN(folder.manifest, ReadManifest(folder.path));
     const v1::JobSpec& spec = folder.manifest->spec();
+    if (!spec.command().empty()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          folder.path.string(), " holds the state of a job's own program; load it with torch.distributed.checkpoint"));
+    }
     folder.config.model = spec.model();
     folder.config.model.clear_preset();
     folder.config.model.clear_from();

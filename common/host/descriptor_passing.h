@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <string>
 
 #include "common/base/files.h"
 
@@ -22,15 +23,16 @@ struct DescriptorPacket {
   msghdr message{.msg_iov = &data, .msg_iovlen = 1, .msg_control = room.data(), .msg_controllen = room.size()};
 };
 
-// Never blocks. If `file` is not valid, the packet holds none.
-inline void SendDescriptor(int socket, const Fd& file) {
+// Never blocks, and says whether it was sent. If `file` is not valid, the packet holds none.
+inline bool SendDescriptor(int socket, const Fd& file, std::string text = "") {
   DescriptorPacket packet;
+  if (!text.empty()) packet.data = {.iov_base = text.data(), .iov_len = text.size()};
   const cmsghdr header{.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   const int fd = file.get();
   std::memcpy(packet.room.data(), &header, sizeof(header));
   std::memcpy(packet.room.data() + CMSG_LEN(0), &fd, sizeof(fd));
   if (!file.valid()) packet.message.msg_controllen = 0;
-  sendmsg(socket, &packet.message, MSG_NOSIGNAL | MSG_DONTWAIT);
+  return sendmsg(socket, &packet.message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0;
 }
 
 // Not valid if none was sent, or the sender has gone.

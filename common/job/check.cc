@@ -16,8 +16,10 @@
 #include "common/base/text_file.h"
 #include "common/formats/plain_specs.h"
 #include "common/job/check_launch.h"
+#include "common/job/check_recipe.h"
 #include "common/job/keys/check_values.h"
 #include "common/job/keys/keys.h"
+#include "common/job/rank_place.h"
 #include "common/job/resolve_model.h"
 #include "common/job/resolve_tuning.h"
 
@@ -70,6 +72,7 @@ class JobRules {
     CheckData();
     CheckKeepBest();
     CheckArithmetic();
+    CheckRecipe(spec_, before_, diagnostics_);
     CheckTensorAxis();
     CheckDataAxis();
     CheckLogicalRanks();
@@ -111,11 +114,15 @@ class JobRules {
 
   void CheckLength() {
     const v1::TrainSpec& train = spec_.train();
-    if (!Sound({"train.steps", "train.epochs"})) return;
+    if (!Sound({"train.steps", "train.epochs", "train.tokens"})) return;
     if (train.has_steps() && train.has_epochs()) {
       diagnostics_->Add("train.epochs", "train.steps is given too; keep one of them");
-    } else if (!train.has_steps() && !train.has_epochs()) {
-      diagnostics_->Add("train.steps", "is missing; give the length of training as train.steps or train.epochs");
+    } else if (train.has_tokens() && (train.has_steps() || train.has_epochs())) {
+      diagnostics_->Add("train.tokens",
+                        StrCat("train.", train.has_steps() ? "steps" : "epochs", " is given too; keep one of them"));
+    } else if (!train.has_steps() && !train.has_epochs() && !train.has_tokens()) {
+      diagnostics_->Add("train.steps",
+                        "is missing; give the length of training as train.steps, train.epochs or train.tokens");
     } else if (train.has_epochs() && !spec_.data().weights().empty()) {
       diagnostics_->Add("train.epochs", "a blend by data.weights has no epochs; give train.steps");
     } else if (spec_.has_profile() && train.has_steps() && spec_.profile().first_step() > train.steps()) {
@@ -233,7 +240,10 @@ class JobRules {
       diagnostics_->Add("parallel.expert",
                         StrFormat("%d needs a model with experts; use 1, or add model.moe", layout_.expert()));
     } else {
-      MustDivide("parallel.expert", layout_.expert(), "parallel.data", layout_.data());
+      if (Sound({"parallel.data", "parallel.context"})) {
+        MustDivide("parallel.expert", layout_.expert(), layout_.context() > 1 ? "data * context" : "parallel.data",
+                   layout_.data() * layout_.context());
+      }
       MustDivide("parallel.expert", layout_.expert(), "model.moe.experts", model_.moe().experts());
     }
     if (layout_.has_zero_group() && Sound({"parallel.zero"}) && layout_.zero() == 0) {
@@ -251,11 +261,11 @@ class JobRules {
       diagnostics_->Add("parallel.min_data",
                         StrFormat("%d is more than parallel.data (%d); lower it", layout_.min_data(), layout_.data()));
     }
-    if (!Sound({"parallel.data", "parallel.tensor", "parallel.pipeline"})) return;
-    const int64_t ranks = int64_t{layout_.data()} * layout_.tensor() * layout_.pipeline();
+    if (!Sound({"parallel.data", "parallel.tensor", "parallel.pipeline", "parallel.context"})) return;
+    const int64_t ranks = layout_.data() * RanksPerDataRank(layout_);
     if (ranks > kMaxWorldSize) {
-      diagnostics_->Add("parallel.data",
-                        StrFormat("data * tensor * pipeline is %d ranks; use at most %d", ranks, kMaxWorldSize));
+      diagnostics_->Add("parallel.data", StrFormat("data * context * tensor * pipeline is %d ranks; use at most %d",
+                                                   ranks, kMaxWorldSize));
     }
   }
 
@@ -380,7 +390,7 @@ v1::ParallelSpec WithDataDegree(const v1::ParallelSpec& layout, int data) {
   resized.set_data(data);
   resized.clear_logical_data();
   // A divisor of the old degree still divides the number of experts.
-  resized.set_expert(std::gcd(layout.expert(), data));
+  resized.set_expert(std::gcd(layout.expert(), data * layout.context()));
   if (layout.has_zero_group()) {
     int group = std::min(layout.zero_group(), data);
     while (group > 1 && data % group != 0) --group;

@@ -15,6 +15,7 @@
 #include "common/base/text_file.h"
 #include "common/formats/remote.h"
 #include "common/job/keys/keys.h"
+#include "common/job/rank_place.h"
 #include "common/job/remote_keys.h"
 
 namespace muster {
@@ -89,7 +90,7 @@ void CheckPins(const v1::JobSpec& spec, Diagnostics* diagnostics) {
                      "a job that is pinned by resources.pins cannot shrink; remove one of the two");
   }
   if (layout.auto_() || diagnostics->Doubts("parallel") || diagnostics->Doubts("ranks")) return;
-  if (const int64_t ranks = int64_t{layout.data()} * layout.tensor() * layout.pipeline(); ranks != pins.size()) {
+  if (const int64_t ranks = layout.data() * RanksPerDataRank(layout); ranks != pins.size()) {
     diagnostics->Add("resources.pins",
                      absl::StrFormat("has %d places and the job has %d ranks; give one for each", pins.size(), ranks));
   }
@@ -98,15 +99,17 @@ void CheckPins(const v1::JobSpec& spec, Diagnostics* diagnostics) {
 }  // namespace
 
 std::vector<std::string> TakeModelKeys(v1::JobSpec* spec) {
-  constexpr std::array<std::string_view, 9> kSections = {"seed",       "model", "data",      "train",  "optimizer",
-                                                         "checkpoint", "eval",  "fork_from", "profile"};
+  constexpr auto kSections = std::to_array<std::string_view>(
+      {"seed", "model", "data", "train", "optimizer", "eval", "fork_from", "profile", "lora", "dpo"});
   std::vector<std::string> taken;
   TakeFields(spec, "", [&](std::string_view name) { return std::ranges::count(kSections, name) > 0; }, &taken);
+  TakeFields(
+      spec->mutable_checkpoint(), "checkpoint", [](std::string_view name) { return name == "keep_best"; }, &taken);
   TakeFields(spec->mutable_parallel(), "parallel", [](std::string_view name) { return name != "data"; }, &taken);
   TakeFields(
       spec->mutable_recovery(), "recovery",
       [](std::string_view name) {
-        return name.starts_with("snapshot_") || name.ends_with("_every") || name.find("spike") != name.npos;
+        return name == "drift_check_every" || name == "replay_every" || name.find("spike") != name.npos;
       },
       &taken);
   TakeFields(
@@ -124,7 +127,7 @@ void CheckKeysSuitKind(const v1::JobSpec& spec, Diagnostics* diagnostics) {
   }
   for (const auto& [key, given] :
        {std::pair("ranks", spec.has_ranks()), std::pair("arguments_file", spec.has_arguments_file()),
-        std::pair("work_dir", spec.has_work_dir()),
+        std::pair("work_dir", spec.has_work_dir()), std::pair("files", !spec.files().empty()),
         std::pair("resources.rank_table", spec.resources().has_rank_table()),
         std::pair("recovery.stop_seconds", spec.recovery().has_stop_seconds()),
         std::pair("recovery.hang_seconds", spec.recovery().has_hang_seconds())}) {

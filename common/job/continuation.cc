@@ -63,6 +63,8 @@ v1::JobSpec ModelKeys(const v1::JobSpec& spec) {
   model.clear_from();
   model.clear_base();
   model.clear_preset();
+  // Where weights are frozen, it decides whether the biases are among them.
+  if (model.has_moe() && model.freeze().empty()) model.mutable_moe()->clear_bias_update_rate();
   if (model.positions() != v1::POSITIONS_LEARNED && !model.top_query()) model.clear_max_positions();
   return keys;
 }
@@ -86,9 +88,11 @@ v1::JobSpec LastingKeys(const v1::JobSpec& spec, bool with_date) {
 v1::JobSpec RecipeKeys(const v1::JobSpec& spec) {
   v1::JobSpec recipe;
   *recipe.mutable_optimizer() = spec.optimizer();
+  recipe.mutable_model()->mutable_moe()->set_bias_update_rate(spec.model().moe().bias_update_rate());
   v1::TrainSpec& train = *recipe.mutable_train() = spec.train();
   train.clear_steps();
   train.clear_epochs();
+  train.clear_tokens();
   train.clear_micro_batch();
   train.clear_recompute();
   train.clear_max_skipped_steps();
@@ -105,6 +109,10 @@ std::vector<std::string> ListChangesOfResult(const v1::Manifest& run, const v1::
   if (next.train().has_epochs()) {
     then.mutable_train()->set_epochs(earlier.train().epochs());
     now.mutable_train()->set_epochs(next.train().epochs());
+  }
+  if (next.train().has_tokens()) {
+    then.mutable_train()->set_tokens(earlier.train().tokens());
+    now.mutable_train()->set_tokens(next.train().tokens());
   }
   std::vector<std::string> changes;
   if (next.train().has_steps() && next.train().steps() < run.state().step()) {
@@ -134,7 +142,19 @@ std::vector<std::string> ListChangesOfResult(const v1::Manifest& run, const v1::
   return changes;
 }
 
+absl::Status CheckOptimizerState(const v1::JobSpec& earlier, const v1::JobSpec& next, const std::string& folder) {
+  const v1::OptimizerType type = next.optimizer().type();
+  if (earlier.optimizer().type() != v1::OPTIMIZER_TYPE_MUON || type == v1::OPTIMIZER_TYPE_MUON) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      StrCat(folder, " holds a run of Muon, which lacks the second moments that optimizer.type ", EnumName(type),
+             " needs. Keep muon, or take only its weights with model.from"));
+}
+
 }  // namespace
+
+std::string_view LengthKey(const v1::TrainSpec& train) {
+  return train.has_steps() ? "train.steps" : train.has_tokens() ? "train.tokens" : "train.epochs";
+}
 
 v1::JobSpec WithStoredMeanings(v1::JobSpec spec) {
   WriteOutFirstRelease(spec.mutable_data());
@@ -151,14 +171,17 @@ std::string MovedWithRun(const std::string& path, const v1::JobSpec& earlier, co
 }
 
 absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& next) {
-  if (RunsCommand(next)) {
-    return absl::FailedPreconditionError(
-        StrCat(next.output_dir(), " holds the checkpoints of a model; choose another output_dir for a `command` job"));
+  if (RunsCommand(next) && RunsCommand(earlier)) return absl::OkStatus();
+  if (RunsCommand(next) || RunsCommand(earlier)) {
+    return absl::FailedPreconditionError(StrCat(next.output_dir(), " holds the checkpoints of a ",
+                                                RunsCommand(next)
+                                                    ? "model; choose another output_dir for a `command` job"
+                                                    : "`command` job; choose another output_dir for a model"));
   }
   const bool with_date = earlier.data().chat().has_date();
   std::vector<std::string> changes;
   ListChanges(LastingKeys(earlier, with_date), LastingKeys(next, with_date), "", &changes);
-  if (changes.empty()) return absl::OkStatus();
+  if (changes.empty()) return CheckOptimizerState(earlier, next, next.output_dir());
   return absl::FailedPreconditionError(
       StrCat(next.output_dir(), " holds a run with another model, data or seed: ", absl::StrJoin(changes, "; "),
              ". Put those keys back to continue it, or choose another output_dir"));
@@ -166,9 +189,12 @@ absl::Status CheckContinuation(const v1::JobSpec& earlier, const v1::JobSpec& ne
 
 bool LeavesNoStep(const v1::Manifest& run, const v1::JobSpec& next) {
   const v1::TrainerState& state = run.state();
+  if (RunsCommand(next)) return false;
   if (next.train().has_steps()) return next.train().steps() <= state.step();
   const v1::TrainSpec& train = run.spec().train();
-  if (!train.has_epochs() || next.train().epochs() > train.epochs()) return false;
+  if (LengthKey(train) != LengthKey(next.train()) || next.train().epochs() > train.epochs() ||
+      next.train().tokens() > train.tokens())
+    return false;
   if (state.total_steps() > 0) return state.step() >= state.total_steps();
   // The first release kept no length, but only its last step was short.
   const double full_steps = static_cast<double>(state.sample_cursor()) / train.global_batch();
@@ -180,8 +206,11 @@ absl::Status CheckContinuation(const v1::Manifest& run, const v1::JobSpec& next)
   if (!LeavesNoStep(run, next)) return absl::OkStatus();
   const std::vector<std::string> changes = ListChangesOfResult(run, next);
   if (changes.empty()) return absl::OkStatus();
-  const std::string longer = next.train().has_steps() ? StrCat("train.steps above ", run.state().step())
-                                                      : StrCat("train.epochs above ", run.spec().train().epochs());
+  const v1::TrainSpec& train = run.spec().train();
+  const std::string reached = next.train().has_steps() ? StrCat(run.state().step())
+                              : train.has_tokens()     ? StrCat(train.tokens())
+                                                       : StrCat(train.epochs());
+  const std::string longer = StrCat(LengthKey(next.train()), " above ", reached);
   return absl::FailedPreconditionError(
       StrCat(next.output_dir(), " holds a run that has reached step ", run.state().step(),
              ", so no step is left for these changes: ", absl::StrJoin(changes, "; "),
@@ -196,7 +225,7 @@ absl::Status CheckForkedModel(const v1::JobSpec& earlier, const v1::JobSpec& nex
   }
   std::vector<std::string> changes;
   ListChanges(ModelKeys(earlier), ModelKeys(next), "", &changes);
-  if (changes.empty()) return absl::OkStatus();
+  if (changes.empty()) return CheckOptimizerState(earlier, next, next.fork_from());
   return absl::FailedPreconditionError(StrCat(next.fork_from(), " holds another model: ", absl::StrJoin(changes, "; "),
                                               ". Put those keys back, or take only its weights with model.from"));
 }

@@ -8,6 +8,9 @@
 
 namespace muster {
 
+// The key that gives the length of training.
+std::string_view LengthKey(const v1::TrainSpec& train);
+
 // A stored job, with what its release meant by the keys that it lacks and that now have other defaults.
 v1::JobSpec WithStoredMeanings(v1::JobSpec spec);
 

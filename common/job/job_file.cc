@@ -49,10 +49,10 @@ constexpr std::string_view kAutoOnlyAtStart = "chooses only when a job starts; s
 
 // Adds every section but those whose absence has a meaning.
 void AddSections(Message* message) {
-  const std::array optional = {v1::RopeScaling::descriptor(), v1::MoeSpec::descriptor(),
-                               v1::LatentSpec::descriptor(),  v1::LossScaleSpec::descriptor(),
-                               v1::LoraSpec::descriptor(),    v1::DpoSpec::descriptor(),
-                               v1::ProfileSpec::descriptor(), google::protobuf::Struct::descriptor()};
+  const std::array optional = {
+      v1::RopeScaling::descriptor(),   v1::MoeSpec::descriptor(),       v1::LatentSpec::descriptor(),
+      v1::LossScaleSpec::descriptor(), v1::LoraSpec::descriptor(),      v1::DpoSpec::descriptor(),
+      v1::ProfileSpec::descriptor(),   v1::BatchRampSpec::descriptor(), google::protobuf::Struct::descriptor()};
   for (const FieldDescriptor* field : FieldsOf(*message->GetDescriptor())) {
     const auto* type = field->message_type();
     if (type != nullptr && !field->is_repeated() && std::ranges::count(optional, type) == 0) {
@@ -86,6 +86,7 @@ void WriteJobDefaults(v1::JobSpec* spec) {
   const bool lamb = optimizer->type() == v1::OPTIMIZER_TYPE_LAMB;
   if (!optimizer->has_beta2()) optimizer->set_beta2(lamb ? 0.999 : 0.95);
   if (!optimizer->has_eps()) optimizer->set_eps(lamb ? 1e-6 : 1e-8);
+  if (optimizer->type() == v1::OPTIMIZER_TYPE_MUON && !optimizer->has_momentum()) optimizer->set_momentum(0.95);
   WriteModelDefaults(spec);
 }
 
@@ -268,6 +269,7 @@ void KeepValuesOfAnyRun(const std::vector<std::string>& sets, ParsedJob* job, Mi
   const v1::JobSpec& spec = job->spec;
   if (RunsCommand(spec) || job->diagnostics.Doubts("command") || job->diagnostics.Doubts("output_dir")) return;
   if (const auto run = ManifestOfRun(spec.output_dir(), fetch).value_or(std::nullopt)) {
+    if (RunsCommand(run->spec())) return;
     AddSections(&job->spec);
     KeepValuesOfRun(run->spec(), sets, job);
     return CheckFirstWeights(run->spec(), job);
@@ -390,23 +392,42 @@ void CheckHasChatFormat(const v1::JobSpec& spec, Diagnostics* diagnostics) {
 
 }  // namespace
 
-absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
-                                        v1::JobSpec* given) {
-  const absl::StatusOr<std::string> text = ReadTextFile(file, kMaxJobFileBytes);
+absl::StatusOr<JobText> ReadJobText(const fs::path& file) {
+  const bool piped = file == "-";
+  absl::StatusOr<std::string> text = ReadTextFile(piped ? "/dev/stdin" : file, kMaxJobFileBytes);
   if (!text.ok()) return absl::InvalidArgumentError(text.status().message());
-  ASSIGN_OR_RETURN(DocumentNode document, ParseDocument(*text, file.string()));
-  const bool blank = document.kind == DocumentNode::Kind::kNull;
-  if (blank ? sets.empty() : document.kind != DocumentNode::Kind::kMap) {
-    return absl::InvalidArgumentError(StrCat(file.string(), blank ? " is empty" : " is not a job file",
-                                             "; a job has the sections model, data and train, or a command"));
-  }
   // A pipe has no folder of its own.
   std::error_code error;
-  const fs::path folder =
-      fs::is_regular_file(file, error) ? fs::canonical(fs::absolute(file).parent_path(), error) : ".";
+  return JobText{.text = *std::move(text),
+                 .source = piped ? "standard input" : file.string(),
+                 .default_name = piped ? "job" : file.stem().string(),
+                 .folder = !piped && fs::is_regular_file(file, error)
+                               ? fs::canonical(fs::absolute(file).parent_path(), error)
+                               : "."};
+}
+
+absl::StatusOr<v1::JobSpec> LoadJobFile(const fs::path& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
+                                        v1::JobSpec* given) {
+  ASSIGN_OR_RETURN(const JobText text, ReadJobText(file));
+  return LoadJobText(text, sets, fetch, given);
+}
+
+absl::StatusOr<v1::JobSpec> LoadJobText(const JobText& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
+                                        v1::JobSpec* given, const std::string& variant) {
+  ASSIGN_OR_RETURN(DocumentNode document, ParseDocument(file.text, file.source));
+  const bool blank = document.kind == DocumentNode::Kind::kNull;
+  if (blank ? sets.empty() : document.kind != DocumentNode::Kind::kMap) {
+    return absl::InvalidArgumentError(StrCat(file.source, blank ? " is empty" : " is not a job file",
+                                             "; a job has the sections model, data and train, or a command"));
+  }
+  const fs::path& folder = file.folder;
   ParsedJob job = ParseJob(std::move(document), sets, folder);
-  job.source = file.string();
-  if (!job.spec.has_name()) job.spec.set_name(file.stem().string());
+  job.source = file.source;
+  if (!job.spec.has_name()) job.spec.set_name(file.default_name);
+  if (!variant.empty()) {
+    job.spec.set_name(StrCat(job.spec.name(), "-", variant));
+    if (job.spec.has_output_dir()) job.spec.set_output_dir(StrCat(job.spec.output_dir(), "/", FolderNameFor(variant)));
+  }
   if (RunsCommand(job.spec) && !job.spec.has_work_dir()) job.spec.set_work_dir(AbsolutePath(".", folder).string());
   if (!job.spec.has_output_dir()) {
     job.spec.set_output_dir(AbsolutePath("runs/" + FolderNameFor(job.spec.name()), folder).string());
@@ -496,6 +517,9 @@ absl::StatusOr<v1::JobSpec> AmendJob(const v1::JobSpec& spec, const std::vector<
     return job.Report();
   }
   if (job.spec.parallel().auto_()) job.diagnostics.Add("parallel.auto", kAutoOnlyAtStart);
+  if (!std::ranges::equal(job.spec.files(), spec.files())) {
+    job.diagnostics.Add("files", "a job keeps the copy that it was submitted with; submit it again to run other files");
+  }
   if (!RunsCommand(spec)) {
     KeepValuesOfJob(spec, sets, &job);
     if (HoldsCheckpoints(spec.output_dir(), fetch)) CheckFirstWeights(spec, &job);

@@ -12,6 +12,22 @@
 
 namespace muster {
 
+// A job file, read once.
+struct JobText {
+  std::string text;
+  // What messages call it.
+  std::string source;
+  std::string default_name;
+  // Where its relative paths start.
+  std::filesystem::path folder;
+};
+
+// "-" is standard input.
+absl::StatusOr<JobText> ReadJobText(const std::filesystem::path& file);
+// As LoadJobFile. A `variant` is one job of a sweep: it is added to the name, and is a folder in a given output_dir.
+absl::StatusOr<v1::JobSpec> LoadJobText(const JobText& file, const std::vector<std::string>& sets, MirrorFetcher fetch,
+                                        v1::JobSpec* given = nullptr, const std::string& variant = "");
+
 // Reads YAML or JSON, applies each KEY=VALUE of `sets`, writes out the defaults and checks the result, files included.
 // If its output_dir holds a run, or it forks from one, that run's values go before the defaults.
 // INVALID_ARGUMENT has one line for each fault, with the file and line, the key, the value and the fix.

@@ -17,6 +17,7 @@
 #include "common/job/check_launch.h"
 #include "common/job/command_deadlines.h"
 #include "common/job/keys/keys.h"
+#include "common/job/rank_place.h"
 
 namespace muster {
 namespace {
@@ -25,7 +26,7 @@ namespace {
 int RanksToPin(const ParsedJob& job) {
   if (RunsCommand(job.spec)) return job.spec.ranks();
   const v1::ParallelSpec& layout = job.spec.parallel();
-  const int64_t ranks = int64_t{layout.data()} * layout.tensor() * layout.pipeline();
+  const int64_t ranks = layout.data() * RanksPerDataRank(layout);
   return layout.auto_() || job.diagnostics.Doubts("parallel") || ranks > kMaxWorldSize ? 0 : static_cast<int>(ranks);
 }
 
@@ -54,7 +55,8 @@ void AppendArgumentsFile(v1::JobSpec* spec, Diagnostics* diagnostics) {
 
 void CheckCommandPaths(const v1::JobSpec& spec, Diagnostics* diagnostics) {
   std::error_code ignored;
-  if (!IsRemote(spec.work_dir()) && !std::filesystem::is_directory(spec.work_dir(), ignored)) {
+  // With `files`, it matters only where they are copied.
+  if (spec.files().empty() && !IsRemote(spec.work_dir()) && !std::filesystem::is_directory(spec.work_dir(), ignored)) {
     diagnostics->Add("work_dir", absl::StrCat(spec.work_dir(), " is not a folder; give one that every node has"));
   }
   if (spec.resources().has_rank_table() && !IsRemote(spec.resources().rank_table())) {
@@ -97,6 +99,7 @@ void ResolveCommand(ParsedJob* job) {
   if (!spec->has_ranks()) spec->set_ranks(std::max(spec->resources().pins_size(), 1));
   if (!spec->parallel().has_data()) spec->mutable_parallel()->set_data(spec->ranks());
   spec->mutable_resources();
+  spec->mutable_checkpoint();
   SettleCommandDeadlines(spec);
   WriteDeclaredDefaults(spec);
   TakeModelKeys(spec);

@@ -147,6 +147,8 @@ void ApplyModelSource(v1::JobSpec* spec, Diagnostics* diagnostics) {
     model->set_from(folder->path.string());
     const bool names_vocab = model->has_vocab();
     FillUnsetKeys(WithBlocksBelow(typed.has_layers() ? typed.layers() : held.layers(), held), model);
+    // It belongs to the recipe that made those weights.
+    if (model->has_moe() && !typed.moe().has_bias_update_rate()) model->mutable_moe()->clear_bias_update_rate();
     // CompleteModel sets it, since the tokenizer may need more.
     if (!names_vocab) model->clear_vocab();
     InheritTokenizer(*folder, spec->mutable_data(), diagnostics);

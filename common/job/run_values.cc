@@ -34,7 +34,13 @@ using google::protobuf::Message;
 // A new value of the first key takes the place of the second's, or leaves it without meaning.
 constexpr auto kDisplacedKeys = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"train.steps", "train.epochs"},
+    {"train.steps", "train.tokens"},
     {"train.epochs", "train.steps"},
+    {"train.epochs", "train.tokens"},
+    {"train.tokens", "train.steps"},
+    {"train.tokens", "train.epochs"},
+    {"optimizer.decay", "optimizer.cooldown_steps"},
+    {"optimizer.type", "optimizer.momentum"},
     {"optimizer.warmup_steps", "optimizer.warmup_ratio"},
     {"optimizer.warmup_ratio", "optimizer.warmup_steps"},
     {"data.eval", "data.eval_fraction"},
@@ -182,11 +188,16 @@ absl::StatusOr<std::set<std::string>> SampleOfWeights(const fs::path& path) {
 
 void KeepValuesOfRun(v1::JobSpec run, const std::vector<std::string>& sets, ParsedJob* job) {
   const bool has_layout = job->lines.contains("parallel");
+  // Its default depends on the hardware, so it would otherwise change with that.
+  const bool keeps_schedule = !job->spec.parallel().auto_() &&
+                              job->spec.parallel().pipeline() == run.parallel().pipeline() &&
+                              run.parallel().schedule() != v1::SCHEDULE_INTERLEAVED;
   const auto written = [&](const std::string& key) {
     constexpr std::array<std::string_view, 9> kOfTheJob = {
         "name",           "output_dir",         "env", "pass_env", "priority", "profile", "resources.labels",
         "resources.pins", "resources.interface"};
-    return job->lines.contains(key) || (has_layout && IsAtOrBelow(key, "parallel")) ||
+    return job->lines.contains(key) ||
+           (has_layout && IsAtOrBelow(key, "parallel") && !(key == "parallel.schedule" && keeps_schedule)) ||
            std::ranges::any_of(kOfTheJob, [&](std::string_view own) { return IsAtOrBelow(key, own); });
   };
   KeepValues(std::move(run), sets, written, job);

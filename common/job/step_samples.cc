@@ -46,10 +46,13 @@ v1::TrainerState StateBeforeStep(const v1::JobSpec& spec, int64_t step) {
 
 }  // namespace
 
+BatchSizes BatchSizesOf(const v1::JobSpec& spec) {
+  return {spec.train().global_batch(), spec.train().batch_ramp().from(), spec.train().batch_ramp().steps()};
+}
+
 int64_t LastStepFrom(const v1::TrainerState& state, const v1::JobSpec& spec, std::optional<int64_t> samples) {
   if (!samples) return spec.train().steps();
-  const int64_t batch = spec.train().global_batch();
-  return state.step() + (std::max<int64_t>(*samples - state.sample_cursor(), 0) + batch - 1) / batch;
+  return BatchSizesOf(spec).StepThatUses(*samples - state.sample_cursor(), state.step());
 }
 
 int64_t LastStepOfRun(const v1::JobSpec& spec, std::optional<int64_t> samples) {
@@ -58,19 +61,18 @@ int64_t LastStepOfRun(const v1::JobSpec& spec, std::optional<int64_t> samples) {
 }
 
 int64_t CursorBeforeStep(const v1::JobSpec& spec, int64_t step) {
-  const int64_t batch = spec.train().global_batch();
+  const BatchSizes sizes = BatchSizesOf(spec);
   const auto count_from = [&](const v1::TrainerState& known, int64_t to) {
-    const int64_t steps = std::clamp(to - 1 - known.step(), -kMaxSamples / batch, kMaxSamples / batch);
-    return std::min(known.sample_cursor(), kMaxSamples) + steps * batch;
+    return std::min(known.sample_cursor(), kMaxSamples) + sizes.RowsUpTo(to - 1) - sizes.RowsUpTo(known.step());
   };
   const v1::TrainerState before = StateBeforeStep(spec, step);
   for (const v1::Manifest& manifest : ManifestsOfRun(spec)) {
     const v1::TrainerState& state = manifest.state();
     // A later checkpoint with another batch is of a later job.
-    if (state.step() >= step && manifest.spec().train().global_batch() != batch) continue;
+    if (state.step() >= step && BatchSizesOf(manifest.spec()) != sizes) continue;
     // Counting back fails after a last step that was short, and counting on fails across a change of the batch.
     const int64_t short_by = count_from(before, state.step() + 1) - state.sample_cursor();
-    if (short_by >= 0 && short_by < batch && state.step() >= step) break;
+    if (short_by >= 0 && short_by < sizes.RowsAfter(state.step() - 1) && state.step() >= step) break;
     if (const int64_t cursor = count_from(state, step); cursor >= 0) return cursor;
   }
   return count_from(before, step);
@@ -80,7 +82,7 @@ v1::SampleRange SamplesOfSteps(const v1::JobSpec& spec, int64_t first_step, int6
   const KeptSamples kept(spec.data());
   v1::SampleRange samples;
   samples.set_first(kept.SampleAt(CursorBeforeStep(spec, first_step)));
-  samples.set_last(kept.SampleAt(CursorBeforeStep(spec, last_step) + spec.train().global_batch() - 1));
+  samples.set_last(kept.SampleAt(CursorBeforeStep(spec, last_step) + BatchSizesOf(spec).RowsAfter(last_step - 1) - 1));
   return samples;
 }
 

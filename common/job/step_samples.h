@@ -6,12 +6,15 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "common/model/batch_sizes.h"
 #include "muster/v1/state.pb.h"
 
 namespace muster {
 
-// The step at which a run that stands at `state` ends. `samples` is what train.epochs comes to, if that sets the
-// length. It reads nothing, and gives the same at every later step.
+BatchSizes BatchSizesOf(const v1::JobSpec& spec);
+
+// The step at which a run that stands at `state` ends. `samples` is what train.epochs or train.tokens comes to, if
+// one sets the length. It reads nothing, and gives the same at every later step.
 int64_t LastStepFrom(const v1::TrainerState& state, const v1::JobSpec& spec, std::optional<int64_t> samples);
 
 // The same from the run's newest checkpoint, or else from its start.

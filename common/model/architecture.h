@@ -69,6 +69,7 @@ struct MoeConfig {
   double balance_loss_weight = 0;
   int64_t groups = 1;
   int64_t top_groups = 1;
+  double bias_update_rate = 0;
 
   bool operator==(const MoeConfig&) const = default;
 };
@@ -142,6 +143,8 @@ struct Architecture {
   bool TakesLongFactors(int64_t length) const {
     return rope_scaling && rope_scaling->type == RopeType::kLongRope && length > rope_scaling->original_max_positions;
   }
+  // Of any block. 0: one has none.
+  int64_t WidestWindow() const { return full_attention_layers.empty() ? sliding_window : 0; }
   // They are the last ones.
   int CountSparseBlocks() const { return moe.experts > 0 ? std::max(0, layers - moe.dense_layers) : 0; }
 

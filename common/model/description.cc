@@ -50,6 +50,8 @@ class LayerWriter {
     }
     if (top_query) Add("top_query.weight", {model_.max_positions, model_.hidden}, Role::kPositionTable);
     layer_.attention_width = (queries + mixed) / 2;
+    layer_.kv_heads = model_.latent ? model_.heads : model_.kv_heads;
+    layer_.kv_head_width = model_.head_dim + model_.ValueDim();
     layer_.window = model_.full_attention_layers.contains(block) ? 0 : model_.sliding_window;
     if (!model_.learned_positions && !model_.no_rope_layers.contains(block)) {
       layer_.rotation = layer_.window > 0 && model_.sliding_rope_theta ? Rotation::kSliding : Rotation::kUsual;
@@ -67,7 +69,9 @@ class LayerWriter {
     BeginBranch(LayerKind::kExperts, "mlp");
     const MoeConfig& moe = model_.moe;
     Add("layers.#.moe.router.weight", {moe.experts, model_.hidden}, Role::kRouter);
-    if (moe.selection_bias) Add("layers.#.moe.selection_bias", {moe.experts}, Role::kSelectionBias);
+    if (moe.selection_bias) {
+      Add("layers.#.moe.selection_bias", {moe.experts}, Role::kSelectionBias).moves = moe.bias_update_rate > 0;
+    }
     if (moe.shared_experts > 0) AddFeedForward("layers.#.moe.shared", moe.ffn * moe.shared_experts, /*bias=*/false);
     layer_.routes = moe.top_k;
     AddFeedForward("layers.#.moe.experts.@", moe.ffn, /*bias=*/false);
@@ -190,6 +194,12 @@ std::vector<int> RunEnds(const Architecture& model) {
 }
 
 }  // namespace
+
+double OrthogonalizingMultiplications(const std::vector<int64_t>& shape) {
+  const auto shorter = static_cast<double>(std::ranges::min(shape)),
+             longer = static_cast<double>(std::ranges::max(shape));
+  return 5 * shorter * shorter * (0.625 * (longer + shorter) + longer);
+}
 
 double TensorSpec::elements() const {
   double product = 1;

@@ -36,6 +36,14 @@ enum class Role {
   kNewHeadRows,
 };
 
+// A matrix between two activations of a block. Muon updates these.
+inline bool IsBlockMatrix(Role role) {
+  return role == Role::kMatrix || role == Role::kResidualMatrix || role == Role::kAdapterIn ||
+         role == Role::kAdapterOut;
+}
+// Of Muon's five Newton-Schulz steps on one, which take the symmetry of two of their three products into account.
+double OrthogonalizingMultiplications(const std::vector<int64_t>& shape);
+
 // How tensor parallelism cuts a tensor or an activation.
 struct Sharding {
   static constexpr int kWhole = -1;
@@ -54,6 +62,8 @@ struct TensorSpec {
   Sharding sharding;
   // An earlier layer stores it, as the embedding does a tied head's.
   bool tied = false;
+  // Of a selection bias: training moves it, though by no gradient.
+  bool moves = false;
 
   bool per_expert() const { return pattern.find('@') != std::string::npos; }
   bool trained() const { return role != Role::kSelectionBias; }
@@ -98,6 +108,9 @@ struct LayerSpec {
   double replicated_multiplications = 0;
   // The mean width of its queries and values: attention makes twice that many multiplications for each pair of tokens.
   int64_t attention_width = 0;
+  // Of its keys and values together, for one of `kv_heads`.
+  int64_t kv_heads = 0;
+  int64_t kv_head_width = 0;
   // The tokens that a token attends to, itself included. 0: all of its document up to itself.
   int64_t window = 0;
   Rotation rotation = Rotation::kNone;

@@ -12,7 +12,7 @@ namespace muster {
 enum class ScheduleKind { kGPipe, kOneForwardOneBackward, kInterleaved, kZeroBubble };
 
 // Each is a row of kMeshAxes, below.
-enum class Axis { kTensor, kData, kPipeline };
+enum class Axis { kTensor, kContext, kData, kPipeline };
 
 struct Layout {
   int data = 1;
@@ -32,6 +32,7 @@ struct Layout {
   int virtual_stages = 1;
   std::vector<int> stage_layers;
   int micro_batch_pieces = 1;
+  int context = 1;
 
   int SizeOf(Axis axis) const;
   // How far apart neighbours along the axis are.
@@ -46,10 +47,11 @@ struct Layout {
   };
   Replicas replicas() const;
 
-  // Fewer data ranks may do the work of the logical ones. They then form one ZeRO group.
+  // Fewer data ranks may do the work of the logical ones. They then form one ZeRO group. A group includes the
+  // context ranks of each of its data ranks.
   int logical_ranks() const { return logical_data > 0 ? logical_data : data; }
-  int logical_shards() const { return zero == 0 ? 1 : zero_group > 0 ? zero_group : logical_ranks(); }
-  int shards() const { return logical_ranks() > data && logical_shards() > 1 ? data : logical_shards(); }
+  int logical_shards() const { return zero == 0 ? 1 : (zero_group > 0 ? zero_group : logical_ranks()) * context; }
+  int shards() const { return logical_ranks() > data && logical_shards() > 1 ? data * context : logical_shards(); }
 
   // Stage s runs on pipeline rank s % pipeline.
   int stages() const { return pipeline * virtual_stages; }
@@ -65,9 +67,10 @@ struct MeshAxis {
   Sums sums;
 };
 
-// From the axis whose ranks are neighbours outwards, so rank = (stage * data + dp) * tensor + tp.
+// From the axis whose ranks are neighbours outwards, so rank = ((stage * data + dp) * context + cp) * tensor + tp.
 // REQUIRES: the axes that sum gradients stand next to each other.
 inline constexpr std::array kMeshAxes = {MeshAxis{"tp", &Layout::tensor, MeshAxis::Sums::kActivations},
+                                         MeshAxis{"cp", &Layout::context, MeshAxis::Sums::kGradients},
                                          MeshAxis{"dp", &Layout::data, MeshAxis::Sums::kGradients},
                                          MeshAxis{"stage", &Layout::pipeline, MeshAxis::Sums::kNothing}};
 

@@ -12,7 +12,7 @@ const UnitSpec& UnitAt(const Architecture& model, const ModelDescription& descri
   return unit == 0 ? description.embedding : unit <= model.layers ? description.Block(unit - 1) : description.head;
 }
 
-// Over each tensor that is stored: `factor` of its use, times its elements.
+// Over each tensor that is stored: `factor` of its use and role, times its elements.
 template <typename Factor>
 double SumElements(const Architecture& model, bool active, const Factor& factor) {
   const ModelDescription description(model);
@@ -23,7 +23,7 @@ double SumElements(const Architecture& model, bool active, const Factor& factor)
     for (const LayerSpec& layer : units.kinds[kind].spec->layers) {
       for (const TensorSpec& tensor : layer.tensors) {
         const int64_t copies = !tensor.per_expert() ? 1 : active ? layer.routes : model.moe.experts;
-        const double each = factor(*use++);
+        const double each = factor(*use++, tensor.role);
         if (tensor.trained() && !tensor.tied) sum += each * static_cast<double>(copies) * tensor.elements();
       }
     }
@@ -77,7 +77,7 @@ TensorUse UseOf(const Tuning& tuning, const TensorSpec& tensor, int block, int64
   const bool named =
       std::ranges::any_of(tuning.freeze, [&](const std::string& glob) { return MatchesGlob(glob, name); });
   if (added) return named ? TensorUse::kAbsent : TensorUse::kTrained;
-  return named || tuning.rank > 0 || !tensor.trained() ? TensorUse::kFrozen : TensorUse::kTrained;
+  return named || tuning.rank > 0 || !(tensor.trained() || tensor.moves) ? TensorUse::kFrozen : TensorUse::kTrained;
 }
 
 LayerPlace LowestTrainedLayer(const Architecture& model, const ModelDescription& description) {
@@ -105,11 +105,19 @@ UnitKinds::UnitKinds(const Architecture& model, const ModelDescription& descript
 }
 
 double CountTrained(const Architecture& model) {
-  return SumElements(model, /*active=*/false, [](TensorUse use) { return use == TensorUse::kTrained ? 1 : 0; });
+  return SumElements(model, /*active=*/false, [](TensorUse use, Role) { return use == TensorUse::kTrained ? 1 : 0; });
+}
+
+double CountTrainedMatrices(const Architecture& model) {
+  return SumElements(model, /*active=*/false, [](TensorUse use, Role role) {
+    return use == TensorUse::kTrained && IsBlockMatrix(role) ? 1 : 0;
+  });
 }
 
 double TunedFlopsPerToken(const Architecture& model, int64_t seq_len) {
-  const auto spared = [](TensorUse use) { return use == TensorUse::kAbsent ? 6 : use == TensorUse::kFrozen ? 2 : 0; };
+  const auto spared = [](TensorUse use, Role) {
+    return use == TensorUse::kAbsent ? 6 : use == TensorUse::kFrozen ? 2 : 0;
+  };
   const double flops = ModelDescription(model).FlopsPerToken(seq_len);
   return model.tuning.freezes() ? flops - SumElements(model, /*active=*/true, spared) : flops;
 }

@@ -62,6 +62,8 @@ struct UnitKinds {
 
 // The elements of the tensors that train.
 double CountTrained(const Architecture& model);
+// Of those that are matrices of blocks.
+double CountTrainedMatrices(const Architecture& model);
 
 // ModelDescription::FlopsPerToken, without the gradients of frozen weights.
 double TunedFlopsPerToken(const Architecture& model, int64_t seq_len);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <set>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -11,6 +12,7 @@
 #include "common/job/check.h"
 #include "common/job/command_deadlines.h"
 #include "common/job/continuation.h"
+#include "common/job/job_files.h"
 #include "common/job/user_variables.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/detection.h"
@@ -37,10 +39,16 @@ constexpr double kScheduleSeconds = 1;
 constexpr double kRestSecondsPerJob = 20e-6;
 constexpr double kRetentionSeconds = 1;
 constexpr int kMaxProfileSteps = 1000;
+constexpr size_t kMaxCopiedAtOnce = 256 << 20;
 
 absl::Status AlreadyEnded(const Job& job) {
   return absl::FailedPreconditionError(absl::StrCat(
       "job ", job.id(), " has ", job.status().state() == v1::JOB_STATE_COMPLETED ? "completed" : "failed"));
+}
+
+absl::Status TooManyLiveJobs() {
+  return absl::ResourceExhaustedError(absl::StrCat(
+      kMaxLiveJobs, " jobs wait or run, which is all that a coordinator takes; cancel some, or let them end"));
 }
 
 // The survey asks the same of the folder, but could only fail the job.
@@ -50,6 +58,9 @@ absl::Status CheckSameRun(const Job& job, const v1::JobSpec& next) {
         absl::StrCat("job ", job.id(), " keeps its output_dir, and whether it runs a `command`; submit a new job"));
   }
   const bool completed = job.status().state() == v1::JOB_STATE_COMPLETED;
+  if (!std::ranges::equal(next.files(), job.record.spec().files())) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " keeps its `files`; submit a new job"));
+  }
   if (job.runs_command()) return completed ? AlreadyEnded(job) : absl::OkStatus();
   if (!job.record.has_committed() && job.record.restores().empty()) return absl::OkStatus();
   if (!completed) return CheckContinuation(job.record.spec(), next);
@@ -60,7 +71,7 @@ absl::Status CheckSameRun(const Job& job, const v1::JobSpec& next) {
   RETURN_IF_ERROR(CheckContinuation(run, next));
   if (!LeavesNoStep(run, next)) return absl::OkStatus();
   return absl::FailedPreconditionError(
-      absl::StrCat("job ", job.id(), " has completed; raise train.steps or train.epochs to train on"));
+      absl::StrCat("job ", job.id(), " has completed; raise ", LengthKey(next.train()), " to train on"));
 }
 
 // With no node yet, the job waits for one as any other does.
@@ -183,10 +194,7 @@ void Cluster::Report(StreamId stream, const v1::NodeReport& report) {
 void Cluster::StreamClosed(StreamId stream) { CloseStream(state_, stream); }
 
 absl::Status Cluster::CheckMayGoLive(const std::string& output_dir) const {
-  if (state_.active.size() >= kMaxLiveJobs) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        kMaxLiveJobs, " jobs wait or run, which is all that a coordinator takes; cancel some, or let them end"));
-  }
+  if (state_.active.size() >= kMaxLiveJobs) return TooManyLiveJobs();
   for (const Job* other : state_.index.WritingTo(output_dir)) {
     if (!other->live()) continue;
     return absl::AlreadyExistsError(absl::StrCat("job ", other->id(), " (", other->status().name(), ") is using ",
@@ -220,19 +228,68 @@ void Cluster::Enqueue(Job& job) {
   state_.Save(job);
 }
 
-absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::SubmitJobRequest& request,
-                                            const std::string& fresh_id) {
+absl::StatusOr<const std::string*> Cluster::CheckSubmission(const Caller& caller, const v1::SubmitJobRequest& request,
+                                                            const v1::JobFiles& files,
+                                                            const std::string& fresh_id) const {
   if (request.request_id().size() > kMaxNameBytes) {
     return absl::InvalidArgumentError(
         absl::StrCat("request_id has ", request.request_id().size(), " bytes; use at most ", kMaxNameBytes));
   }
-  if (const auto* first = state_.index.SubmittedAs(caller.name, request.request_id())) return first->id;
-  const v1::JobSpec& spec = request.spec();
-  RETURN_IF_ERROR(CheckMayRun(spec, caller.admin));
+  if (const auto* first = state_.index.SubmittedAs(caller.name, request.request_id())) return &first->id;
+  RETURN_IF_ERROR(CheckMayRun(request.spec(), caller.admin));
+  if (!request.spec().files().empty()) RETURN_IF_ERROR(CheckJobFiles(files));
   if (state_.index.WithId(fresh_id) != nullptr)
     return absl::UnavailableError("the new job's id is taken; submit it again");
+  return nullptr;
+}
 
-  Job& job = state_.jobs[fresh_id];
+absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::SubmitJobRequest& request,
+                                            const std::string& fresh_id) {
+  ASSIGN_OR_RETURN(const std::string* first, CheckSubmission(caller, request, request.files(), fresh_id));
+  if (first != nullptr) return *first;
+  AddJob(caller, request, std::make_shared<v1::JobFiles>(request.files()), fresh_id);
+  return fresh_id;
+}
+
+absl::StatusOr<std::vector<std::string>> Cluster::SubmitAll(const Caller& caller, const v1::SubmitJobsRequest& request,
+                                                            const std::vector<std::string>& fresh_ids) {
+  std::vector<std::string> ids = fresh_ids;
+  std::set<std::string> folders, request_ids;
+  size_t copied_bytes = 0;
+  for (int i = 0; i < request.jobs_size(); ++i) {
+    const v1::SubmitJobRequest& one = request.jobs(i);
+    const v1::JobFiles& files = one.has_files() ? one.files() : request.files();
+    const absl::StatusOr<const std::string*> first = CheckSubmission(caller, one, files, fresh_ids[i]);
+    RETURN_IF_ERROR(request.jobs_size() > 1 ? WithContext(first.status(), Quoted(one.spec().name())) : first.status());
+    if (*first != nullptr) ids[i] = **first;
+    if (*first != nullptr) continue;
+    if (!folders.insert(one.spec().output_dir()).second ||
+        (!one.request_id().empty() && !request_ids.insert(one.request_id()).second)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Quoted(one.spec().name()),
+                       " has the output_dir or the request_id of another of these jobs; give each its own"));
+    }
+    copied_bytes += files.ByteSizeLong();
+    if (copied_bytes > kMaxCopiedAtOnce) {
+      return absl::InvalidArgumentError(absl::StrCat("files: the copies of these jobs take more than ",
+                                                     kMaxCopiedAtOnce >> 20, " MiB; submit fewer at once"));
+    }
+  }
+  if (state_.active.size() + folders.size() > kMaxLiveJobs) return TooManyLiveJobs();
+  const auto shared = std::make_shared<v1::JobFiles>(request.files());
+  for (int i = 0; i < request.jobs_size(); ++i) {
+    const v1::SubmitJobRequest& one = request.jobs(i);
+    if (ids[i] == fresh_ids[i])
+      AddJob(caller, one, one.has_files() ? std::make_shared<v1::JobFiles>(one.files()) : shared, ids[i]);
+  }
+  return ids;
+}
+
+void Cluster::AddJob(const Caller& caller, const v1::SubmitJobRequest& request,
+                     std::shared_ptr<const v1::JobFiles> files, const std::string& id) {
+  const v1::JobSpec& spec = request.spec();
+  if (!spec.files().empty()) state_.decision.changes.push_back({id, PutFiles{std::move(files)}});
+  Job& job = state_.jobs[id];
   job.record.set_order(state_.index.last_order() + 1);
   job.record.set_request_id(request.request_id());
   job.record.set_owned_by_admin(caller.admin);
@@ -242,7 +299,7 @@ absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::Subm
   *job.generation().mutable_layout() = spec.parallel();
   job.generation().set_command(v1::COMMAND_ABORT);
   v1::Job& status = job.status();
-  status.set_id(fresh_id);
+  status.set_id(id);
   status.set_name(spec.name());
   status.set_owner(caller.name);
   status.set_priority(spec.priority());
@@ -251,8 +308,7 @@ absl::StatusOr<std::string> Cluster::Submit(const Caller& caller, const v1::Subm
   status.set_submit_time(state_.time);
   state_.index.Add(job);
   Enqueue(job);
-  state_.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Submitted as ", fresh_id, ", with ", DescribeSize(job)));
-  return fresh_id;
+  state_.Tell(job, v1::SEVERITY_INFO, absl::StrCat("Submitted as ", id, ", with ", DescribeSize(job)));
 }
 
 absl::StatusOr<std::string> Cluster::Stop(const Caller& caller, const std::string& name, v1::JobState goal) {

@@ -44,6 +44,9 @@ class Cluster {
   // These follow client.proto, and return the job's id. A new job gets `fresh_id`.
   absl::StatusOr<std::string> Submit(const Caller& caller, const v1::SubmitJobRequest& request,
                                      const std::string& fresh_id);
+  // With an id for each job.
+  absl::StatusOr<std::vector<std::string>> SubmitAll(const Caller& caller, const v1::SubmitJobsRequest& request,
+                                                     const std::vector<std::string>& fresh_ids);
   absl::StatusOr<std::string> Cancel(const Caller& caller, const std::string& job);
   absl::StatusOr<std::string> Pause(const Caller& caller, const std::string& job);
   absl::StatusOr<std::string> Resume(const Caller& caller, const std::string& job);
@@ -84,6 +87,11 @@ class Cluster {
   absl::StatusOr<Node*> LookupNode(const std::string& name);
   absl::Status CheckMayGoLive(const std::string& output_dir) const;
   absl::StatusOr<std::string> Stop(const Caller& caller, const std::string& name, v1::JobState goal);
+  // Null if the request is new.
+  absl::StatusOr<const std::string*> CheckSubmission(const Caller& caller, const v1::SubmitJobRequest& request,
+                                                     const v1::JobFiles& files, const std::string& fresh_id) const;
+  void AddJob(const Caller& caller, const v1::SubmitJobRequest& request, std::shared_ptr<const v1::JobFiles> files,
+              const std::string& id);
   absl::Status CheckMayRun(const v1::JobSpec& spec, bool as_admin) const;
   void Enqueue(Job& job);
   // The job may be live or at rest.

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <utility>
 
+#include "common/formats/step_values.h"
 #include "common/job/command_deadlines.h"
 #include "coordinator/core/detection.h"
 #include "coordinator/core/generations.h"
@@ -37,6 +38,26 @@ void FollowCommandRow(State& state, Job& job, const v1::SavePoint& row) {
   }
   GoBackTo(state, job, restore);
   MeasureLostSteps(state, job);
+}
+
+bool AddsToCommandRow(Job& job, const v1::SavePoint& point, const v1::StepMetrics& row) {
+  const std::tuple further{point.generation(), point.step(), CountFurtherValues(row)};
+  if (!job.runs_command() || std::get<int>(further) == 0 || further <= job.last_further) return false;
+  job.last_further = further;
+  return true;
+}
+
+void NoteKeptState(State& state, Job& job) {
+  if (job.keeps_state()) return;
+  job.record.set_keeps_state(true);
+  job.directive.nodes_stale = true;
+  state.Save(job);
+  state.to_advance.insert(&job);
+}
+
+bool AwaitsCommit(const Job& job) {
+  return std::ranges::any_of(
+      job.attempt.pending, [&](const auto& entry) { return entry.second.written.size() == job.attempt.ranks.size(); });
 }
 
 void NoteCommandFailure(State& state, Job& job, const Node& node, const v1::RankReport& report) {

@@ -16,4 +16,12 @@ void WatchExits(State& state, Job& job);
 // neither starts again nor gives up its slots.
 bool AwaitsExits(const State& state, const Job& job);
 
+// Whether a row is to replace the one that its step has, since it has more values.
+bool AddsToCommandRow(Job& job, const v1::SavePoint& point, const v1::StepMetrics& row);
+
+// The program uses muster.State. From now on the job's folder is claimed, and its checkpoints are kept.
+void NoteKeptState(State& state, Job& job);
+// Whether a checkpoint that every rank has written has yet to be committed.
+bool AwaitsCommit(const Job& job);
+
 }  // namespace muster::coordinator

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <variant>
@@ -28,7 +29,7 @@ struct PutCheckpoint {
 struct ForgetCheckpoint {
   v1::SavePoint point;
 };
-// Replaces an earlier generation's row of that step.
+// Replaces the row of that step.
 struct PutRow {
   int64_t generation = 0;
   v1::StepMetrics metrics;
@@ -37,14 +38,28 @@ struct PutRow {
 struct RollBackRows {
   v1::SavePoint restore;
 };
+struct PutFiles {
+  std::shared_ptr<const v1::JobFiles> files;
+};
 // Removes the job and all that is stored of it.
 struct ForgetJob {};
 
 struct Change {
   std::string job_id;
   std::variant<IssueGeneration, PutCheckpoint, ForgetCheckpoint, PutRow, RollBackRows, IncidentRecord, v1::Event,
-               ForgetJob>
+               PutFiles, ForgetJob>
       what;
+};
+
+// What people elsewhere are told of a job.
+struct Notice {
+  std::string kind;
+  std::string job_id;
+  std::string job_name;
+  std::string owner;
+  int64_t step = 0;
+  double time = 0;
+  std::string message;
 };
 
 // The caller commits the first four, in order and in one transaction, and acts on the rest only if that succeeds.
@@ -59,6 +74,7 @@ struct Decision {
   std::map<std::string, int64_t> open_generations;
   std::vector<std::pair<StreamId, v1::NodeUpdate>> updates;
   std::vector<std::pair<StreamId, absl::Status>> ended_streams;
+  std::vector<Notice> notices;
   // For the coordinator's own log.
   std::vector<std::string> notes;
   // What the core was about to do against its own rules, and did not. Tests fail on any.

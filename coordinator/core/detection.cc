@@ -240,7 +240,7 @@ bool ReplicasSurviveWithout(const Job& job, const NodeSet& nodes) {
     if (nodes.contains(node)) continue;
     for (const int rank : ranks) {
       const RankPlace place = PlaceOf(layout, rank);
-      shares.emplace(place.stage, place.tp, place.dp % period);
+      shares.emplace(place.stage, place.tp, place.replica % period);
     }
   }
   return std::ssize(shares) == int64_t{period} * layout.tensor() * layout.pipeline();
@@ -278,7 +278,7 @@ void WatchSlowRanks(State& state, Job& job) {
   attempt.window_start = state.now;
   attempt.slow_warnings.clear();
   const v1::ParallelSpec& layout = job.generation().layout();
-  const int peers = layout.data() * layout.tensor();
+  const int peers = WorldSize(layout) / layout.pipeline();
   for (int first = 0; first < attempt.ranks.size(); first += peers) {
     std::vector<double> busy;
     for (int rank = first; rank < first + peers; ++rank) {

@@ -81,6 +81,7 @@ void DescribeJob(const Job& job, Node& node, v1::JobDirective& directive) {
   directive.set_command(job.directive.common.command);
   directive.set_oldest_usable_generation(job.directive.common.oldest_usable_generation);
   *directive.mutable_keep_snapshots_from() = job.directive.common.keep_snapshots_from;
+  directive.set_keeps_state(job.directive.common.keeps_state);
   directive.set_settled_step(job.directive.common.settled_step);
   if (const auto buddy = job.replication.buddies.find(&node); buddy != job.replication.buddies.end()) {
     directive.set_buddy_address(buddy->second->record.info().address());
@@ -117,7 +118,7 @@ v1::SavePoint KeepSnapshotsFrom(const Job& job) {
 
 void SyncMembers(State& state, Job& job) {
   if (std::exchange(job.directive.nodes_stale, false)) {
-    if (!job.runs_command()) SyncBuddies(state, job);
+    if (job.keeps_state()) SyncBuddies(state, job);
     NodeSet members = Members(job);
     for (Node* node : job.directive.nodes) {
       if (members.contains(node)) continue;
@@ -134,7 +135,8 @@ void SyncMembers(State& state, Job& job) {
                                .oldest_usable_generation = job.record.oldest_usable_generation(),
                                .settled_step = job.generation().settled_step(),
                                .keep_snapshots_from = KeepSnapshotsFrom(job),
-                               .profile_id = job.record.profile_request().id()};
+                               .profile_id = job.record.profile_request().id(),
+                               .keeps_state = job.record.keeps_state()};
   if (common == job.directive.common) return;
   if (common.generation != job.directive.common.generation) job.directive.spec = SpecOfGeneration(job);
   job.directive.common = common;

@@ -156,7 +156,7 @@ void OrderStop(State& state, Job& job, v1::Command command, const std::string& w
   job.generation().set_command(command);
   state.SetReason(job, absl::StrCat("stopping ", why));
   state.Tell(job, v1::SEVERITY_INFO,
-             absl::StrCat(job.runs_command() ? "Stopping " : "Stopping at the next step boundary ", why));
+             absl::StrCat(job.keeps_state() ? "Stopping at the next step boundary " : "Stopping ", why));
   state.Save(job);
 }
 
@@ -186,7 +186,7 @@ void EndJob(State& state, Job& job) {
   const v1::JobState goal = job.record.goal();
   const int64_t saved = LastCheckpointStep(job);
   std::string reason = job.record.goal_reason();
-  if (goal != v1::JOB_STATE_COMPLETED && !job.runs_command() && job.status().step() > saved) {
+  if (goal != v1::JOB_STATE_COMPLETED && job.keeps_state() && job.status().step() > saved) {
     absl::StrAppend(&reason, "; steps ", saved + 1, " to ", job.status().step(), " could not be saved");
   } else if (goal != v1::JOB_STATE_COMPLETED && saved > 0) {
     absl::StrAppend(&reason, "; step ", saved, " is saved");
@@ -216,8 +216,10 @@ void EndJob(State& state, Job& job) {
     profile.set_error("the job ended before those steps were traced");
     job.record.clear_profile_request();
   }
-  state.Tell(job, goal == v1::JOB_STATE_FAILED ? v1::SEVERITY_ERROR : v1::SEVERITY_INFO,
-             absl::StrCat(word, ": ", reason));
+  const std::string message = absl::StrCat(word, ": ", reason);
+  if (goal == v1::JOB_STATE_FAILED) return state.Announce(job, "failed", v1::SEVERITY_ERROR, message);
+  if (goal == v1::JOB_STATE_COMPLETED) return state.Announce(job, "completed", v1::SEVERITY_INFO, message);
+  state.Tell(job, v1::SEVERITY_INFO, message);
 }
 
 }  // namespace muster::coordinator

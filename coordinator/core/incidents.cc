@@ -167,7 +167,8 @@ void OpenIncident(State& state, Job& job, v1::Incident incident, bool fatal) {
   const bool out_of_memory = incident.cause() == v1::CAUSE_OUT_OF_MEMORY;
   if (out_of_memory) incident.set_detail(absl::StrCat(incident.detail(), ". ", MemoryAdvice(job)));
   const bool jobs_own = fatal || out_of_memory || (kills > 1 && incident.cause() == v1::CAUSE_ENGINE_KILLED);
-  state.Tell(job, v1::SEVERITY_WARNING, absl::StrCat("Failure after step ", incident.step(), ": ", incident.detail()));
+  state.Announce(job, "incident", v1::SEVERITY_WARNING,
+                 absl::StrCat("Failure after step ", incident.step(), ": ", incident.detail()));
   const std::string spent = ChargeJob(state, job, incident, ends_attempt);
   if (!job.has_goal() && (fatal || !spent.empty())) {
     SetGoal(state, job, v1::JOB_STATE_FAILED,
@@ -222,6 +223,7 @@ void MeasureLostSteps(State& state, Job& job) {
   for (IncidentRecord& record : *job.record.mutable_unmeasured_incidents()) {
     record.mutable_incident()->set_steps_lost(
         std::max<int64_t>(0, record.incident().step() - restores.rbegin()->step()));
+    record.mutable_incident()->set_restored_from(job.generation().restored_from());
     state.decision.changes.push_back({job.id(), record});
   }
 }

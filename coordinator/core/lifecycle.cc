@@ -58,12 +58,13 @@ std::string DescribeRestore(const GenerationRecord& generation) {
 std::string DescribeRunning(const State& state, const Job& job) {
   const GenerationRecord& generation = job.generation();
   if (job.record.open_incidents().empty()) {
-    if (job.runs_command()) return "Every rank has started";
+    if (job.runs_command() && generation.restored_step() == 0) return "Every rank has started";
     return absl::StrCat(generation.rescue() ? "Restored from " : "Running from ", DescribeRestore(generation));
   }
   const v1::Incident& first = job.record.open_incidents(0).incident();
   const double ms = (state.time - first.time()) * 1000;
-  if (job.runs_command()) return absl::StrFormat("Restarted every rank in %.0f ms", ms);
+  if (job.runs_command() && generation.restored_from() == v1::RESTORED_FROM_UNSPECIFIED)
+    return absl::StrFormat("Restarted every rank in %.0f ms", ms);
   return absl::StrFormat("Recovered in %.0f ms from %s; %s lost", ms, DescribeRestore(generation),
                          Count(std::max<int64_t>(0, first.step() - generation.restored_step()), "step"));
 }
@@ -135,7 +136,7 @@ void ChooseCommand(State& state, Job& job) {
   const std::string aim = job.has_goal()     ? ""
                           : job.making_way() ? absl::StrCat("make way for ", job.record.turn().preempted_by())
                                              : absl::StrCat("leave node ", departing->name());
-  if (job.runs_command()) {
+  if (!job.keeps_state()) {
     return OrderStop(state, job, v1::COMMAND_STOP_TO_CHECKPOINT,
                      aim.empty() ? "its ranks" : absl::StrCat("its ranks to ", aim));
   }
@@ -193,11 +194,12 @@ void FinishStop(State& state, Job& job) {
   job.has_goal() ? BeginClosing(state, job) : EndGeneration(state, job);
 }
 
-// A `command` job has nothing to save, so its generation is over once its processes are.
+// A `command` job's generation is over once its processes are, and what they saved is committed.
 void FollowExits(State& state, Job& job) {
   const int world = job.world_size();
+  if (AwaitsCommit(job)) return;
   if (job.attempt.in_phase[v1::PHASE_FINISHED] == world) {
-    job.generation().set_stopped_step(0);
+    job.generation().set_stopped_step(LastCheckpointStep(job));
     job.generation().set_finished(true);
     SetGoal(state, job, v1::JOB_STATE_COMPLETED, "every rank exited with status 0");
     BeginClosing(state, job);
@@ -211,8 +213,11 @@ void SteerGeneration(State& state, Job& job) {
   FollowPhases(state, job);
   WatchSpikeReplay(state, job);
   ChooseCommand(state, job);
-  if (job.runs_command()) return FollowExits(state, job);
-  if (job.generation_open() && job.generation().has_stopped_step()) FinishStop(state, job);
+  if (job.runs_command()) {
+    if (job.generation_open()) FollowExits(state, job);
+  } else if (job.generation_open() && job.generation().has_stopped_step()) {
+    FinishStop(state, job);
+  }
   // A pause promises to lose nothing, so it waits for the storage, or for a cancel.
   const bool may_give_up = job.generation().rescue() && job.record.goal() != v1::JOB_STATE_PAUSED;
   if (may_give_up && StorageKeepsFailing(state, job)) EndGeneration(state, job);
@@ -283,7 +288,7 @@ void FindNextGeneration(State& state, Job& job) {
 
 void Close(State& state, Job& job) {
   const bool completing = job.record.goal() == v1::JOB_STATE_COMPLETED;
-  if (completing && LastCheckpointStep(job) != job.generation().stopped_step()) {
+  if (completing && !job.runs_command() && LastCheckpointStep(job) != job.generation().stopped_step()) {
     // The last checkpoint has gone since.
     job.record.clear_closing();
     job.record.clear_goal();

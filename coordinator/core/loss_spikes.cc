@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "common/formats/spikes.h"
 #include "common/job/kept_samples.h"
+#include "common/job/step_samples.h"
 #include "coordinator/core/incidents.h"
 #include "coordinator/core/rollbacks.h"
 
@@ -58,7 +59,8 @@ void AddSkip(v1::DataSpec& data, const v1::SampleRange& range) {
 void SkipSamples(State& state, Job& job, const v1::LastingSpike& lasting, int64_t step) {
   v1::JobSpec& spec = *job.record.mutable_spec();
   Rollbacks& rollbacks = *job.record.mutable_rollbacks();
-  int64_t samples = (lasting.spike().last_step() - step) * spec.train().global_batch();
+  const BatchSizes sizes = BatchSizesOf(spec);
+  int64_t samples = sizes.RowsUpTo(lasting.spike().last_step()) - sizes.RowsUpTo(step);
   const int64_t cursor = std::max<int64_t>(0, lasting.sample_cursor() - samples);
   if (std::abs(step - rollbacks.skip_step()) <= spec.recovery().spike_steps()) {
     samples = std::max(samples, std::min(2 * rollbacks.skip_samples(), kMaxSamples / 2));
@@ -93,9 +95,9 @@ void NoteSpike(State& state, Job& job, const v1::Spike& spike) {
   if (found == spikes.end()) {
     *spikes.Add() = spike;
     if (spikes.size() > kMostSpikesListed) spikes.erase(spikes.begin());
-    state.Tell(job, v1::SEVERITY_WARNING,
-               absl::StrFormat("Loss spike at step %d: %.4g, where %.4g is usual", spike.first_step(),
-                               spike.peak_loss(), spike.usual_loss()));
+    state.Announce(job, "spike", v1::SEVERITY_WARNING,
+                   absl::StrFormat("Loss spike at step %d: %.4g, where %.4g is usual", spike.first_step(),
+                                   spike.peak_loss(), spike.usual_loss()));
   } else if (found->outcome() == v1::SPIKE_OUTCOME_ONGOING) {
     *found = spike;
     if (spike.outcome() == v1::SPIKE_OUTCOME_ONGOING) return;

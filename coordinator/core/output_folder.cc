@@ -153,6 +153,12 @@ void FinishSurvey(State& state, Job& job, const NodeTaskResult& result) {
     EndJob(state, job);
     return;
   }
+  // A program is under way by the time that it asks for its state, in a generation that the folder may have had.
+  const bool first_claim = job.runs_command() && job.record.folder_id().empty();
+  if (first_claim && result.highest_generation() >= job.generation().number() && job.generation_open()) {
+    state.Tell(job, v1::SEVERITY_INFO, "Its folder holds an earlier run, which it starts again to go on from");
+    EndGeneration(state, job);
+  }
   if (result.precision() != v1::PRECISION_UNSPECIFIED) SettlePrecision(job.record.mutable_spec(), result.precision());
   job.record.set_folder_id(result.folder_id());
   job.record.set_holds_folder(true);
@@ -167,6 +173,7 @@ void FinishSurvey(State& state, Job& job, const NodeTaskResult& result) {
   // A frozen worker of an earlier job may yet write into a folder of a generation that has none so far.
   const int64_t highest =
       std::max(result.highest_generation(), state.index.HighestGenerationIn(job.status().output_dir()));
+  if (first_claim && highest > job.generation().number()) EndGeneration(state, job);
   if (highest > job.generation().number()) YieldTo(state, job, highest);
 }
 

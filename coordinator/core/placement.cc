@@ -136,10 +136,10 @@ int Capacity(const std::vector<Host>& hosts) {
 std::optional<v1::ParallelSpec> Shrink(const Job& job, const v1::ParallelSpec& layout, Purpose purpose, int capacity) {
   const int min_data = purpose == Purpose::kRescue ? 1 : LeastData(job.record.spec(), layout);
   if (WorldSize(layout) <= capacity) return layout;
-  if (min_data * layout.tensor() * layout.pipeline() > capacity) return std::nullopt;
+  if (min_data * RanksPerDataRank(layout) > capacity) return std::nullopt;
   v1::JobSpec spec = job.record.spec();
   spec.mutable_resources()->clear_pins();
-  for (int data = capacity / (layout.tensor() * layout.pipeline()); data >= min_data; --data) {
+  for (int data = static_cast<int>(capacity / RanksPerDataRank(layout)); data >= min_data; --data) {
     *spec.mutable_parallel() = Shrunk(layout, data);
     if (CheckJob(spec).ok()) return spec.parallel();
   }
@@ -149,6 +149,8 @@ std::optional<v1::ParallelSpec> Shrink(const Job& job, const v1::ParallelSpec& l
 std::optional<v1::ParallelSpec> ChooseLayout(const Job& job, Purpose purpose, int capacity) {
   if (capacity == 0) return std::nullopt;
   const v1::ParallelSpec& current = job.generation().layout();
+  // A program takes its snapshots back only on as many ranks.
+  if (purpose == Purpose::kRescue && job.runs_command()) return Shrink(job, current, Purpose::kRun, capacity);
   if (purpose == Purpose::kRescue) return Shrink(job, current, purpose, capacity).value_or(SingleRankLayout());
   const v1::ParallelSpec& asked = job.record.spec().parallel();
   if (auto layout = Shrink(job, asked, purpose, capacity)) return layout;
@@ -249,7 +251,7 @@ bool FitsOnNodesHeardSince(State& state, const Job& job, Uptime time) {
 std::string ExplainShortage(State& state, const Job& job) {
   const v1::ParallelSpec& asked = job.record.spec().parallel();
   const v1::Device device = DeviceFor(state, job);
-  const int needed = LeastData(job.record.spec(), asked) * asked.tensor() * asked.pipeline();
+  const int needed = LeastData(job.record.spec(), asked) * WorldSize(asked) / asked.data();
   const std::vector<Host> hosts = FindHosts(state, job, Purpose::kRun);
   const std::string platforms = ExplainPlatforms(job, NodesWithItsDevice(state, job), hosts);
   Details details;

@@ -55,7 +55,7 @@ bool EarlierPlatformCouldFit(const Job& job, const std::vector<Node*>& allowed, 
     }
   }
   const v1::ParallelSpec& layout = spec.parallel();
-  return slots >= LeastData(spec, layout) * layout.tensor() * layout.pipeline();
+  return slots >= LeastData(spec, layout) * RanksPerDataRank(layout);
 }
 
 // Nothing if there is no host to choose from.

@@ -27,14 +27,14 @@ class RankAssigner {
     std::map<std::pair<int, int>, int> old_groups;
     for (int rank = 0; rank < old.seats_size(); ++rank) {
       const RankPlace place = PlaceOf(old.layout(), rank);
-      if (Keeps(old.seats(rank))) old_groups[{place.stage, place.dp}] = rank - place.tp;
+      if (Keeps(old.seats(rank))) old_groups[{place.stage, place.replica}] = rank - place.tp;
     }
     std::set<int> settled;
     for (int pass = 0; pass < 3; ++pass) {
       for (int first = 0; first < assignments_.size(); first += tensor) {
         if (settled.contains(first)) continue;
         const RankPlace place = PlaceOf(layout_, first);
-        const auto match = pass == 0   ? old_groups.find({place.stage, place.dp})
+        const auto match = pass == 0   ? old_groups.find({place.stage, place.replica})
                            : pass == 1 ? old_groups.lower_bound({place.stage, 0})
                                        : old_groups.begin();
         if (match == old_groups.end() || (pass == 1 && match->first.first != place.stage)) continue;
@@ -51,7 +51,7 @@ class RankAssigner {
   }
 
   std::vector<RankAssignment> FillTheRest() {
-    const int stage_size = layout_.data() * layout_.tensor();
+    const int stage_size = WorldSize(layout_) / layout_.pipeline();
     for (int stage_start = 0; stage_start < assignments_.size(); stage_start += stage_size) {
       rankings_.clear();
       for (Host& host : hosts_) host.ranks_of_stage = 0;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/base/limits.h"
+#include "common/job/step_samples.h"
 #include "coordinator/core/checkpoints.h"
 #include "coordinator/core/command_jobs.h"
 #include "coordinator/core/corruption.h"
@@ -199,10 +200,12 @@ void NoteProgress(State& state, Job& job, const v1::RankReport& report) {
   known = report;
 
   v1::Job& status = job.status();
+  if (report.keeps_state()) NoteKeptState(state, job);
   if (report.total_steps() > 0) status.set_total_steps(report.total_steps());
-  if (report.restored_from() == v1::RESTORED_FROM_UNSPECIFIED || !job.generation_open() || job.runs_command()) return;
+  if (report.restored_from() == v1::RESTORED_FROM_UNSPECIFIED || !job.generation_open() || !job.keeps_state()) return;
   if (job.generation().restored_from() == v1::RESTORED_FROM_UNSPECIFIED) {
     NoteRestore(state, job, report.restored_from(), report.restored_step());
+    if (job.runs_command()) MeasureLostSteps(state, job);
   }
   if (report.phase() >= v1::PHASE_STEPPING && report.phase() <= v1::PHASE_FINISHED && report.step() >= status.step()) {
     status.set_step(report.step());
@@ -267,8 +270,11 @@ void TakeRow(State& state, const v1::StepRow& row) {
   NoteLateStep(*job, point);
   if (job->runs_command()) FollowCommandRow(state, *job, point);
   const int64_t last = job->rows.last_step();
-  if (!InKeptHistory(job->record, point) || !job->rows.Add(point)) return;
+  if (!InKeptHistory(job->record, point)) return;
+  const bool is_new = job->rows.Add(point);
+  if (!AddsToCommandRow(*job, point, row.metrics()) && !is_new) return;
   state.decision.changes.push_back({job->id(), PutRow{.generation = point.generation(), .metrics = row.metrics()}});
+  if (!is_new) return ShowEvaluation(state, *job, row.metrics());
   if (point.step() >= last) ShowRow(*job, row.metrics());
   ShowEvaluation(state, *job, row.metrics());
   // Nothing else would save its status again before it is archived.
@@ -361,7 +367,8 @@ void ShowRow(Job& job, const v1::StepMetrics& row) {
   status.set_grad_norm(row.grad_norm());
   status.set_step_seconds(blend(status.step_seconds(), row.step_seconds()));
   status.set_tokens_per_second(blend(status.tokens_per_second(), row.tokens_per_second()));
-  const double sample_tokens = static_cast<double>(row.input_tokens()) / job.record.spec().train().global_batch();
+  const double sample_tokens = static_cast<double>(row.input_tokens()) /
+                               static_cast<double>(BatchSizesOf(job.record.spec()).RowsAfter(row.step() - 1));
   if (sample_tokens > 0) job.record.set_sample_tokens(blend(job.record.sample_tokens(), sample_tokens));
   CountSteps(job, row);
   job.recovery.slowest_step_seconds =

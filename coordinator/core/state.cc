@@ -56,6 +56,13 @@ void State::Tell(Job& job, v1::Severity severity, std::string_view message) {
   decision.changes.push_back({job.id(), std::move(event)});
 }
 
+void State::Announce(Job& job, std::string_view kind, v1::Severity severity, std::string_view message) {
+  Tell(job, severity, message);
+  const v1::Job& status = job.status();
+  decision.notices.push_back(
+      {std::string(kind), job.id(), status.name(), status.owner(), status.step(), time, std::string(message)});
+}
+
 void State::SetReason(Job& job, std::string_view reason) {
   if (job.status().reason() == reason) return;
   job.status().set_reason(reason);
@@ -123,6 +130,7 @@ std::string Count(int64_t count, std::string_view noun) {
 std::string DescribeLayout(const v1::ParallelSpec& layout) {
   std::vector<std::string> axes;
   if (layout.data() > 1) axes.push_back(absl::StrCat("data ", layout.data()));
+  if (layout.context() > 1) axes.push_back(absl::StrCat("context ", layout.context()));
   if (layout.tensor() > 1) axes.push_back(absl::StrCat("tensor ", layout.tensor()));
   if (layout.pipeline() > 1) axes.push_back(absl::StrCat("pipeline ", layout.pipeline()));
   return axes.empty() ? "one rank" : absl::StrJoin(axes, " x ");

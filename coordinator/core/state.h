@@ -169,6 +169,7 @@ struct CommonDirective {
   int64_t settled_step = 0;
   v1::SavePoint keep_snapshots_from;
   int64_t profile_id = 0;
+  bool keeps_state = false;
 
   bool operator==(const CommonDirective&) const = default;
 };
@@ -301,6 +302,8 @@ struct Job {
   Fencing fencing;
   NodeTasks tasks;
   OutputProgress output;
+  // The generation and step of the last row that had further values, and how many.
+  std::tuple<int64_t, int64_t, int> last_further;
 
   const std::string& id() const { return record.status().id(); }
   const v1::Job& status() const { return record.status(); }
@@ -314,7 +317,9 @@ struct Job {
   v1::JobOwner owner() const;
   int priority() const { return record.spec().priority(); }
   bool runs_command() const { return !record.spec().command().empty(); }
-  bool needs_survey() const { return !output.surveyed && !runs_command(); }
+  // It has snapshots and checkpoints, and claims its folder.
+  bool keeps_state() const { return !runs_command() || record.keeps_state(); }
+  bool needs_survey() const { return !output.surveyed && keeps_state(); }
   // It is to save what it holds and give up its slots.
   bool making_way() const { return !record.turn().preempted_by().empty() && !ranks_on.empty(); }
   bool live() const { return status().end_time() == 0; }
@@ -387,6 +392,8 @@ struct State {
   void ContactChanged();
 
   void Tell(Job& job, v1::Severity severity, std::string_view message);
+  // The same for an event that webhooks get too, as that `kind`.
+  void Announce(Job& job, std::string_view kind, v1::Severity severity, std::string_view message);
   // Its state stays. Transition changes that.
   void SetReason(Job& job, std::string_view reason);
   // Gives the job exactly these slots.

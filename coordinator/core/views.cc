@@ -81,6 +81,7 @@ std::shared_ptr<const std::vector<v1::Rank>> RankList(const Job& job) {
     rank.set_stage(place.stage);
     rank.set_dp(place.dp);
     rank.set_tp(place.tp);
+    rank.set_cp(place.cp);
   }
   return std::make_shared<const std::vector<v1::Rank>>(std::move(ranks));
 }

@@ -15,8 +15,10 @@ const TITLES = {
 };
 /** Only a DPO run has these. */
 const OPTIONAL = ["reward_margin", "reward_accuracy"];
-const NAMES = [...Object.keys(TITLES), "eval_loss"].join(",");
+const NAMES = [...Object.keys(TITLES), "eval_loss", "extra"].join(",");
 const FEWEST_STEPS = 4;
+/** A number that is reported rarely would be a line too short to see. */
+const MOST_DOTS = 30;
 
 const toPoints = (rows) =>
   rows.map(([step, mean, min, max, count, notFinite]) => ({ step, mean, min, max, count, notFinite }));
@@ -36,12 +38,12 @@ export class ChartGroup {
   constructor(signal, onZoom) {
     this.onZoom = onZoom;
     this.resetButton = el("button.quiet", { onclick: () => this.resetZoom() });
-    this.charts = Object.entries(TITLES).map(([name, title]) => [name, new Chart(this, title, name === "loss")]);
-    for (const [name, chart] of this.charts) chart.element.hidden = OPTIONAL.includes(name);
-    this.element = el(
-      "div.charts",
-      this.charts.map(([, chart]) => chart.element),
-    );
+    this.charts = new Map(Object.keys(TITLES).map((name) => [name, new Chart(this, TITLES[name], name === "loss")]));
+    this.element = el("div.charts");
+    for (const [name, chart] of this.charts) {
+      chart.element.hidden = OPTIONAL.includes(name);
+      this.element.append(chart.element);
+    }
     const observer = new ResizeObserver(() => this.#draw());
     observer.observe(this.element);
     signal.addEventListener("abort", () => observer.disconnect());
@@ -64,14 +66,22 @@ export class ChartGroup {
       const first = Math.min(...filled.map((series) => series.first_step));
       this.domain = this.#extent = [first, Math.max(first + 1, ...filled.map((series) => series.last_step))];
     }
+    for (const name of all.flatMap((series) => Object.keys(series.extra))) {
+      if (this.charts.has(name)) continue;
+      this.charts.set(name, new Chart(this, name, false));
+      this.element.append(this.charts.get(name).element);
+    }
     const alone = runs.length === 1;
     for (const [name, chart] of this.charts) {
-      if (all.some((series) => series[name].length)) chart.element.hidden = false;
+      const usual = Object.hasOwn(TITLES, name);
+      const rows = all.map((series) => (usual ? series[name] : (new Map(Object.entries(series.extra)).get(name) ?? [])));
+      if (rows.some((some) => some.length)) chart.element.hidden = false;
       chart.lines = runs.flatMap(({ label, color }, i) => {
         const line = {
-          label: label ?? (name === "loss" ? "training" : TITLES[name]),
+          label: label ?? (name === "loss" ? "training" : usual ? TITLES[name] : name),
           color,
-          points: toPoints(all[i][name]),
+          points: toPoints(rows[i]),
+          dots: !usual && rows[i].length <= MOST_DOTS,
         };
         if (name !== "loss") return [line];
         const evaluation = { label: alone ? "evaluation" : `${label}, evaluation`, color: alone ? "series-1" : color };

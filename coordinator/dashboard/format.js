@@ -45,6 +45,6 @@ export function moment(seconds) {
 export const words = (name) => name.charAt(0).toUpperCase() + name.slice(1).toLowerCase().replaceAll("_", " ");
 
 export function layout(parallel = {}) {
-  const axes = ["data", "tensor", "pipeline", "expert"].filter((axis) => parallel[axis] > 1);
+  const axes = ["data", "context", "tensor", "pipeline", "expert"].filter((axis) => parallel[axis] > 1);
   return axes.map((axis) => `${axis} ${parallel[axis]}`).join(" × ");
 }

@@ -1,6 +1,7 @@
 // All jobs, live ones first.
 
 import { get, jobRoute, poll } from "./api.js";
+import { MOST_COMPARED } from "./compare_page.js";
 import { el, update } from "./dom.js";
 import { count, moment, number, whole } from "./format.js";
 import * as widgets from "./widgets.js";
@@ -59,7 +60,7 @@ export function showJobs(main, signal) {
   ];
 
   const filter = el("input.end", { type: "search", placeholder: "Filter", "aria-label": "Filter jobs", oninput: draw });
-  const compare = el("a.button.wide-only", "Compare");
+  const compare = el("a.button.wide-only", { href: "#/compare" }, "Compare");
   const tiles = el("dl.tiles");
   const list = el("section.card.listing", {
     onchange: ({ target }) => {
@@ -80,10 +81,12 @@ export function showJobs(main, signal) {
   }
 
   function draw() {
-    compare.href = ["#/compare", ...picked].join("/");
-    compare.textContent = picked.size ? `Compare ${picked.size}` : "Compare";
     if (!jobs) return update(list, widgets.empty("Loading…"));
     const found = matching();
+    // The jobs of a sweep share the start of their names.
+    const compared = picked.size || !filter.value ? [...picked] : found.slice(0, MOST_COMPARED).map((job) => job.id);
+    compare.href = ["#/compare", ...compared].join("/");
+    compare.textContent = compared.length ? `Compare ${compared.length}` : "Compare";
     more.hidden = found.length <= rows;
     update(tiles, summary(jobs));
     if (found.length) update(list, widgets.table(columns, found.slice(0, rows)));

@@ -14,7 +14,7 @@ function rankCard(rank) {
   return el(
     `li.rank.${toneOf(rank.health)}`,
     {
-      title: `Stage ${rank.stage}, data ${rank.dp}, tensor ${rank.tp}; slot ${rank.slot}, process ${rank.pid}; peak memory ${bytes(rank.peak_memory_bytes)}`,
+      title: `Stage ${rank.stage}, data ${rank.dp}, context ${rank.cp}, tensor ${rank.tp}; slot ${rank.slot}, process ${rank.pid}; peak memory ${bytes(rank.peak_memory_bytes)}`,
     },
     el(
       "div.row",

@@ -156,7 +156,7 @@ paths:
           schema: {type: integer, minimum: 1, maximum: 4000, default: 500}
         - name: names
           in: query
-          description: The series wanted, separated by commas. Without it, all of them.
+          description: The series wanted, separated by commas; `extra` stands for every other number. Without it, all of them.
           schema: {type: string, examples: ["loss,eval_loss"]}
       responses:
         "200":
@@ -266,6 +266,10 @@ components:
         step_seconds: {$ref: "#/components/schemas/Points"}
         reward_margin: {$ref: "#/components/schemas/Points"}
         reward_accuracy: {$ref: "#/components/schemas/Points"}
+        extra:
+          description: Every other number that the rows have, by its name.
+          type: object
+          additionalProperties: {$ref: "#/components/schemas/Points"}
     Points:
       description: One for each bucket in which the series has a value, with seven significant digits.
       type: array
@@ -342,6 +346,7 @@ components:
         stage: {type: integer}
         dp: {type: integer}
         tp: {type: integer}
+        cp: {type: integer}
         slot: {type: integer}
         health: {enum: ["", starting, ok, slow, stopped, lost]}
         memory_bytes: {type: integer}
@@ -407,6 +412,8 @@ components:
         input_tokens: {type: integer}
         reward_margin: {$ref: "#/components/schemas/Real"}
         reward_accuracy: {$ref: "#/components/schemas/Real"}
+        z_loss: {$ref: "#/components/schemas/Real"}
+      additionalProperties: {$ref: "#/components/schemas/Real"}
     Event:
       type: object
       properties:

@@ -127,11 +127,12 @@ Served MetricsRoute(ClusterReader& reader, const HttpQuery& query) {
 }
 
 // One array of points, each as openapi.yaml describes it.
-void AppendPoints(const ReducedSeries& series, size_t field, std::string& json) {
+void AppendPoints(const ReducedSeries& series, const std::function<ValueSummary(const SeriesBucket&)>& value_in,
+                  std::string& json) {
   const auto number = [](double value) { return std::isfinite(value) ? absl::StrFormat("%.7g", value) : "null"; };
   const char* separator = "";
   for (const SeriesBucket& bucket : series.buckets) {
-    const ValueSummary& value = bucket.values[field];
+    const ValueSummary value = value_in(bucket);
     if (value.count + value.not_finite == 0) continue;
     const double mean = value.count > 0 ? value.sum / value.count : std::numeric_limits<double>::quiet_NaN();
     absl::StrAppend(&json, separator, "[", value.count > 0 ? value.max_step : bucket.first_step, ",", number(mean), ",",
@@ -140,14 +141,35 @@ void AppendPoints(const ReducedSeries& series, size_t field, std::string& json) 
   }
 }
 
+std::string ExtraSeriesJson(const ReducedSeries& series) {
+  std::set<std::string> names;
+  for (const SeriesBucket& bucket : series.buckets) {
+    for (const auto& [name, value] : bucket.extra) {
+      if (names.size() < kMaxChartedExtras) names.insert(name);
+    }
+  }
+  std::string json;
+  for (const std::string& name : names) {
+    absl::StrAppend(&json, json.empty() ? "" : ",", JsonString(name), ":[");
+    AppendPoints(
+        series,
+        [&](const SeriesBucket& bucket) {
+          return bucket.extra.contains(name) ? bucket.extra.at(name) : ValueSummary();
+        },
+        json);
+    json += ']';
+  }
+  return absl::StrCat("{", json, "}");
+}
+
 Served SeriesRoute(ClusterReader& reader, const HttpQuery& query) {
   ASSIGN_OR_RETURN(const int64_t from, query.Number("from", 0));
   ASSIGN_OR_RETURN(const int64_t to, query.Number("to", HttpQuery::kNoLimit, from));
   ASSIGN_OR_RETURN(const int64_t points, query.Number("points", 500, 1, 4000));
-  const std::string all_names = absl::StrJoin(kSeriesNames, ",");
+  const std::string all_names = absl::StrCat(absl::StrJoin(kSeriesNames, ","), ",extra");
   const std::vector<std::string> names = absl::StrSplit(query.Text("names", all_names), ',');
   for (const std::string& name : names) {
-    if (std::ranges::count(kSeriesNames, name) == 0) {
+    if (name != "extra" && std::ranges::count(kSeriesNames, name) == 0) {
       return absl::InvalidArgumentError(absl::StrCat("names holds \"", name, "\"; choose among ", all_names));
     }
   }
@@ -160,9 +182,10 @@ Served SeriesRoute(ClusterReader& reader, const HttpQuery& query) {
   for (size_t field = 0; field < kSeriesNames.size(); ++field) {
     if (std::ranges::count(names, kSeriesNames[field]) == 0) continue;
     absl::StrAppend(&json, ",\"", kSeriesNames[field], "\":[");
-    AppendPoints(series, field, json);
+    AppendPoints(series, [&](const SeriesBucket& bucket) { return bucket.values[field]; }, json);
     json += ']';
   }
+  if (std::ranges::count(names, "extra") > 0) absl::StrAppend(&json, ",\"extra\":", ExtraSeriesJson(series));
   return HttpContent{.body = json + '}'};
 }
 

@@ -34,13 +34,14 @@ constexpr auto kRpcRoles = std::to_array<RpcRole>({
 
     {"SubmitJob", v1::ROLE_USER},          {"CancelJob", v1::ROLE_USER},    {"PauseJob", v1::ROLE_USER},
     {"ResumeJob", v1::ROLE_USER},          {"ResizeJob", v1::ROLE_USER},    {"DeleteJob", v1::ROLE_USER},
-    {"ProfileJob", v1::ROLE_USER},         {"ContinueJob", v1::ROLE_USER},
+    {"ProfileJob", v1::ROLE_USER},         {"ContinueJob", v1::ROLE_USER},  {"SubmitJobs", v1::ROLE_USER},
 
     {"DrainNode", v1::ROLE_ADMIN},         {"CordonNode", v1::ROLE_ADMIN},  {"Backup", v1::ROLE_ADMIN},
     {"CreateToken", v1::ROLE_ADMIN},       {"ListTokens", v1::ROLE_ADMIN},  {"RevokeToken", v1::ROLE_ADMIN},
 
     {"Connect", v1::ROLE_WORKER},          {"SetKey", v1::ROLE_WORKER},     {"GetKeys", v1::ROLE_WORKER},
     {"FindSources", v1::ROLE_WORKER},      {"AppendLogs", v1::ROLE_WORKER}, {"ReadMetrics", v1::ROLE_WORKER},
+    {"GetJobFiles", v1::ROLE_WORKER},
 });
 
 constexpr const char* kAdminTokenName = "admin";

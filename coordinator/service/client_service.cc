@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/base/limits.h"
 #include "coordinator/service/job_watches.h"
 #include "coordinator/service/services.h"
 #include "muster/v1/client.grpc.pb.h"
@@ -45,6 +46,24 @@ class ClientService final : public v1::ClientService::WithRawCallbackMethod_Watc
     return ChangeJob({context, __func__}, *job, [&](Cluster& cluster, const Caller& caller) {
       return cluster.Submit(caller, *request, fresh_id);
     });
+  }
+
+  grpc::Status SubmitJobs(ServerContext* context, const v1::SubmitJobsRequest* request,
+                          v1::ListJobsResponse* response) override {
+    std::vector<std::string> ids;
+    absl::Status status = Command({context, __func__}, [&](Cluster& cluster, const Caller& caller) -> absl::Status {
+      if (request->jobs_size() > kMaxJobsAtOnce) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("these are ", request->jobs_size(), " jobs; submit at most ", kMaxJobsAtOnce, " at once"));
+      }
+      std::set<std::string> fresh;
+      while (std::ssize(fresh) < request->jobs_size()) fresh.insert(absl::StrCat("job-", RandomName(10)));
+      ASSIGN_OR_RETURN(ids, cluster.SubmitAll(caller, *request, {fresh.begin(), fresh.end()}));
+      return absl::OkStatus();
+    });
+    for (size_t i = 0; i < ids.size() && status.ok(); ++i)
+      status = CopyView(backend_.status->Job(ids[i]), *response->add_jobs());
+    return ToGrpc(status);
   }
 
   grpc::Status CancelJob(ServerContext* context, const v1::JobRequest* request, v1::Job* job) override {
@@ -149,7 +168,13 @@ class ClientService final : public v1::ClientService::WithRawCallbackMethod_Watc
     return backend_.Serve({context, __func__}, [&]() -> absl::Status {
       ASSIGN_OR_RETURN(const std::string id, backend_.loop->JobId(request->job()));
       const std::optional<int> rank = request->has_rank() ? std::optional(request->rank()) : std::nullopt;
-      ASSIGN_OR_RETURN(*response, backend_.logs->Read(id, rank, request->cursor()));
+      int64_t cursor = request->cursor();
+      if (request->has_tail()) {
+        if (request->tail() < 0)
+          return absl::InvalidArgumentError(absl::StrCat("tail is ", request->tail(), "; it must not be negative"));
+        ASSIGN_OR_RETURN(cursor, backend_.logs->CursorBeforeTail(id, rank, request->tail()));
+      }
+      ASSIGN_OR_RETURN(*response, backend_.logs->Read(id, rank, cursor));
       return absl::OkStatus();
     });
   }

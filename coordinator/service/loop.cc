@@ -1,5 +1,6 @@
 #include "coordinator/service/loop.h"
 
+#include <algorithm>
 #include <chrono>
 #include <future>
 #include <utility>
@@ -40,8 +41,9 @@ std::string RandomName(int digits) {
 }
 
 absl::StatusOr<std::unique_ptr<Loop>> Loop::Start(Store& store, LogStore& logs, Rendezvous& rendezvous,
-                                                  std::string peer_token) {
+                                                  std::string peer_token, std::function<void(const Notice&)> announce) {
   std::unique_ptr<Loop> loop(new Loop(store, logs, rendezvous, std::move(peer_token)));
+  loop->announce_ = std::move(announce);
   RETURN_IF_ERROR(loop->Reload());
   // The rendezvous must know the open generations before the first call comes.
   RETURN_IF_ERROR(loop->Settle());
@@ -182,6 +184,7 @@ absl::Status Loop::Settle() {
   for (auto& [stream, update] : decision.updates) {
     if (const auto link = links_.find(stream); link != links_.end()) link->second->Send(std::move(update));
   }
+  std::ranges::for_each(decision.notices, announce_);
   LogDecision(decision);
   return absl::OkStatus();
 }

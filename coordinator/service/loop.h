@@ -35,9 +35,10 @@ class NodeLink {
 // full, and then starts afresh from the store, exactly as a restarted coordinator would.
 class Loop {
  public:
-  // The three must outlive it.
+  // The three must outlive it. `announce` runs on the loop's thread, and must not block.
   static absl::StatusOr<std::unique_ptr<Loop>> Start(Store& store, LogStore& logs, Rendezvous& rendezvous,
-                                                     std::string peer_token);
+                                                     std::string peer_token,
+                                                     std::function<void(const Notice&)> announce);
   ~Loop();
 
   // Ends every stream, and fails every later call.
@@ -98,6 +99,7 @@ class Loop {
   std::vector<Task> tasks_ ABSL_GUARDED_BY(mutex_);
   StreamId last_stream_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::function<void(const Notice&)> announce_;
   std::thread thread_;
 };
 

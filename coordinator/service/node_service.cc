@@ -177,6 +177,14 @@ class NodeService final : public NodeServiceBase {
     return backend_.Serve({context, __func__}, [&] { return backend_.logs->Append(*request); });
   }
 
+  grpc::Status GetJobFiles(grpc::ServerContext* context, const v1::GenerationId* request,
+                           v1::JobFiles* files) override {
+    return backend_.Serve({context, __func__}, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(*files, backend_.store->ReadFiles(request->job_id()));
+      return absl::OkStatus();
+    });
+  }
+
   grpc::Status ReadMetrics(grpc::ServerContext* context, const v1::ListMetricsRequest* request,
                            v1::ListMetricsResponse* response) override {
     return backend_.Serve({context, __func__}, [&] { return backend_.ListMetrics(*request, *response); });

@@ -9,6 +9,7 @@
 #include "SQLiteCpp/Column.h"
 #include "common/base/locks.h"
 #include "common/base/status.h"
+#include "common/formats/step_values.h"
 #include "coordinator/store/database.h"
 #include "muster/v1/state.pb.h"
 
@@ -43,29 +44,36 @@ SeriesBucket BucketOfRow(const v1::StepMetrics& row) {
       when(row.has_reward_margin(), row.reward_margin()),
       when(row.has_reward_accuracy(), row.reward_accuracy())};
   SeriesBucket bucket{.first_step = row.step(), .last_step = row.step()};
+  const auto summary_of = [&](double value) {
+    return std::isfinite(value)
+               ? ValueSummary{.count = 1, .sum = value, .min = value, .max = value, .max_step = row.step()}
+               : ValueSummary{.not_finite = 1};
+  };
   for (size_t i = 0; i < values.size(); ++i) {
-    if (!values[i]) continue;
-    const double value = *values[i];
-    bucket.values[i] = std::isfinite(value)
-                           ? ValueSummary{.count = 1, .sum = value, .min = value, .max = value, .max_step = row.step()}
-                           : ValueSummary{.not_finite = 1};
+    if (values[i]) bucket.values[i] = summary_of(*values[i]);
+  }
+  for (const auto& [name, value] : ExtraValues(row)) {
+    if (std::ranges::count(kSeriesNames, name) == 0) bucket.extra[name] = summary_of(value);
   }
   return bucket;
 }
 
+void ExtendSummary(ValueSummary& all, const ValueSummary& more) {
+  all.count += more.count;
+  all.not_finite += more.not_finite;
+  all.sum += more.sum;
+  all.min = std::min(all.min, more.min);
+  if (more.max > all.max) {
+    all.max = more.max;
+    all.max_step = more.max_step;
+  }
+}
+
 void ExtendBucket(SeriesBucket& bucket, const SeriesBucket& later) {
   bucket.last_step = later.last_step;
-  for (size_t i = 0; i < bucket.values.size(); ++i) {
-    ValueSummary& all = bucket.values[i];
-    const ValueSummary& more = later.values[i];
-    all.count += more.count;
-    all.not_finite += more.not_finite;
-    all.sum += more.sum;
-    all.min = std::min(all.min, more.min);
-    if (more.max > all.max) {
-      all.max = more.max;
-      all.max_step = more.max_step;
-    }
+  for (size_t i = 0; i < bucket.values.size(); ++i) ExtendSummary(bucket.values[i], later.values[i]);
+  for (const auto& [name, more] : later.extra) {
+    if (bucket.extra.size() < kMaxChartedExtras || bucket.extra.contains(name)) ExtendSummary(bucket.extra[name], more);
   }
 }
 
@@ -129,6 +137,8 @@ void CatchUpBlocks(Connection& db, const std::string& job, RowBlocks& blocks) {
     next = {.after = row.last_step};
     rows = 0;
   });
+  // A program may yet add to its newest row.
+  if (rows == 0 && !blocks.empty()) blocks.pop_back();
 }
 
 ReducedSeries ReduceRows(Connection& db, const std::string& job, const RowBlocks& blocks, int64_t first, int64_t last,

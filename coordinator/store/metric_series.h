@@ -22,6 +22,9 @@ inline constexpr std::array<std::string_view, 9> kSeriesNames = {
     "loss",         "eval_loss",     "loss_scale",     "grad_norm", "lr", "tokens_per_second",
     "step_seconds", "reward_margin", "reward_accuracy"};
 
+// Each start of a program may bring other names.
+inline constexpr size_t kMaxChartedExtras = 64;
+
 // The values of one field over some steps. All but `not_finite` describe the finite ones.
 struct ValueSummary {
   int32_t count = 0;
@@ -38,6 +41,8 @@ struct SeriesBucket {
   int64_t last_step = 0;
   // In the order of kSeriesNames.
   std::array<ValueSummary, kSeriesNames.size()> values;
+  // Of the other numbers that its rows have.
+  std::map<std::string, ValueSummary> extra;
 };
 
 struct ReducedSeries {

@@ -33,7 +33,8 @@ constexpr std::array kStoreMigrations = {R"sql(
   CREATE TABLE tokens (name TEXT, role INTEGER, hash TEXT, create_time REAL, revoke_time REAL)
 )sql",
                                          R"sql(
-  ALTER TABLE tokens ADD COLUMN account TEXT NOT NULL DEFAULT ''
+  ALTER TABLE tokens ADD COLUMN account TEXT NOT NULL DEFAULT '';
+  CREATE TABLE files (job TEXT PRIMARY KEY, record BLOB NOT NULL)
 )sql"};
 
 // Holds copies while they are made.
@@ -80,10 +81,16 @@ struct ChangeWriter {
     return absl::OkStatus();
   }
 
+  absl::Status operator()(const PutFiles& put) const {
+    db.Run("REPLACE INTO files VALUES (?, ?)", job, *put.files);
+    return absl::OkStatus();
+  }
+
   absl::Status operator()(const ForgetJob&) const {
     for (const char* sql : {"DELETE FROM jobs WHERE id = ?", "DELETE FROM generations WHERE job = ?",
                             "DELETE FROM checkpoints WHERE job = ?", "DELETE FROM metrics WHERE job = ?",
-                            "DELETE FROM incidents WHERE job = ?", "DELETE FROM events WHERE job = ?"}) {
+                            "DELETE FROM incidents WHERE job = ?", "DELETE FROM events WHERE job = ?",
+                            "DELETE FROM files WHERE job = ?"}) {
       db.Run(sql, job);
     }
     return absl::OkStatus();
@@ -214,6 +221,15 @@ absl::StatusOr<v1::ListEventsResponse> Store::ListEvents(const std::string& job_
     while (row.executeStep()) ParseColumn(row, 0, *response.add_events());
   }));
   return response;
+}
+
+absl::StatusOr<v1::JobFiles> Store::ReadFiles(const std::string& job_id) {
+  absl::StatusOr<v1::JobFiles> files = absl::NotFoundError(absl::StrCat("the database has no files of job ", job_id));
+  RETURN_IF_ERROR(database_->Read([&](Connection& db) {
+    auto& row = db.Query("SELECT record FROM files WHERE job = ?", job_id);
+    if (row.executeStep()) ParseColumn(row, 0, files.emplace());
+  }));
+  return files;
 }
 
 absl::Status Store::ReadIncidents(v1::Job& job) {

@@ -36,6 +36,7 @@ class Store {
   absl::Status CheckRoom() const;
 
   absl::StatusOr<v1::ListMetricsResponse> ListMetrics(const std::string& job_id, int64_t after_step, int limit);
+  absl::StatusOr<v1::JobFiles> ReadFiles(const std::string& job_id);
   absl::StatusOr<v1::ListEventsResponse> ListEvents(const std::string& job_id, int64_t after_id);
   // Adds them to `job`, oldest first.
   absl::Status ReadIncidents(v1::Job& job);

@@ -31,11 +31,11 @@ class ShakyCoordinator : public v1::ClientService::Service {
  private:
   static grpc::Status Away() { return {grpc::StatusCode::UNAVAILABLE, "away"}; }
 
-  grpc::Status SubmitJob(grpc::ServerContext* context, const v1::SubmitJobRequest* request, v1::Job* job) override {
+  grpc::Status SubmitJobs(grpc::ServerContext* context, const v1::SubmitJobsRequest* request, v1::ListJobsResponse* list) override {
     if (grpc::Status token = CheckToken(*context, "secret"); !token.ok()) return token;
     const std::lock_guard lock(mutex_);
-    request_ids_.push_back(request->request_id());
-    job->set_id("7");
+    request_ids_.push_back(request->jobs(0).request_id());
+    list->add_jobs()->set_id("7");
     return request_ids_.size() < 3 ? Away() : grpc::Status::OK;
   }
 
@@ -63,8 +63,9 @@ class ShakyCoordinator : public v1::ClientService::Service {
     return Away();
   }
 
-  grpc::Status ListNodes(grpc::ServerContext* /*context*/, const v1::ListNodesRequest* /*request*/,
+  grpc::Status ListNodes(grpc::ServerContext* context, const v1::ListNodesRequest* /*request*/,
                          v1::ListNodesResponse* list) override {
+    if (grpc::Status token = CheckToken(*context, "secret"); !token.ok()) return token;
     const int call = ++node_calls_;
     if (call == 1) return {grpc::StatusCode::UNAVAILABLE, "the coordinator cannot store its state"};
     if (call == 2) return {grpc::StatusCode::RESOURCE_EXHAUSTED, "the token 'a' makes too many calls"};

@@ -45,8 +45,10 @@ TEST(OpenApiTest, HasEveryFieldAndEnumValueOfItsMessages) {
     const auto* message = v1::Job::descriptor()->file()->pool()->FindMessageTypeByName("muster.v1." + name);
     ASSERT_NE(message, nullptr) << name;
     const YAML::Node properties = schema.second["properties"];
-    EXPECT_EQ(properties.size(), message->field_count()) << name;
+    const bool has_inlined = schema.second["additionalProperties"].IsDefined();
+    EXPECT_EQ(properties.size() + (has_inlined ? 1 : 0), message->field_count()) << name;
     for (const auto* field : FieldsOf(*message)) {
+      if (has_inlined && field->is_map()) continue;
       const YAML::Node property = properties[std::string(field->name())];
       ASSERT_TRUE(property.IsDefined()) << field->full_name();
       for (int i = 0; field->enum_type() != nullptr && i < field->enum_type()->value_count(); ++i) {

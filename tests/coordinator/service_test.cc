@@ -447,7 +447,7 @@ TEST(StatusCacheTest, ReadsArchivedJobsFromTheDatabase) {
   Must(store->Commit(ended));
   const auto logs = Must(LogStore::Open(dir.path()));
   Rendezvous rendezvous;
-  const auto loop = Must(Loop::Start(*store, *logs, rendezvous, "peer"));
+  const auto loop = Must(Loop::Start(*store, *logs, rendezvous, "peer", [](const Notice&) {}));
   const v1::ListJobsResponse in_memory = Must(loop->Ask(&Cluster::ListJobs, v1::ListJobsRequest()));
   EXPECT_EQ(in_memory.jobs(0).name(), "");
   EXPECT_EQ(in_memory.jobs(1).name(), "name2");
@@ -462,7 +462,7 @@ TEST(StatusCacheTest, SharesALargeViewUntilACommandAndNeverASmallOne) {
   const auto store = Must(Store::Open(dir.path()));
   const auto logs = Must(LogStore::Open(dir.path()));
   Rendezvous rendezvous;
-  const auto loop = Must(Loop::Start(*store, *logs, rendezvous, "peer"));
+  const auto loop = Must(Loop::Start(*store, *logs, rendezvous, "peer", [](const Notice&) {}));
   StatusCache cache(*loop, *store);
   const auto small = Must(cache.Nodes());
   EXPECT_NE(Must(cache.Nodes()), small);

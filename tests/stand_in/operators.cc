@@ -140,19 +140,32 @@ at::Tensor GroupedProduct(const at::Tensor& a, const at::Tensor& b, const std::o
   return operands.ToDevice(result);
 }
 
-// FlashAttention's form for documents of several lengths, by the CPU's kernel. `rule` has its arguments from the scale
-// on.
-Attended AttendByDocument(Operands& operands, const Qkv& in, const at::Tensor& starts_D, int64_t longest,
-                          const c10::IValue* rule) {
+// FlashAttention's form for documents of several lengths, by the CPU's kernel. `starts` has its arguments from the
+// queries' starts on, and `rule` those from the scale on.
+Attended AttendByDocument(Operands& operands, const Qkv& in, const c10::IValue* starts, const c10::IValue* rule) {
   TORCH_CHECK(in[2].size(2) == in[0].size(2), "FlashAttention takes heads of one width");
-  TORCH_CHECK(in[0].scalar_type() != at::kFloat && in[0].size(2) % 8 == 0 && starts_D.scalar_type() == at::kInt);
-  const at::Tensor starts = operands.ToHost(starts_D).to(at::kLong);
-  TORCH_CHECK(starts.diff().max().item<int64_t>() <= longest, "a document is longer than FlashAttention is told");
-  const int64_t* first = starts.const_data_ptr<int64_t>();
-  AttentionOptions options = PackedDocuments(longest, {first, first + starts.numel()}, at::kCPU);
-  options.scores = {.window = rule[1].isNone() ? 0 : rule[1].toInt() + 1, .scale = rule[0].toOptional<double>()};
-  return KernelsFor(at::kCPU).Attend({operands.ToHost(in[0]), operands.ToHost(in[1]), operands.ToHost(in[2])}, options,
-                                     true);
+  TORCH_CHECK(in[0].scalar_type() != at::kFloat && in[0].size(2) % 8 == 0);
+  // Of the queries, and of the keys. A document's queries are its last tokens.
+  std::array<std::vector<Range>, 2> documents;
+  for (const int side : {0, 1}) {
+    const at::Tensor on_host = operands.ToHost(starts[side].toTensor());
+    const std::span all(on_host.const_data_ptr<int32_t>(), on_host.numel());
+    TORCH_CHECK(all.back() == in[side].size(0));
+    for (size_t i = 1; i < all.size(); ++i) {
+      documents[side].push_back({all[i - 1], all[i] - all[i - 1]});
+      TORCH_CHECK(all[i] - all[i - 1] <= starts[2 + side].toInt(), "a document is longer than FlashAttention is told");
+    }
+  }
+  std::vector<Excerpt> excerpts;
+  for (size_t i = 0; i < documents[0].size(); ++i) {
+    excerpts.push_back({documents[1].at(i), {{documents[0][i], documents[1][i].size - documents[0][i].size}}});
+  }
+  const AttentionOptions options{
+      .scores = {.window = rule[1].isNone() ? 0 : rule[1].toInt() + 1, .scale = rule[0].toOptional<double>()}};
+  const Qkv on_host = {operands.ToHost(in[0]), operands.ToHost(in[1]), operands.ToHost(in[2])};
+  const at::Tensor out = at::empty(in[0].sizes(), in[0].scalar_type());
+  return {out, [on_host, backward = KernelsFor(out).AttendToExcerpts(on_host, excerpts, options, out)](
+                   const at::Tensor& dy, const Qkv& into) { backward(dy, on_host, into); }};
 }
 
 // These two are boxed, since later releases of LibTorch add arguments.
@@ -160,8 +173,7 @@ void FlashAttention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::vector<c10::IValue> in = torch::jit::pop(*stack, op.schema().arguments().size());
   Operands operands(op.schema().name());
   const Qkv qkv = {in[0].toTensor(), in[1].toTensor(), in[2].toTensor()};
-  stack->emplace_back(
-      operands.ToDevice(AttendByDocument(operands, qkv, in[3].toTensor(), in[5].toInt(), &in[10]).out_TAD));
+  stack->emplace_back(operands.ToDevice(AttendByDocument(operands, qkv, &in[3], &in[10]).out_TAD));
   for (size_t i = 1; i < op.schema().returns().size(); ++i) stack->emplace_back(qkv[0].new_empty({0}, at::kFloat));
 }
 
@@ -171,8 +183,7 @@ void FlashAttentionBackward(const c10::OperatorHandle& op, torch::jit::Stack* st
   const Qkv qkv = {in[1].toTensor(), in[2].toTensor(), in[3].toTensor()};
   Qkv grads;
   std::ranges::transform(qkv, grads.begin(), [](const at::Tensor& x) { return at::empty(x.sizes(), x.scalar_type()); });
-  AttendByDocument(operands, qkv, in[6].toTensor(), in[8].toInt(), &in[14])
-      .backward(operands.ToHost(in[0].toTensor()).contiguous(), grads);
+  AttendByDocument(operands, qkv, &in[6], &in[14]).backward(operands.ToHost(in[0].toTensor()).contiguous(), grads);
   for (const at::Tensor& grad : grads) stack->emplace_back(operands.ToDevice(grad));
 }
 

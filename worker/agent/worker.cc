@@ -73,14 +73,15 @@ class RunningWorker : public Worker {
                                     .engines = *engines_,
                                     .programs = *programs_,
                                     .snapshots = snapshots_,
+                                    .buffers = buffers_,
                                     .rows = rows_,
                                     .link = link_,
                                     .peers = peers_,
                                     .files = *options_.files,
                                     .platform = info.platform(),
                                     .address = info.address()};
-    node_.emplace(info, facilities, buffers_, node_tasks_);
-    engine_service_ = MakeEngineService(*node_, facilities, buffers_, info.address(), [this] { CheckBuild(); });
+    node_.emplace(info, facilities, node_tasks_);
+    engine_service_ = MakeEngineService(*node_, facilities, info.address(), [this] { CheckBuild(); });
     ASSIGN_OR_RETURN(engine_server_, StartServer(absl::StrCat("unix:", socket_address_), {engine_service_.get()}));
     RETURN_IF_ERROR(HideSocket());
 

@@ -12,22 +12,6 @@
 namespace muster {
 namespace {
 
-// Nominal figures. Only their ratios matter, since step times are shown relative to the best.
-struct Speeds {
-  double flops;
-  // Bytes a second.
-  double within_node;
-  double between_nodes;
-  double to_host;
-  // A product reaches half its speed at this many tokens.
-  double half_speed_tokens;
-};
-
-Speeds SpeedsOf(const Hardware& hardware, bool fp32) {
-  if (!hardware.gpu) return {60e9, 1.5e9, 1e9, 10e9, 32};
-  return {fp32 ? 30e12 : 300e12, 200e9, 20e9, 20e9, 512};
-}
-
 // A rank's share of some tensors, after the tensor and expert ranks have taken theirs.
 struct Elements {
   double shared = 0;
@@ -36,6 +20,11 @@ struct Elements {
   double tied = 0;
   // Of a rank's: those of the largest unit that ZeRO gathers at once.
   double largest_unit = 0;
+  // Of `shared` and `experts`: those of blocks' matrices.
+  double matrices = 0;
+  // Of those matrices whole, and with all experts.
+  double orthogonalizing_multiplications = 0;
+  double largest_matrix = 0;
 
   double all() const { return shared + experts; }
 
@@ -44,6 +33,9 @@ struct Elements {
     shared += count * own;
     experts += count * unit.experts;
     largest_unit = std::max(largest_unit, own + unit.experts);
+    matrices += count * unit.matrices;
+    orthogonalizing_multiplications += count * unit.orthogonalizing_multiplications;
+    largest_matrix = std::max(largest_matrix, unit.largest_matrix);
   }
 };
 
@@ -79,12 +71,15 @@ class LayoutCosts {
         recompute_(ToRecomputeMode(layout.recompute())),
         hardware_(hardware),
         bytes_(PrecisionOn(spec, hardware.gpu) == v1::PRECISION_FP32 ? 4 : 2),
-        speeds_(SpeedsOf(hardware, bytes_ == 4)),
+        speeds_(hardware.speeds.value_or(NominalSpeeds(spec, hardware.gpu))),
+        muon_(spec.optimizer().type() == v1::OPTIMIZER_TYPE_MUON),
+        replicas_(layout_.replicas().count),
         tensor_(layout_.tensor),
-        tokens_((spec.has_dpo() ? 2.0 : 1.0) * layout.micro_batch() * spec.data().seq_len()),
+        tokens_((spec.has_dpo() ? 2.0 : 1.0) * layout.micro_batch() * spec.data().seq_len() / layout_.context),
+        ranks_on_a_row_(layout_.context / std::gcd(layout_.context, layout.micro_batch())),
         micro_batches_(CountMicroBatches(spec, layout)),
         shards_(layout_.shards()),
-        expert_shards_(std::gcd(shards_, layout_.data / layout_.expert)),
+        expert_shards_(std::gcd(shards_, replicas_ / layout_.expert)),
         zero_(shards_ > 1 ? layout_.zero : 0) {
     for (const UnitKind& kind : units.kinds) kind_elements_.push_back(ElementsOf(kind));
   }
@@ -110,25 +105,28 @@ class LayoutCosts {
     const Elements& trained = load.trained;
     const double shard = ShardElements(trained);
     // A unit's gradient is open while the one before is reduced, which goes through a copy.
-    const double reducing = (zero_ >= 2 ? 2 : 0) + (layout_.data > 1 ? 1 : 0);
+    const double reducing = (zero_ >= 2 ? 2 : 0) + (replicas_ > 1 ? 1 : 0);
     const bool separate_master = bytes_ != 4 || layout_.offload || (hardware_.gpu && (zero_ == 1 || zero_ == 2));
     v1::Plan::Memory memory;
     const double passing = shard + ShardElements(load.frozen) + 2 * (trained.largest_unit + load.frozen.largest_unit);
     memory.set_weights(Whole(bytes_ * std::lerp(passing, trained.all() + load.frozen.all(), GatheredOnce(load))));
     memory.set_gradients(Whole(4 * ((zero_ >= 2 ? shard : trained.all()) + reducing * trained.largest_unit)));
     memory.set_optimizer(Whole((separate_master ? 12 : 8) * shard));
-    memory.set_activations(Whole(ActivationBytes(rank, load)));
+    // Muon's directions take the place of second moments, and it orthogonalises once the activations are gone.
+    memory.set_activations(
+        Whole(std::max(ActivationBytes(rank, load), muon_ ? 8 * bytes_ * trained.largest_matrix : 0)));
     memory.set_total(memory.weights() + memory.gradients() + memory.activations() +
                      (layout_.offload && hardware_.gpu ? 0 : memory.optimizer()));
-    const double owned = (trained.shared + trained.experts * layout_.expert) / layout_.data;
-    memory.set_snapshots(Whole(12 * owned * (hardware_.nodes > 1 ? 4 : 2)));
+    const double owned = (trained.shared + trained.experts * layout_.expert) / replicas_;
+    const double state_bytes = muon_ ? 12 - 4 * trained.matrices / std::max(trained.all(), 1.0) : 12;
+    memory.set_snapshots(Whole(state_bytes * owned * (hardware_.nodes > 1 ? 4 : 2)));
     return memory;
   }
 
   double Bubble() const { return BubbleOverWork(layout_, micro_batches_); }
 
   struct Work {
-    double seconds = 0;
+    StepCosts seconds;
     double traffic_bytes = 0;
   };
 
@@ -146,39 +144,56 @@ class LayoutCosts {
     };
     const double head = (2 + kind_elements_[units_.kind_of.back()].trained_share()) *
                         description_.head.Sum(&LayerSpec::multiplications);
-    const double flops = 2 * (tokens_ + speeds_.half_speed_tokens) / tensor_ *
+    const double flops = 2 * (tokens_ + speeds_.half_speed_tokens()) / tensor_ *
                          (OverBlocks(load, multiplications) + (load.scores ? head : 0));
     const double block_passes = OverBlocks(load, [&](const UnitSpec& /*block*/, size_t kind) { return passes(kind); });
     const double routes = OverBlocks(
         load, [&](const UnitSpec& block, size_t kind) { return passes(kind) * block.Sum(&LayerSpec::routes); });
 
-    Work work{.seconds = micro_batches_ * flops / speeds_.flops};
-    // `span` is how many neighbouring ranks the group lies among, and `exposed` the share that no compute hides.
-    const auto send = [&](double bytes, double span, double exposed) {
+    const bool in_lockstep = layout_.tensor * ranks_on_a_row_ * layout_.expert > 1;
+    Work work{.seconds = {.passes = micro_batches_ * flops / speeds_.flops() * (in_lockstep ? speeds_.lockstep() : 1)}};
+    // `span` is how many neighbouring ranks the group lies among. A CPU moves bytes with the cores that compute.
+    const auto send = [&](double bytes, double collectives, double span, bool overlaps) {
+      if (bytes == 0) return;
+      const double speed = span <= hardware_.slots_per_node ? speeds_.within_node() : speeds_.between_nodes();
       work.traffic_bytes += bytes;
-      work.seconds +=
-          exposed * bytes / (span <= hardware_.slots_per_node ? speeds_.within_node : speeds_.between_nodes);
+      work.seconds.traffic += (overlaps && hardware_.gpu ? 0.5 : 1) * (bytes / speed + collectives * speeds_.latency());
     };
-    const double stream = micro_batches_ * tokens_ * model_.hidden() * bytes_;
-    send(2 * block_passes * 2 * Others(tensor_) * stream, tensor_, 1);
-    send(2 * routes * Others(layout_.expert) * stream, tensor_ * layout_.expert, 1);
+    const double stream = micro_batches_ * tokens_ * model_.hidden() * bytes_, stage_ranks = tensor_ * replicas_;
+    const double visits = micro_batches_ * block_passes;
+    send(2 * block_passes * 2 * Others(tensor_) * stream, 4 * visits, tensor_, false);
+    send(2 * routes * Others(layout_.expert) * stream, 3 * visits, tensor_ * layout_.expert, false);
+    // Keys are fetched in each pass, and their gradients go back.
+    const auto fetched = [&](const UnitSpec& block, size_t kind) {
+      return (passes(kind) + (units_.kinds[kind].has_backward ? 1 : 0)) * FetchedKeyBytes(block, /*at_once=*/false);
+    };
+    send(micro_batches_ * OverBlocks(load, fetched), 1.5 * visits * std::min(model_.kv_heads(), 2 * layout_.context),
+         tensor_ * layout_.context, true);
     send(layout_.pipeline > 1 ? 2 * layout_.virtual_stages * stream / StreamShares() : 0,
-         tensor_ * layout_.data * layout_.pipeline, 0.5);
-    const double bubble = work.seconds * Bubble();
+         2.0 * layout_.virtual_stages * micro_batches_, stage_ranks * layout_.pipeline, true);
+    work.seconds.bubble = work.seconds.all() * Bubble();
 
     const auto spread = [&](const Elements& of) {
       return of.shared * Others(shards_) + of.experts * Others(expert_shards_);
     };
-    send(spread(load.frozen) * bytes_ * 2 * micro_batches_ * (1 - GatheredOnce(load)), tensor_ * shards_, 0.5);
-    send(spread(load.trained) * (4 * (zero_ >= 2 ? micro_batches_ : 1) +
-                                 bytes_ * std::lerp(2.0 * micro_batches_, 1.0, GatheredOnce(load))),
-         tensor_ * shards_, 0.5);
-    send(8 * (load.trained.shared / shards_ * Others(1.0 * layout_.data / shards_) +
-              load.trained.experts / expert_shards_ * Others(1.0 * layout_.data / layout_.expert / expert_shards_)),
-         tensor_ * layout_.data, 0.5);
-    // The update reads and writes about 32 bytes for each element.
-    const double update_speed = layout_.offload || !hardware_.gpu ? speeds_.to_host : 2e12;
-    work.seconds += bubble + 32 * ShardElements(load.trained) / update_speed;
+    const double units = std::reduce(load.blocks.begin(), load.blocks.end()) + 2;
+    const double reductions = zero_ >= 2 ? micro_batches_ : 1;
+    const double gathers = std::lerp(2.0 * micro_batches_, 1.0, GatheredOnce(load));
+    send(spread(load.frozen) * bytes_ * 2 * micro_batches_ * (1 - GatheredOnce(load)), units * gathers,
+         tensor_ * shards_, true);
+    send(spread(load.trained) * (4 * reductions + bytes_ * gathers), units * (reductions + gathers), tensor_ * shards_,
+         true);
+    send(8 * (load.trained.shared / shards_ * Others(1.0 * replicas_ / shards_) +
+              load.trained.experts / expert_shards_ * Others(1.0 * replicas_ / layout_.expert / expert_shards_)),
+         2 * units, stage_ranks, true);
+    work.seconds.update =
+        ShardElements(load.trained) / (layout_.offload ? speeds_.offloaded_updates() : speeds_.updates());
+    if (muon_) {
+      work.seconds.orthogonalizing =
+          2 * load.trained.orthogonalizing_multiplications / stage_ranks / speeds_.orthogonalizing_flops();
+      send(bytes_ * load.trained.matrices * (1.0 / replicas_ + 1.0 / shards_) * Others(stage_ranks), 2 * units,
+           stage_ranks, true);
+    }
     return work;
   }
 
@@ -202,8 +217,14 @@ class LayoutCosts {
         const int64_t size = tensor.shape[std::max(0, sharding.dim)];
         const double share = tensor.elements() / static_cast<double>(size) * Own(size, sharding);
         Elements& own = used == TensorUse::kTrained ? all.trained : all.frozen;
+        const double copies = tensor.per_expert() ? static_cast<double>(description_.experts) : 1;
+        if (IsBlockMatrix(tensor.role)) {
+          own.matrices += share * (tensor.per_expert() ? copies / layout_.expert : 1);
+          own.orthogonalizing_multiplications += copies * OrthogonalizingMultiplications(tensor.shape);
+          own.largest_matrix = std::max(own.largest_matrix, tensor.elements());
+        }
         if (tensor.per_expert()) {
-          own.experts += share * static_cast<double>(description_.experts) / layout_.expert;
+          own.experts += share * copies / layout_.expert;
         } else {
           (tensor.tied ? own.tied : own.shared) += share;
         }
@@ -227,6 +248,21 @@ class LayoutCosts {
   }
   double ShardElements(const Elements& held) const { return held.shared / shards_ + held.experts / expert_shards_; }
 
+  // Of other context ranks, for one micro-batch: in all, or of the heads that are fetched together. A rank has the
+  // earliest and the latest of its rows' tokens, and so needs about three quarters of the others'.
+  double FetchedKeyBytes(const UnitSpec& block, bool at_once) const {
+    double bytes = 0;
+    for (const LayerSpec& layer : block.layers) {
+      if (layer.kv_heads == 0) continue;
+      double tokens = 0.75 * (ranks_on_a_row_ - 1) * tokens_;
+      if (layer.window > 0) tokens = std::min(tokens, 4.0 * static_cast<double>(layer.window));
+      const double heads = Own(layer.kv_heads, {.dim = 0, .head_size = 1});
+      bytes += bytes_ * tokens * static_cast<double>(layer.kv_head_width) *
+               (at_once ? std::max(1.0, std::floor(heads / 2 / layout_.context)) : heads);
+    }
+    return bytes;
+  }
+
   // For each token, what a block keeps for its backward.
   double KeptBytes(const UnitSpec& block, RecomputeMode recompute) const {
     if (recompute == RecomputeMode::kFull) return bytes_ * model_.hidden() / StreamShares();
@@ -243,6 +279,7 @@ class LayoutCosts {
 
   // Attention that no fused kernel covers keeps its probabilities, and on a CPU its inputs in fp32.
   double UnfusedAttentionBytes() const {
+    if (layout_.context > 1) return 0;
     if (model_.attention_dropout() == 0 && spec_.train().softmax_precision() == v1::PRECISION_FP32) return 0;
     const double heads = model_.heads() / tensor_;
     const double widths = (heads + std::max(model_.kv_heads() / tensor_, 1.0)) * model_.head_dim();
@@ -259,15 +296,18 @@ class LayoutCosts {
     const double waiting = RuleOf(layout_).defers_weight_gradients ? std::min(rank + 1, micro_batches_) : 0;
     const double held = (MicroBatchesHeld(layout_, rank, micro_batches_) - waiting) * kept(recompute_) +
                         waiting * kept(RecomputeMode::kNone);
-    double largest = 0;
+    double largest = 0, fetching = 0;
     for (size_t run = 0; run < load.blocks.size(); ++run) {
-      if (load.blocks[run] > 0) largest = std::max(largest, KeptBytes(*units_.kinds[run].spec, RecomputeMode::kNone));
+      if (load.blocks[run] == 0) continue;
+      largest = std::max(largest, KeptBytes(*units_.kinds[run].spec, RecomputeMode::kNone));
+      // Keys as they are sent, received and put in order, and their gradients likewise.
+      fetching = std::max(fetching, 8 * FetchedKeyBytes(*units_.kinds[run].spec, /*at_once=*/true));
     }
     const double in_backward = (recompute_ == RecomputeMode::kNone ? 1 : 2) * largest;
     const double vocab = model_.vocab() / tensor_;
     const double chunk = std::min(tokens_, std::max(256.0, (hardware_.gpu ? 0x1p29 : 0x1p21) / model_.vocab()));
     const double logits = load.scores ? vocab * bytes_ * (chunk + waiting * tokens_) : 0;
-    return tokens_ * (held + in_backward) + logits;
+    return tokens_ * (held + in_backward) + std::max(logits, fetching);
   }
 
   const v1::JobSpec& spec_;
@@ -278,9 +318,13 @@ class LayoutCosts {
   RecomputeMode recompute_;
   const Hardware& hardware_;
   double bytes_;
-  Speeds speeds_;
+  v1::Speeds speeds_;
+  bool muon_;
+  int replicas_;
   double tensor_;
+  // Of a micro-batch, on one context rank.
   double tokens_;
+  int ranks_on_a_row_;
   int micro_batches_;
   int shards_;
   int expert_shards_;
@@ -289,6 +333,21 @@ class LayoutCosts {
 };
 
 }  // namespace
+
+v1::Speeds NominalSpeeds(const v1::JobSpec& spec, bool gpu) {
+  const bool fp32 = PrecisionOn(spec, gpu) == v1::PRECISION_FP32;
+  v1::Speeds speeds;
+  speeds.set_flops(gpu ? (fp32 ? 30e12 : 300e12) : 80e9 * spec.resources().threads_per_rank());
+  speeds.set_half_speed_tokens(gpu ? 512 : 32);
+  speeds.set_updates(gpu ? 6e10 : 3e8);
+  speeds.set_offloaded_updates(gpu ? 6e8 : 3e8);
+  speeds.set_orthogonalizing_flops(speeds.flops());
+  speeds.set_within_node(gpu ? 200e9 : 1.5e9);
+  speeds.set_between_nodes(gpu ? 20e9 : 1e9);
+  speeds.set_latency(gpu ? 1e-5 : 1e-4);
+  speeds.set_lockstep(1);
+  return speeds;
+}
 
 int CountMicroBatches(const v1::JobSpec& spec, const v1::Plan::Layout& layout) {
   const int64_t rows_at_once = int64_t{layout.parallel().data()} * layout.micro_batch();
@@ -309,7 +368,7 @@ std::vector<int> Estimator::StageLayers(const Layout& layout) {
   return counts;
 }
 
-void Estimator::Estimate(v1::Plan::Layout* layout) {
+StepCosts Estimator::Estimate(v1::Plan::Layout* layout) {
   // Leaves room for the engine's own code and for what its allocator cannot reuse.
   constexpr double kUsableShare = 0.9;
   const v1::ParallelSpec& parallel = layout->parallel();
@@ -323,14 +382,15 @@ void Estimator::Estimate(v1::Plan::Layout* layout) {
     const v1::Plan::Memory memory = costs.MemoryOf(rank, load);
     if (memory.total() > layout->memory_bytes().total()) *layout->mutable_memory_bytes() = memory;
     const LayoutCosts::Work work = costs.WorkOf(load);
-    if (work.seconds > slowest.seconds) slowest = work;
+    if (work.seconds.all() > slowest.seconds.all()) slowest = work;
   }
   const v1::Plan::Memory& memory = layout->memory_bytes();
   const int64_t needed = memory.total() + (hardware_.gpu ? 0 : memory.snapshots());
   layout->set_fits(static_cast<double>(needed) <= kUsableShare * static_cast<double>(hardware_.slot_memory_bytes));
   layout->set_bubble(costs.Bubble() / (1 + costs.Bubble()));
   layout->set_traffic_bytes(std::llround(std::min(slowest.traffic_bytes, 1e18)));
-  layout->set_relative_step_time(slowest.seconds);
+  layout->set_step_seconds(slowest.seconds.all());
+  return slowest.seconds;
 }
 
 }  // namespace muster

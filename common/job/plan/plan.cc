@@ -16,6 +16,9 @@ using Candidate = v1::Plan::Layout;
 
 constexpr int kLargestMicroBatch = 16;
 constexpr int kMaxStages = 128;
+constexpr int kMaxContext = 1024;
+// Of a row, on each context rank. Fewer are better shared out by rows.
+constexpr int kFewestContextTokens = 512;
 
 double Gibibytes(int64_t bytes) { return static_cast<double>(bytes) / 0x1p30; }
 
@@ -25,6 +28,20 @@ Candidate GivenLayout(const v1::JobSpec& spec) {
   given.set_micro_batch(spec.train().micro_batch());
   given.set_recompute(spec.train().recompute());
   return given;
+}
+
+void AddOuterDegrees(const v1::JobSpec& spec, v1::ParallelSpec degrees, int64_t groups,
+                     std::vector<v1::ParallelSpec>& all) {
+  const v1::ModelSpec& model = spec.model();
+  for (int pipeline = 1; pipeline <= std::min<int64_t>({model.layers(), groups, kMaxStages}); ++pipeline) {
+    degrees.set_pipeline(pipeline);
+    degrees.set_data(static_cast<int>(std::min<int64_t>(groups / pipeline, spec.train().global_batch())));
+    const int replicas = degrees.data() * degrees.context();
+    for (int expert = 1; expert <= std::min(replicas, std::max(model.moe().experts(), 1)); ++expert) {
+      degrees.set_expert(expert);
+      if (replicas % expert == 0 && model.moe().experts() % expert == 0) all.push_back(degrees);
+    }
+  }
 }
 
 // Tensor groups stay inside a node, and the data axis takes the slots that are left.
@@ -43,15 +60,12 @@ std::vector<v1::ParallelSpec> Degrees(const v1::JobSpec& spec, const Hardware& h
       return (fault.key + fault.message).find("parallel.") != std::string::npos;
     };
     if (hardware.slots_per_node % tensor != 0 || std::ranges::any_of(diagnostics.list(), is_about_layout)) continue;
-    for (int pipeline = 1; pipeline <= std::min<int64_t>({model.layers(), slots / tensor, kMaxStages}); ++pipeline) {
-      const int data = static_cast<int>(std::min<int64_t>(slots / tensor / pipeline, spec.train().global_batch()));
-      for (int expert = 1; expert <= (model.has_moe() ? data : 1); ++expert) {
-        if (data % expert != 0 || model.moe().experts() % expert != 0) continue;
-        v1::ParallelSpec& degrees = all.emplace_back(parallel);
-        degrees.set_pipeline(pipeline);
-        degrees.set_data(data);
-        degrees.set_expert(expert);
-      }
+    const int64_t most_context =
+        std::min<int64_t>({slots / tensor, spec.data().seq_len() / kFewestContextTokens, kMaxContext});
+    for (int context = 1; context == 1 || context <= most_context; context *= 2) {
+      v1::ParallelSpec inner = parallel;
+      inner.set_context(context);
+      AddOuterDegrees(spec, inner, slots / tensor / context, all);
     }
   }
   return all;
@@ -65,7 +79,7 @@ std::vector<Candidate> Settings(const v1::JobSpec& spec, const v1::ParallelSpec&
     schedules.push_back(v1::SCHEDULE_INTERLEAVED);
   std::vector<Candidate> all;
   for (const v1::Schedule schedule : schedules) {
-    for (int zero = 0; zero <= (degrees.data() > 1 ? 3 : 0); ++zero) {
+    for (int zero = 0; zero <= (degrees.data() * degrees.context() > 1 ? 3 : 0); ++zero) {
       for (int offload = 0; offload <= (gpu ? 1 : 0); ++offload) {
         Candidate& candidate = all.emplace_back();
         *candidate.mutable_parallel() = degrees;
@@ -91,7 +105,7 @@ std::optional<Candidate> FastestThatFits(const v1::JobSpec& spec, const v1::Para
         if (candidate.fits()) break;
       }
       if (!candidate.fits()) break;
-      if (!best || candidate.relative_step_time() < best->relative_step_time()) best = candidate;
+      if (!best || candidate.step_seconds() < best->step_seconds()) best = candidate;
     }
   }
   return best;
@@ -102,7 +116,11 @@ std::optional<Candidate> FastestThatFits(const v1::JobSpec& spec, const v1::Para
 v1::Plan MakePlan(const v1::JobSpec& spec, const Hardware& hardware) {
   v1::Plan plan;
   plan.set_parameters(CountParameters(spec.model()));
-  plan.set_checkpoint_bytes(12 * static_cast<int64_t>(CountTrained(TunedArchitecture(spec))));
+  const Architecture model = TunedArchitecture(spec);
+  const double with_one_moment = spec.optimizer().type() == v1::OPTIMIZER_TYPE_MUON ? CountTrainedMatrices(model) : 0;
+  plan.set_checkpoint_bytes(12 * static_cast<int64_t>(CountTrained(model)) - 4 * static_cast<int64_t>(with_one_moment));
+  *plan.mutable_speeds() = hardware.speeds.value_or(NominalSpeeds(spec, hardware.gpu));
+  plan.set_calibrated(hardware.speeds.has_value());
   Estimator estimator(spec, hardware);
   *plan.mutable_given() = GivenLayout(spec);
   estimator.Estimate(plan.mutable_given());
@@ -110,11 +128,11 @@ v1::Plan MakePlan(const v1::JobSpec& spec, const Hardware& hardware) {
   for (const v1::ParallelSpec& degrees : Degrees(spec, hardware)) {
     if (auto best = FastestThatFits(spec, degrees, hardware.gpu, estimator)) fitting.push_back(*std::move(best));
   }
-  std::ranges::stable_sort(fitting, {}, &Candidate::relative_step_time);
+  std::ranges::stable_sort(fitting, {}, &Candidate::step_seconds);
   plan.mutable_layouts()->Assign(fitting.begin(), fitting.end());
-  const double unit = (fitting.empty() ? plan.given() : fitting.front()).relative_step_time();
-  for (Candidate& layout : *plan.mutable_layouts()) layout.set_relative_step_time(layout.relative_step_time() / unit);
-  plan.mutable_given()->set_relative_step_time(plan.given().relative_step_time() / unit);
+  const double unit = (fitting.empty() ? plan.given() : fitting.front()).step_seconds();
+  for (Candidate& layout : *plan.mutable_layouts()) layout.set_relative_step_time(layout.step_seconds() / unit);
+  plan.mutable_given()->set_relative_step_time(plan.given().step_seconds() / unit);
   return plan;
 }
 
@@ -135,6 +153,17 @@ absl::StatusOr<v1::JobSpec> ChooseLayout(const v1::JobSpec& spec, const Hardware
   chosen.mutable_train()->set_micro_batch(best.micro_batch());
   chosen.mutable_train()->set_recompute(best.recompute());
   return chosen;
+}
+
+// With two stages on a rank, `interleaved` idles longer than `zero_bubble` and keeps more than `1f1b`.
+v1::Schedule ChooseSchedule(const v1::JobSpec& spec, const Hardware& hardware) {
+  Estimator estimator(spec, hardware);
+  Candidate lean = GivenLayout(spec), busy = lean;
+  lean.mutable_parallel()->set_schedule(v1::SCHEDULE_1F1B);
+  busy.mutable_parallel()->set_schedule(v1::SCHEDULE_ZERO_BUBBLE);
+  estimator.Estimate(&lean);
+  estimator.Estimate(&busy);
+  return (busy.fits() && busy.step_seconds() < lean.step_seconds() ? busy : lean).parallel().schedule();
 }
 
 std::optional<std::string> WarnIfTooLarge(const v1::JobSpec& spec, const Hardware& hardware) {

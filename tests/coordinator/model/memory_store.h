@@ -23,6 +23,7 @@ struct MemoryStore {
 
     void operator()(const IssueGeneration&) {}
     void operator()(const ForgetJob&) {}
+    void operator()(const PutFiles&) {}
     void operator()(const PutCheckpoint& put) {
       checkpoints[v1::MakeSavePoint(put.record.checkpoint().generation(), put.record.checkpoint().step())] = put.record;
     }

@@ -9,7 +9,6 @@
 #include "common/base/status.h"
 #include "common/formats/save_point.h"
 #include "spdlog/spdlog.h"
-#include "worker/agent/storage/shard.h"
 
 namespace muster::agent {
 
@@ -102,11 +101,12 @@ class EngineJob::EngineRankRunner : public RankRunner {
     directive.set_command(wanted.command());
     directive.set_heartbeat_seconds(job_.heartbeat().count());
     if (wanted.has_profile()) *directive.mutable_profile() = wanted.profile();
-    if (const std::optional<BuddySender::Held> held = owner_.buddy_.HeldOf(rank())) {
+    if (const std::optional<BuddySender::Held> held = owner_.snapshots_.HeldOf(rank())) {
       *directive.mutable_held() = held->point;
       directive.set_held_cost_seconds(held->cost_seconds);
     }
-    if (owner_.shards_.contains(rank())) directive.set_written_step(owner_.shards_.at(rank()).finished_step());
+    if (const ShardQueue* shards = owner_.snapshots_.ShardsOf(rank()))
+      directive.set_written_step(shards->finished_step());
     // An engine that has only saved so far leaves its generation, and waits for the inputs of the next.
     const bool waits = owner_.AwaitsStaging();
     if (waits) directive.clear_assignment();
@@ -153,23 +153,12 @@ class EngineJob::EngineRankRunner : public RankRunner {
   Seconds counted_{0};
 };
 
-EngineJob::EngineJob(const NodeFacilities& node, const v1::JobDirective& directive)
-    : HostedJob(node, directive),
-      buddy_(node.tasks, node.peers, node.rows, timeout(), [&loop = node.loop] { loop.Post([] {}); }) {
-  node.snapshots.ListJob(id(), timeout());
-}
-
-EngineJob::~EngineJob() { node().snapshots.ForgetJob(id()); }
-
 std::unique_ptr<RankRunner> EngineJob::MakeRankRunner(int slot) {
   return std::make_unique<EngineRankRunner>(*this, slot);
 }
 
 void EngineJob::NoticeDirective(bool new_generation) {
-  node().snapshots.KeepFrom(id(), directive().keep_snapshots_from());
-  if (new_generation) platform_ = node().platform;
-  if (new_generation || aborted()) shards_.clear();
-  for (auto& [rank, queue] : shards_) queue.Settle(directive().settled_step());
+  snapshots_.NoticeDirective(new_generation);
   if (!new_generation || !staging_) return;
   const bool may_start_afresh = directive().keep_snapshots_from().step() == 0;
   if (!staging_->outcome().value_or(absl::OkStatus()).ok() || (staging_->incomplete() && may_start_afresh))
@@ -177,9 +166,7 @@ void EngineJob::NoticeDirective(bool new_generation) {
 }
 
 absl::StatusOr<bool> EngineJob::Prepare() {
-  // Filling a new buddy waits until the ranks are back, since it would take cores from them. A node that has lost
-  // its ranks finishes the copies that it began.
-  if (!slot_use().recovering) buddy_.SetBuddy(directive().buddy_address());
+  snapshots_.FollowBuddy();
   if (!staging_) {
     staging_.emplace(node().tasks, directive(), node().cache_dir,
                      HubMirror(node().environment, environment(), directive().spec()),
@@ -208,11 +195,8 @@ absl::Status EngineJob::Lend(Engine& engine, std::shared_ptr<SharedBuffer> buffe
 void EngineJob::Hear(Engine& engine, const v1::EngineReport& report) {
   for (const v1::StepRow& row : report.rows()) node().rows.Add(row);
   if (!report.rows().empty()) node().link.ReportWithin(kRowBatchDelay);
-  if (report.rank().has_secured()) {
-    // Before the snapshot, which would otherwise displace the one that was just secured.
-    node().snapshots.KeepFrom(id(), report.rank().secured());
-    buddy_.SetSecured(report.rank().secured());
-  }
+  // Before the snapshot, which would otherwise displace the one that was just secured.
+  if (report.rank().has_secured()) snapshots_.NoteSecured(report.rank().secured());
   if (report.has_snapshot()) {
     const absl::Status kept = KeepSnapshot(engine, report.snapshot());
     if (!kept.ok()) spdlog::error("job {}: a snapshot is dropped: {}", id(), kept.message());
@@ -233,40 +217,12 @@ void EngineJob::Hear(Engine& engine, const v1::EngineReport& report) {
 absl::Status EngineJob::KeepSnapshot(Engine& engine, const v1::FilledSnapshot& filled) {
   auto loan = engine.loans.extract(filled.buffer_id());
   if (!loan) return absl::NotFoundError(absl::StrCat("buffer ", filled.buffer_id(), " is not lent to its engine"));
-  const v1::Snapshot& description = filled.snapshot();
-  RETURN_IF_ERROR(storage::CheckSnapshot(description));
-  if (description.job_id() != id() || description.bytes() > loan.mapped().buffer->bytes()) {
-    return absl::InvalidArgumentError("it is of another job, or larger than its buffer");
-  }
-  // A step that is stopped at may come twice, the second time as a checkpoint. The first copy then serves.
-  SnapshotPtr snapshot = node().snapshots.Find(id(), description.point(), description.rank());
-  if (snapshot == nullptr) {
-    snapshot = std::make_shared<const StoredSnapshot>(description, std::move(loan.mapped().buffer));
-    node().snapshots.Add(snapshot);
-    buddy_.Offer(snapshot);
-    buddy_.SetBuddy(directive().buddy_address());
-  }
-  if (filled.checkpoint() && description.point().generation() == generation() && !aborted()) {
-    const auto on_change = [&link = node().link, &loop = node().loop] {
-      link.ReportWithin(Seconds(0));
-      loop.Post([] {});
-    };
-    const v1::Manifest writer = storage::DescribeWriter(directive().spec(), platform_);
-    ShardQueue& queue =
-        shards_.try_emplace(description.rank(), node().tasks, node().files, writer, directive().owner(), on_change)
-            .first->second;
-    queue.Add(snapshot);
-    queue.Settle(directive().settled_step());
-  }
-  node().link.ReportWithin(Seconds(0));
-  return absl::OkStatus();
+  return snapshots_.Keep(filled.snapshot(), std::move(loan.mapped().buffer), filled.checkpoint());
 }
 
 void EngineJob::AddTo(v1::NodeReport& report) const {
   HostedJob::AddTo(report);
-  for (const auto& [rank, queue] : shards_) {
-    for (v1::ShardReport& shard : queue.Reports()) *report.add_shards() = std::move(shard);
-  }
+  snapshots_.AddTo(report);
 }
 
 }  // namespace muster::agent

@@ -38,6 +38,7 @@ struct NodeFacilities {
   EnginePool& engines;
   ProgramPool& programs;
   SnapshotStore& snapshots;
+  BufferPool& buffers;
   RowQueue& rows;
   CoordinatorLink& link;
   PeerClient& peers;

@@ -29,8 +29,8 @@ std::unique_ptr<HostedJob> HostJob(const NodeFacilities& node, const v1::JobDire
 
 }  // namespace
 
-Node::Node(v1::NodeInfo info, NodeFacilities facilities, const BufferPool& buffers, NodeTaskRunner& node_tasks)
-    : info_(std::move(info)), node_(std::move(facilities)), buffers_(buffers), node_tasks_(node_tasks) {}
+Node::Node(v1::NodeInfo info, NodeFacilities facilities, NodeTaskRunner& node_tasks)
+    : info_(std::move(info)), node_(std::move(facilities)), node_tasks_(node_tasks) {}
 
 void Node::Follow(const v1::NodeDirective& directive) {
   if (given_up_) return;
@@ -98,7 +98,7 @@ v1::NodeReport Node::Report() {
   report.set_leaving(leaving_since_.has_value());
   for (const auto& [id, job] : jobs_) job->AddTo(report);
   for (v1::HeldSnapshot& snapshot : node_.snapshots.List()) *report.add_snapshots() = std::move(snapshot);
-  report.set_snapshot_bytes(buffers_.bytes());
+  report.set_snapshot_bytes(node_.buffers.bytes());
   for (NodeTaskResult& result : node_tasks_.Results()) *report.add_chores() = std::move(result);
   if (selftest_.outcome()) *report.mutable_selftest() = *selftest_.outcome();
   report.set_standby_engines(node_.engines.loaded_standbys());

@@ -21,7 +21,7 @@ namespace muster::agent {
 
 class Node {
  public:
-  Node(v1::NodeInfo info, NodeFacilities facilities, const BufferPool& buffers, NodeTaskRunner& node_tasks);
+  Node(v1::NodeInfo info, NodeFacilities facilities, NodeTaskRunner& node_tasks);
 
   void Follow(const v1::NodeDirective& directive);
   // Acts on all that has changed, and on deadlines.
@@ -53,7 +53,6 @@ class Node {
 
   v1::NodeInfo info_;
   NodeFacilities node_;
-  const BufferPool& buffers_;
   NodeTaskRunner& node_tasks_;
   std::map<std::string, std::unique_ptr<HostedJob>> jobs_;
   NodeSelftest selftest_{node_};

@@ -13,8 +13,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "common/base/status.h"
+#include "common/formats/step_values.h"
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/struct.pb.h"
 
@@ -66,8 +66,15 @@ struct ReportLine {
   double ValueOr(const std::string& key, double absent) const { return values.contains(key) ? values.at(key) : absent; }
 
   std::map<std::string, double> values;
+  // The other keys that have numbers, and one that cannot be kept.
+  std::map<std::string, double> further;
   std::optional<std::string> unknown_key;
 };
+
+bool CanNameValue(const std::string& key) {
+  const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(key);
+  return IsExtraName(key) && (field == nullptr || field->has_presence());
+}
 
 absl::StatusOr<ReportLine> ParseReportLine(std::string_view text) {
   if (text.size() >= kLongestReport) {
@@ -81,7 +88,12 @@ absl::StatusOr<ReportLine> ParseReportLine(std::string_view text) {
   for (const auto& [key, value] : object.fields()) {
     const bool is_count = std::ranges::count(kReportedCounts, key) > 0;
     if (!is_count && std::ranges::count(kReportedMeasures, key) == 0) {
-      line.unknown_key = key;
+      const std::optional<double> number = AsReportedNumber(value);
+      if (number && CanNameValue(key)) {
+        line.further[key] = *number;
+      } else {
+        line.unknown_key = key;
+      }
       continue;
     }
     const std::optional<double> number = AsReportedNumber(value);
@@ -154,37 +166,60 @@ void ReportReader::ReadHeldLine(Seconds now) {
 absl::Status ReportReader::Read(std::string_view text, Seconds now) {
   ASSIGN_OR_RETURN(const ReportLine line, ParseReportLine(text));
   if (line.unknown_key && !std::exchange(said_unknown_key_, true)) {
-    handlers_.on_warning(absl::StrCat("the key \"", ReportExcerpt(*line.unknown_key),
-                                      "\" of a report is ignored; the keys are ", absl::StrJoin(kReportedCounts, ", "),
-                                      ", ", absl::StrJoin(kReportedMeasures, ", ")));
+    handlers_.on_warning(absl::StrCat(
+        "the key \"", ReportExcerpt(*line.unknown_key),
+        "\" of a report is ignored; it needs a number, and a name that Muster does not use, of a letter and up to ",
+        kLongestExtraName - 1, " more letters, digits and _-./"));
   }
   ++lines_;
   step_ = line.values.at("step");
   total_steps_ = line.ValueOr("total_steps", total_steps_);
-  if (step_ == 0 || !line.values.contains("loss")) {
+  const bool has_loss = line.values.contains("loss");
+  if (step_ == 0 || (!has_loss && line.further.empty())) {
     if (!timed_step_) std::tie(timed_step_, timed_at_) = std::pair(step_, now);
     return absl::OkStatus();
   }
-  if (step_ < row_step_) {
-    Warn(absl::StrCat("step ", step_, " is not charted, since it comes after step ", row_step_,
+  if (step_ < row_.step()) {
+    Warn(absl::StrCat("step ", step_, " is not charted, since it comes after step ", row_.step(),
                       "; count steps from the start of the run, not of the epoch"),
          now);
+    return absl::OkStatus();
   }
-  if (step_ <= row_step_) return absl::OkStatus();
-
-  v1::StepMetrics row;
-  row.set_step(step_);
-  row.set_loss(line.values.at("loss"));
-  row.set_loss_scale(line.ValueOr("loss_scale", 1));
-  row.set_grad_norm(line.ValueOr("grad_norm", kUnreported));
-  row.set_lr(line.ValueOr("lr", 0));
-  row.set_tokens(line.ValueOr("tokens", 0));
-  row.set_step_seconds((now - timed_at_).count() / std::max<int64_t>(step_ - timed_step_.value_or(step_), 1));
-  if (row.step_seconds() > 0) row.set_tokens_per_second(row.tokens() / row.step_seconds());
-  timed_step_ = row_step_ = step_;
-  timed_at_ = now;
-  handlers_.on_row(row);
+  const bool is_new = step_ > row_.step(), gains_loss = has_loss && (is_new || !row_.has_loss());
+  if (is_new) {
+    row_.Clear();
+    row_.set_step(step_);
+    row_.set_step_seconds((now - timed_at_).count() / std::max<int64_t>(step_ - timed_step_.value_or(step_), 1));
+    timed_step_ = step_;
+    timed_at_ = now;
+  }
+  if (is_new || gains_loss) {
+    if (has_loss) row_.set_loss(line.values.at("loss"));
+    row_.set_loss_scale(line.ValueOr("loss_scale", 1));
+    row_.set_grad_norm(line.ValueOr("grad_norm", kUnreported));
+    row_.set_lr(line.ValueOr("lr", 0));
+    row_.set_tokens(line.ValueOr("tokens", 0));
+    if (row_.step_seconds() > 0) row_.set_tokens_per_second(row_.tokens() / row_.step_seconds());
+  }
+  if (AddFurtherValues(line.further, now) || gains_loss) handlers_.on_row(row_);
   return absl::OkStatus();
+}
+
+bool ReportReader::AddFurtherValues(const std::map<std::string, double>& values, Seconds now) {
+  bool added = false;
+  for (const auto& [name, value] : values) {
+    if (const auto* field = v1::StepMetrics::descriptor()->FindFieldByName(name)) {
+      if (v1::StepMetrics::GetReflection()->HasField(row_, field)) continue;
+      v1::StepMetrics::GetReflection()->SetDouble(&row_, field, value);
+      added = true;
+    } else if (extra_names_.size() < kMaxExtraNames || extra_names_.contains(name)) {
+      extra_names_.insert(name);
+      added |= row_.mutable_extra()->insert({name, value}).second;
+    } else {
+      Warn(absl::StrCat("\"", name, "\" is not kept, since ", kMaxExtraNames, " further names are; report fewer"), now);
+    }
+  }
+  return added;
 }
 
 void ReportReader::Warn(std::string_view warning, Seconds now) {

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -30,7 +32,7 @@ class RateLimit {
 class ReportReader {
  public:
   struct Handlers {
-    // Its steps rise.
+    // Its steps never fall. A step comes again only with more values.
     std::function<void(const v1::StepMetrics&)> on_row;
     std::function<void(std::string_view)> on_warning;
   };
@@ -45,6 +47,7 @@ class ReportReader {
 
   // The good lines so far.
   int64_t lines() const { return lines_; }
+  // The step of the latest.
   int64_t step() const { return step_; }
   int64_t total_steps() const { return total_steps_; }
 
@@ -52,6 +55,8 @@ class ReportReader {
   void EndLine(Seconds now);
   void ReadHeldLine(Seconds now);
   absl::Status Read(std::string_view line, Seconds now);
+  // Returns whether the row has changed.
+  bool AddFurtherValues(const std::map<std::string, double>& values, Seconds now);
   void Warn(std::string_view warning, Seconds now);
 
   const Handlers handlers_;
@@ -67,7 +72,8 @@ class ReportReader {
   // Of the latest row, or of a line before the first that told where the program starts.
   std::optional<int64_t> timed_step_;
   Seconds timed_at_{0};
-  int64_t row_step_ = 0;
+  v1::StepMetrics row_;
+  std::set<std::string> extra_names_;
 };
 
 }  // namespace muster::agent

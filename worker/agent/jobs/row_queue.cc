@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/formats/step_values.h"
 #include "spdlog/spdlog.h"
 
 namespace muster::agent {
@@ -27,8 +28,11 @@ void RowQueue::Add(const v1::StepRow& row) {
   const absl::MutexLock lock(mutex_);
   Job& job = jobs_[row.generation().job_id()];
   int64_t& last_step = job.last_step[row.generation().generation()];
-  if (row.metrics().step() <= last_step) return;
-  last_step = row.metrics().step();
+  const std::tuple further{row.generation().generation(), row.metrics().step(), CountFurtherValues(row.metrics())};
+  const bool adds = std::get<int>(further) > 0 && further > job.last_further;
+  if (row.metrics().step() <= last_step && !adds) return;
+  if (adds) job.last_further = further;
+  last_step = std::max(last_step, row.metrics().step());
   job.rows.emplace_back(row).set_sequence(++last_sequence_);
   if (job.rows.size() <= kMaxRowsOfAJob) return;
   if (job.rows.front().sequence() > acknowledged_ && !std::exchange(job.said_dropping, true)) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "common/base/locks.h"
@@ -26,7 +27,8 @@ class RowQueue {
   // A job's newest acknowledged rows stay too, for a coordinator that comes back from a backup.
   static constexpr size_t kAcknowledgedRowsKept = 1000;
 
-  // Numbers and keeps the row, unless that step of that generation came before. Each source gives rows in order.
+  // Numbers and keeps the row, unless that step of that generation came before with as many values. Each source gives
+  // rows in order.
   void Add(const v1::StepRow& row);
   // Rows from the job's metrics.jsonl, which go as those of generation 0. Returns the number of the last.
   int64_t AddFromFile(const std::string& job_id, const std::vector<v1::StepMetrics>& rows);
@@ -49,6 +51,8 @@ class RowQueue {
     std::deque<v1::StepRow> rows;
     // By generation. Empty once the job is forgotten.
     std::map<int64_t, int64_t> last_step;
+    // The generation and step of the last row that had further values, and how many.
+    std::tuple<int64_t, int64_t, int> last_further;
     bool said_dropping = false;
   };
 

@@ -23,7 +23,7 @@ constexpr Seconds kReaderCheckPeriod{0.02};
 
 class EngineServer : public v1::EngineService::Service {
  public:
-  EngineServer(Node& node, const NodeFacilities& facilities, BufferPool& buffers, std::string own_address,
+  EngineServer(Node& node, const NodeFacilities& facilities, std::string own_address,
                std::function<void()> before_attach)
       : node_(node),
         loop_(facilities.loop),
@@ -32,7 +32,7 @@ class EngineServer : public v1::EngineService::Service {
         snapshots_(facilities.snapshots),
         tasks_(facilities.tasks),
         files_(facilities.files),
-        buffers_(buffers),
+        buffers_(facilities.buffers),
         cache_dir_(facilities.cache_dir),
         own_address_(std::move(own_address)),
         before_attach_(std::move(before_attach)) {}
@@ -75,7 +75,7 @@ class EngineServer : public v1::EngineService::Service {
   grpc::Status BorrowBuffer(grpc::ServerContext*, const v1::BorrowBufferRequest* request,
                             v1::Buffer* response) override {
     snapshots_.KeepFrom(request->job_id(), request->secured());
-    const absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer = buffers_.Take(request->bytes());
+    const absl::StatusOr<std::shared_ptr<SharedBuffer>> buffer = buffers_.Take(request->bytes(), request->job_id());
     if (!buffer.ok()) return ToGrpc(buffer.status());
     *response = (*buffer)->Describe();
     return ToGrpc(loop_.Call([&] { return node_.Lend(request->engine_id(), *buffer); }));
@@ -198,9 +198,9 @@ class EngineServer : public v1::EngineService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeEngineService(Node& node, const NodeFacilities& facilities, BufferPool& buffers,
-                                                 std::string own_address, std::function<void()> before_attach) {
-  return std::make_unique<EngineServer>(node, facilities, buffers, std::move(own_address), std::move(before_attach));
+std::unique_ptr<grpc::Service> MakeEngineService(Node& node, const NodeFacilities& facilities, std::string own_address,
+                                                 std::function<void()> before_attach) {
+  return std::make_unique<EngineServer>(node, facilities, std::move(own_address), std::move(before_attach));
 }
 
 }  // namespace muster::agent

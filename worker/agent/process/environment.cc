@@ -143,6 +143,7 @@ absl::StatusOr<Variables> ProgramVariables(const NodeEnvironment& node, const Jo
   set({"MUSTER_JOB_ID", "TORCHELASTIC_RUN_ID"}, directive.generation().job_id());
   set({"MUSTER_OUTPUT_DIR"}, spec.output_dir());
   set({"MUSTER_REPORT_FD"}, supervisor::kReportFd);
+  set({"MUSTER_STATE_FD"}, supervisor::kStateFd);
   if (!spec.resources().rank_table().empty()) set({"RANK_TABLE_FILE"}, spec.resources().rank_table());
   if (plan.device == v1::DEVICE_CUDA) {
     // The job sees only its own GPUs, so that LOCAL_RANK both counts from 0 and names the slot's device.
@@ -157,7 +158,9 @@ absl::StatusOr<Variables> ProgramVariables(const NodeEnvironment& node, const Jo
   }
 
   Variables defaults = {{"OMP_NUM_THREADS", absl::StrCat(spec.resources().threads_per_rank())},
-                        {"PYTHONUNBUFFERED", "1"}};
+                        {"PYTHONUNBUFFERED", "1"},
+                        {"ROLE_NAME", "default"}};
+  if (!node.inherited.contains("TORCH_NCCL_ASYNC_ERROR_HANDLING")) defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
   if (!spec.work_dir().empty()) defaults["PWD"] = spec.work_dir();
   // The worker's login is hidden from the job, and huggingface_hub fails on a token file that it cannot read.
   if (!directive.owner().admin() && directive.owner().account().empty() && !HubLoginFiles(node.own).empty()) {

@@ -28,13 +28,15 @@ std::vector<int64_t> NumbersInProcFile(const std::filesystem::path& file) {
 
 }  // namespace
 
-std::vector<pid_t> DescendantsOf(pid_t pid) {
+std::vector<pid_t> DescendantsOf(pid_t pid, pid_t spared) {
   std::vector<pid_t> tree = {pid};
   for (size_t next = 0; next < tree.size(); ++next) {
     std::error_code error;
     for (std::filesystem::directory_iterator thread(absl::StrCat("/proc/", tree[next], "/task"), error), end;
          !error && thread != end; thread.increment(error)) {
-      for (const int64_t child : NumbersInProcFile(thread->path() / "children")) tree.push_back(child);
+      for (const int64_t child : NumbersInProcFile(thread->path() / "children")) {
+        if (child != spared) tree.push_back(child);
+      }
     }
   }
   tree.erase(tree.begin());

@@ -8,8 +8,9 @@
 
 namespace muster::agent {
 
-// Parents come before their children. It may miss a process while others start or end.
-std::vector<pid_t> DescendantsOf(pid_t pid);
+// Parents come before their children. It may miss a process while others start or end. It leaves out `spared`, and all
+// below that.
+std::vector<pid_t> DescendantsOf(pid_t pid, pid_t spared = 0);
 
 // Its main thread is running or waiting for a core.
 bool IsRunnable(pid_t pid);

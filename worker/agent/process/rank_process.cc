@@ -96,8 +96,19 @@ void RankProcess::NoticeExit() {
   if (!status) return;
   CatchUp();
   output_.EndLine();
-  wait_status_ = Conclude(*status);
+  if (!wait_status_) wait_status_ = Conclude(*status);
+  reaped_ = true;
   StopListening();
+}
+
+void RankProcess::EndRun(int wait_status) {
+  output_.EndLine();
+  wait_status_ = wait_status;
+}
+
+void RankProcess::BeginRun() {
+  wait_status_.reset();
+  kill_at_.reset();
 }
 
 void RankProcess::Dismiss(Seconds grace) {
@@ -108,7 +119,7 @@ void RankProcess::Dismiss(Seconds grace) {
 }
 
 void RankProcess::Tick() {
-  if (!wait_status_ && !child_->pidfd().valid()) NoticeExit();
+  if (!reaped_ && !child_->pidfd().valid()) NoticeExit();
   if (!wait_status_ && overdue() >= Seconds::zero()) Kill();
 }
 

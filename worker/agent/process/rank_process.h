@@ -52,6 +52,8 @@ class RankProcess {
   RankOutput& output() { return output_; }
   // Set once it has ended.
   const std::optional<int>& wait_status() const { return wait_status_; }
+  // The child itself has ended.
+  bool reaped() const { return reaped_; }
   bool dismissed() const { return kill_at_.has_value(); }
   // How long ago its grace ran out. Negative until then.
   Seconds overdue() const { return loop_.now() - kill_at_.value_or(Seconds::max()); }
@@ -68,6 +70,10 @@ class RankProcess {
  protected:
   // Hands what arrives on `source`, which must never block, to `take` until the process ends.
   void Listen(const Fd& source, std::function<void(std::string_view)> take);
+
+  // For a child that outlasts the rank's work, and may take it up again.
+  void EndRun(int wait_status);
+  void BeginRun();
 
   EventLoop& loop_;
 
@@ -88,6 +94,7 @@ class RankProcess {
   std::map<int, std::function<void()>> readers_;
   std::optional<Seconds> kill_at_;
   std::optional<int> wait_status_;
+  bool reaped_ = false;
 };
 
 }  // namespace muster::agent

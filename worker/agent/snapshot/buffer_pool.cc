@@ -29,11 +29,15 @@ absl::Status NoRoomFor(int64_t bytes, std::string_view why) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(int64_t id, int64_t bytes) {
+absl::StatusOr<std::unique_ptr<SharedBuffer>> SharedBuffer::Create(int64_t id, int64_t bytes, std::string job_id) {
   auto buffer = std::make_unique<SharedBuffer>();
   buffer->id_ = id;
-  buffer->fd_ = Fd(memfd_create("muster-snapshot", MFD_CLOEXEC));
+  buffer->job_id_ = std::move(job_id);
+  buffer->fd_ = Fd(memfd_create("muster-snapshot", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!buffer->fd_.valid() || ftruncate(buffer->fd_.get(), bytes) != 0) return NoRoomFor(bytes, std::strerror(errno));
+  // Whoever shrank it would end this process.
+  if (fcntl(buffer->fd_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
+    return NoRoomFor(bytes, std::strerror(errno));
   ASSIGN_OR_RETURN(buffer->mapping_, Mapping::Open(buffer->Describe().path(), Mapping::Access::kWrite));
   return buffer;
 }
@@ -68,11 +72,11 @@ v1::Buffer SharedBuffer::Describe() const {
 
 BufferPool::BufferPool() : trimmer_([this](const std::stop_token& stop) { Trim(stop); }) {}
 
-absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
+absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes, const std::string& job_id) {
   if (bytes < 0) return absl::InvalidArgumentError(absl::StrCat("a buffer cannot have ", bytes, " bytes"));
   UniqueLock lock(mutex_);
   for (auto spare = spares_.rbegin(); spare != spares_.rend(); ++spare) {
-    if (spare->buffer->bytes() != bytes) continue;
+    if (spare->buffer->bytes() != bytes || spare->buffer->job_id() != job_id) continue;
     std::shared_ptr<SharedBuffer> buffer = Lend(std::move(spare->buffer));
     spares_.erase(std::next(spare).base());
     return buffer;
@@ -87,7 +91,7 @@ absl::StatusOr<std::shared_ptr<SharedBuffer>> BufferPool::Take(int64_t bytes) {
       return NoRoomFor(bytes, absl::StrFormat("only %.1f MiB are available on this node", room / 0x1p20));
     }
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<SharedBuffer> buffer, SharedBuffer::Create(next_id_++, bytes));
+  ASSIGN_OR_RETURN(std::unique_ptr<SharedBuffer> buffer, SharedBuffer::Create(next_id_++, bytes, job_id));
   return Lend(std::move(buffer));
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <stop_token>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -20,10 +21,11 @@ namespace muster::agent {
 class SharedBuffer {
  public:
   // It has no pages yet. Whoever fills it first makes them ready, on its own cores and with its own sign of progress.
-  static absl::StatusOr<std::unique_ptr<SharedBuffer>> Create(int64_t id, int64_t bytes);
+  static absl::StatusOr<std::unique_ptr<SharedBuffer>> Create(int64_t id, int64_t bytes, std::string job_id);
   ~SharedBuffer();
 
   int64_t id() const { return id_; }
+  const std::string& job_id() const { return job_id_; }
   char* data() const { return mapping_.data(); }
   int64_t bytes() const { return mapping_.size(); }
   // What it has been promised and does not hold yet.
@@ -35,6 +37,7 @@ class SharedBuffer {
 
  private:
   int64_t id_ = 0;
+  std::string job_id_;
   Fd fd_;
   Mapping mapping_;
   int64_t ready_bytes_ = 0;
@@ -47,7 +50,8 @@ class BufferPool {
 
   // It takes no longer for a large buffer than for a small one. The buffer goes back to the pool with its last owner,
   // which costs that thread no time. RESOURCE_EXHAUSTED: the node has no room for it beside those promised before.
-  absl::StatusOr<std::shared_ptr<SharedBuffer>> Take(int64_t bytes);
+  // No buffer serves two jobs, since a job's own program may keep its hold on one.
+  absl::StatusOr<std::shared_ptr<SharedBuffer>> Take(int64_t bytes, const std::string& job_id = "");
   // Spare buffers included.
   int64_t bytes() const;
 

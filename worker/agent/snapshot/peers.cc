@@ -94,7 +94,7 @@ absl::StatusOr<SnapshotPtr> ReceiveBytes(Stream& stream, const v1::SnapshotPiece
                                          Watchdog& watchdog) {
   const size_t total = first.snapshot().bytes();
   if (first.data().size() > total) return absl::InvalidArgumentError("the first piece is longer than the snapshot");
-  ASSIGN_OR_RETURN(std::shared_ptr<SharedBuffer> buffer, buffers.Take(total));
+  ASSIGN_OR_RETURN(std::shared_ptr<SharedBuffer> buffer, buffers.Take(total, first.snapshot().job_id()));
   RETURN_IF_ERROR(buffer->MakeReadyUpTo(first.data().size()));
   std::ranges::copy(first.data(), buffer->data());
   size_t received = first.data().size();

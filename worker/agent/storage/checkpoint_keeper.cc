@@ -151,7 +151,8 @@ absl::StatusOr<v1::Manifest> CheckpointKeeper::GatherShards(const fs::path& fold
   RETURN_IF_ERROR(InParallel(ranks, files_.threads(), [&](int64_t rank) -> absl::Status {
     ASSIGN_OR_RETURN(descriptions[rank], ReadShardDescription(files_, folder, rank));
     on_progress_();
-    return CheckShardSize(files_, folder, descriptions[rank].shards(0));
+    for (const v1::Shard& shard : descriptions[rank].shards()) RETURN_IF_ERROR(CheckShardSize(files_, folder, shard));
+    return absl::OkStatus();
   }));
   manifest.set_format_version(kCheckpointFormatVersion);
   manifest.clear_shards();
@@ -161,7 +162,7 @@ absl::StatusOr<v1::Manifest> CheckpointKeeper::GatherShards(const fs::path& fold
       return absl::DataLossError(absl::StrCat("the shard of rank ", rank, " in ", folder.string(),
                                               " holds the state of another step or history"));
     }
-    *manifest.add_shards() = std::move(*descriptions[rank].mutable_shards(0));
+    for (v1::Shard& shard : *descriptions[rank].mutable_shards()) *manifest.add_shards() = std::move(shard);
   }
   return manifest;
 }

@@ -44,8 +44,9 @@ NodeTaskOutcome CompareWithRun(FileSystem& files, const NodeTask& task, const st
     const absl::StatusOr<v1::Manifest> manifest = ParseManifest(*text);
     if (absl::IsDataLoss(manifest.status())) continue;
     if (!manifest.ok()) return NodeTaskDone(WithContext(manifest.status(), file.string()).message());
-    result.set_precision(PrecisionOn(manifest->spec(), /*gpu=*/false));
-    if (manifest->has_platform()) *result.mutable_platform() = manifest->platform();
+    const bool is_model = manifest->spec().command().empty();
+    if (is_model) result.set_precision(PrecisionOn(manifest->spec(), /*gpu=*/false));
+    if (is_model && manifest->has_platform()) *result.mutable_platform() = manifest->platform();
     result.set_error(CheckContinuation(*manifest, task.survey().spec()).message());
     break;
   }

@@ -1,5 +1,6 @@
 #include "worker/agent/storage/shard.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <functional>
@@ -46,6 +47,63 @@ absl::Status WriteBlocks(FileWriter& writer, std::string_view bytes, const std::
     if (stop.stop_requested()) return absl::CancelledError("the shard is no longer wanted");
     RETURN_IF_ERROR(writer.Write(bytes.substr(start, kShardBlockBytes)));
     if ((start / kShardBlockBytes + 1) % kBlocksBetweenDrains == 0) RETURN_IF_ERROR(writer.Drain());
+    tick();
+  }
+  return absl::OkStatus();
+}
+
+// A job's own program has whole files as its slices.
+absl::Status WriteSlicesAsFiles(FileSystem& files, const fs::path& checkpoint, const v1::Snapshot& snapshot,
+                                std::string_view bytes, const std::stop_token& stop, absl::FunctionRef<void()> tick,
+                                v1::Manifest& description) {
+  for (v1::Slice slice : snapshot.slices()) {
+    const std::string_view content = bytes.substr(slice.byte_offset(), SliceBytes(slice));
+    const auto fill = [&](FileWriter& out) {
+      out.Reserve(std::ssize(content));
+      return WriteBlocks(out, content, stop, tick);
+    };
+    RETURN_IF_ERROR(files.Publish(checkpoint / slice.name(), fill).status());
+    slice.set_byte_offset(0);
+    slice.set_checksum(Checksum(content));
+    v1::Shard& shard = *description.add_shards();
+    shard.set_file(slice.name());
+    shard.set_bytes(std::ssize(content));
+    shard.set_header_checksum(Checksum(""));
+    *shard.add_slices() = std::move(slice);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteSafetensors(FileSystem& files, const fs::path& checkpoint, const v1::Snapshot& snapshot,
+                              std::string_view bytes, const std::stop_token& stop, absl::FunctionRef<void()> tick,
+                              v1::Manifest& description) {
+  std::vector<StoredTensor> tensors;
+  for (const v1::Slice& slice : snapshot.slices()) tensors.push_back(AsStoredTensor(slice));
+  const std::string header = FormatSafetensorsHeader(tensors);
+
+  v1::Shard& shard = *description.add_shards();
+  shard.set_file(ShardName(snapshot.rank(), ".safetensors"));
+  shard.set_bytes(header.size() + bytes.size());
+  shard.set_header_bytes(header.size());
+  shard.set_header_checksum(Checksum(header));
+  *shard.mutable_slices() = snapshot.slices();
+
+  const fs::path file = checkpoint / shard.file();
+  const auto fill = [&](FileWriter& out) {
+    out.Reserve(shard.bytes());
+    RETURN_IF_ERROR(out.Write(header));
+    RETURN_IF_ERROR(WriteBlocks(out, bytes.substr(0, bytes.size() / 2), stop, tick));
+    if (FaultPoint("shard_write")) return absl::ErrnoToStatus(ENOSPC, absl::StrCat("cannot write ", file.string()));
+    return WriteBlocks(out, bytes.substr(bytes.size() / 2), stop, tick);
+  };
+  RETURN_IF_ERROR(files.Publish(file, fill).status());
+  // Only now, so that a try on a full disk costs no hashing.
+  for (v1::Slice& slice : *shard.mutable_slices()) {
+    const std::string checksum = Checksum(bytes.substr(slice.byte_offset(), SliceBytes(slice)));
+    if (!slice.checksum().empty() && slice.checksum() != checksum) {
+      return absl::DataLossError(absl::StrCat(slice.name(), " has changed in memory since the engine copied it"));
+    }
+    slice.set_checksum(checksum);
     tick();
   }
   return absl::OkStatus();
@@ -101,38 +159,11 @@ absl::Status WriteShard(FileSystem& files, const fs::path& output_dir, const v1:
   RETURN_IF_ERROR(files.MakeFolder(checkpoint.parent_path()));
   RETURN_IF_ERROR(files.MakeFolder(checkpoint));
 
-  std::vector<StoredTensor> tensors;
-  for (const v1::Slice& slice : snapshot.slices()) tensors.push_back(AsStoredTensor(slice));
-  const std::string header = FormatSafetensorsHeader(tensors);
-
   v1::Manifest description = snapshot.rank() == 0 ? writer : v1::Manifest();
   *description.mutable_point() = snapshot.point();
   *description.mutable_state() = snapshot.state();
-  v1::Shard& shard = *description.add_shards();
-  shard.set_file(ShardName(snapshot.rank(), ".safetensors"));
-  shard.set_bytes(header.size() + bytes.size());
-  shard.set_header_bytes(header.size());
-  shard.set_header_checksum(Checksum(header));
-  *shard.mutable_slices() = snapshot.slices();
-
-  const fs::path file = checkpoint / shard.file();
-  const auto fill = [&](FileWriter& out) {
-    out.Reserve(shard.bytes());
-    RETURN_IF_ERROR(out.Write(header));
-    RETURN_IF_ERROR(WriteBlocks(out, bytes.substr(0, bytes.size() / 2), stop, tick));
-    if (FaultPoint("shard_write")) return absl::ErrnoToStatus(ENOSPC, absl::StrCat("cannot write ", file.string()));
-    return WriteBlocks(out, bytes.substr(bytes.size() / 2), stop, tick);
-  };
-  RETURN_IF_ERROR(files.Publish(file, fill).status());
-  // Only now, so that a try on a full disk costs no hashing.
-  for (v1::Slice& slice : *shard.mutable_slices()) {
-    const std::string checksum = Checksum(bytes.substr(slice.byte_offset(), SliceBytes(slice)));
-    if (!slice.checksum().empty() && slice.checksum() != checksum) {
-      return absl::DataLossError(absl::StrCat(slice.name(), " has changed in memory since the engine copied it"));
-    }
-    slice.set_checksum(checksum);
-    tick();
-  }
+  const auto write = writer.spec().command().empty() ? WriteSafetensors : WriteSlicesAsFiles;
+  RETURN_IF_ERROR(write(files, checkpoint, snapshot, bytes, stop, tick, description));
   return PublishBytes(files, checkpoint / ShardName(snapshot.rank(), kDescriptionSuffix),
                       description.SerializeAsString());
 }
@@ -141,8 +172,8 @@ absl::StatusOr<v1::Manifest> ReadShardDescription(FileSystem& files, const fs::p
   const fs::path file = checkpoint / ShardName(rank, kDescriptionSuffix);
   ASSIGN_OR_RETURN(const std::string bytes, files.Read(file));
   v1::Manifest description;
-  if (!description.ParseFromString(bytes) || description.shards_size() != 1 ||
-      !IsPlainFileName(description.shards(0).file())) {
+  if (!description.ParseFromString(bytes) || description.shards().empty() ||
+      !std::ranges::all_of(description.shards(), IsPlainFileName, &v1::Shard::file)) {
     return absl::DataLossError(absl::StrCat(file.string(), " is damaged"));
   }
   return description;

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "common/formats/step_values.h"
 #include "google/protobuf/unknown_field_set.h"
 
 namespace muster::storage {
@@ -72,8 +73,7 @@ std::string FormatStepEvent(const v1::StepMetrics& row, double time) {
   };
   if (row.has_loss()) add("loss", row.loss());
   if (row.has_eval_loss()) add("eval_loss", row.eval_loss());
-  if (row.has_reward_margin()) add("reward_margin", row.reward_margin());
-  if (row.has_reward_accuracy()) add("reward_accuracy", row.reward_accuracy());
+  for (const auto& [name, number] : ExtraValues(row)) add(name, number);
   add("loss_scale", row.loss_scale());
   add("grad_norm", row.grad_norm());
   add("lr", row.lr());

@@ -205,6 +205,14 @@ const std::filesystem::path& Corpus::FileOf(int64_t record) const {
   return files_[stored_files_[next - starts.begin() - 1]].path;
 }
 
+double Corpus::MeanRecordTokens() const {
+  int64_t tokens = packed_records_ > 0 ? (packed_records_ - 1) * seq_len_ : 0;
+  for (int64_t record = std::max<int64_t>(packed_records_ - 1, 0); record < records(); ++record) {
+    tokens += Measure(record).tokens;
+  }
+  return static_cast<double>(tokens) / static_cast<double>(records());
+}
+
 Corpus::Counts Corpus::Count(int64_t records) const {
   Counts counts{.documents = conversations_ + (store_ ? store_->summary().documents : 0), .tokens = tokens_};
   for (const MegatronFile& file : token_files_) counts.documents += file.documents;

@@ -36,6 +36,8 @@ class Corpus {
   int64_t records() const { return packed_records_ + conversations_ / record_conversations_; }
   Row Read(int64_t record) const;
   RowSize Measure(int64_t record) const;
+  // Visits every conversation.
+  double MeanRecordTokens() const;
   // The file that a record starts in.
   const std::filesystem::path& FileOf(int64_t record) const;
 

@@ -123,9 +123,8 @@ absl::StatusOr<v1::PrepareDataResult> PrepareData(const v1::PrepareDataRequest& 
 
 absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) {
   const v1::JobSpec& spec = request.spec();
-  const int64_t batch = spec.train().global_batch();
   ASSIGN_OR_RETURN(const auto data, OpenWithProgress(spec, DataUse::kTrain, request.cache_dir()));
-  const int64_t steps = std::min(TotalSteps(spec, *data), kMaxSamples / batch);
+  const int64_t steps = std::min(TotalSteps(spec, *data), kMaxSamples / spec.train().global_batch());
   if (request.step() < 1 || request.step() > steps) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the job has no step %d; choose one from 1 to %d", request.step(), steps));
@@ -134,6 +133,7 @@ absl::StatusOr<v1::ShowDataResult> ShowData(const v1::ShowDataRequest& request) 
   v1::ShowDataResult result;
   result.set_step(request.step());
   const int64_t first = CursorBeforeStep(spec, request.step());
+  const int64_t batch = BatchSizesOf(spec).RowsAfter(request.step() - 1);
   for (int64_t cursor = first; cursor < first + batch; ++cursor) {
     const std::optional<JobData::Place> place = data->Locate(cursor);
     if (!place) break;

@@ -28,8 +28,10 @@ class Dataset {
  public:
   virtual ~Dataset() = default;
 
-  // Rows that the job uses: those of train.epochs or of an evaluation. Absent when train.steps sets the length.
+  // Rows that the job uses: those of train.epochs or of an evaluation. Absent when they never run out.
   virtual std::optional<int64_t> size() const = 0;
+  // What train.epochs or train.tokens comes to, in rows. Absent when train.steps sets the length.
+  virtual std::optional<int64_t> length() const = 0;
 
   // `cursor` counts the rows used so far: data.start_sample and data.skip are applied here. Throws on a token id
   // outside the vocabulary or a file that has changed, naming the file. REQUIRES: it is below size().
@@ -60,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Dataset>> OpenEvalData(const v1::JobSpec& spec, c
 // No row has more tokens.
 int64_t LongestRow(const v1::JobSpec& spec);
 
-// train.steps, or what train.epochs comes to.
+// train.steps, or what train.epochs or train.tokens comes to.
 int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train);
 
 }  // namespace muster

@@ -1,7 +1,9 @@
 #include "worker/engine/data/job_data.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/status.h"
@@ -114,6 +116,14 @@ JobData::JobData(std::shared_ptr<const std::vector<Corpus>> corpora, const v1::J
   }
   if (spec.data().shuffle()) shuffle_seed_ = spec.seed();
   if (spec.train().has_epochs()) size_ = kept_.CountBelow(SamplesInEpochs(spec.train().epochs(), records));
+  if (!spec.train().has_tokens()) return;
+  const std::vector<double> weights = CorpusWeights(spec.data(), use);
+  double row_tokens = 0;
+  for (size_t i = 0; i < weights.size(); ++i) row_tokens += weights[i] * corpora_->at(i).MeanRecordTokens();
+  row_tokens /= std::reduce(weights.begin(), weights.end());
+  // A blend's mean may be rounded to just below that of its parts.
+  const double rows = std::ceil(static_cast<double>(spec.train().tokens()) / row_tokens * (1 - 1e-14));
+  rows_for_tokens_ = static_cast<int64_t>(std::min<double>(rows, kMaxSamples));
 }
 
 std::unique_ptr<JobData> JobData::HeldOut(const v1::JobSpec& spec) const {
@@ -172,6 +182,6 @@ int64_t LongestRow(const v1::JobSpec& spec) {
   return spec.has_dpo() ? 2 * longest : longest;
 }
 
-int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train) { return LastStepOfRun(spec, train.size()); }
+int64_t TotalSteps(const v1::JobSpec& spec, const Dataset& train) { return LastStepOfRun(spec, train.length()); }
 
 }  // namespace muster

@@ -40,6 +40,7 @@ class JobData final : public Dataset {
   JobData(std::shared_ptr<const std::vector<Corpus>> corpora, const v1::JobSpec& spec, DataUse use);
 
   std::optional<int64_t> size() const override { return size_; }
+  std::optional<int64_t> length() const override { return size_ ? size_ : rows_for_tokens_; }
   Row ReadRow(int64_t cursor) const override;
   RowSize MeasureRow(int64_t cursor) const override;
   std::string fingerprint() const override;
@@ -63,6 +64,7 @@ class JobData final : public Dataset {
   // Absent: records come in order.
   std::optional<uint64_t> shuffle_seed_;
   std::optional<int64_t> size_;
+  std::optional<int64_t> rows_for_tokens_;
 };
 
 }  // namespace muster

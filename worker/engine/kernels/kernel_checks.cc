@@ -30,6 +30,7 @@ class KernelChecker {
                                       {"dropout", &KernelChecker::Dropout},
                                       {"RoPE", &KernelChecker::Rope},
                                       {"attention", &KernelChecker::Attention},
+                                      {"attention to excerpts", &KernelChecker::AttentionToExcerpts},
                                       {"combining experts", &KernelChecker::CombiningRows},
                                       {"cross-entropy", &KernelChecker::CrossEntropy},
                                       {"flat buffers", &KernelChecker::FlatBuffers},
@@ -227,6 +228,28 @@ class KernelChecker {
     }
   }
 
+  // The second context rank's share of two documents, against the plain kernel on the CPU.
+  void AttentionToExcerpts() {
+    const std::vector<Excerpt> excerpts = {{{0, 200}, {{{0, 70}, 30}, {{70, 65}, 135}}},
+                                           {{200, 90}, {{{135, 1}, 89}}, 200}};
+    const Qkv in = {Sample({136, 4, 32}), Sample({290, 2, 32}), Sample({290, 2, 32})};
+    const at::Tensor dy = Sample({136, 4, 32});
+    for (const auto& [window, dropout] : {std::pair{0, 0.0}, {40, 0.0}, {0, 0.2}}) {
+      const auto run = [&](const Kernels& kernels, at::Device device) {
+        const AttentionOptions options{.dropout = {.rate = dropout, .key = 5},
+                                       .dropout_ids_TA = at::arange(136 * 4).view({136, 4}).to(device),
+                                       .scores = {.window = window}};
+        const Qkv placed = {in[0].to(device), in[1].to(device), in[2].to(device)};
+        const Qkv grads = {at::full_like(placed[0], NAN), at::full_like(placed[1], NAN), at::full_like(placed[2], NAN)};
+        const at::Tensor out = at::full_like(placed[0], NAN);
+        kernels.AttendToExcerpts(placed, excerpts, options, out)(dy.to(device), placed, grads);
+        return Results{out, grads[0], grads[1], grads[2]};
+      };
+      const Results expected = run(Kernels(), at::kCPU), found = run(fused_, device_);
+      for (size_t i = 0; i < found.size(); ++i) ExpectClose(found[i], expected[i], type_, c10::str("result ", i));
+    }
+  }
+
   void CombiningRows() {
     for (const int64_t width : kWidths) {
       for (const int64_t admitted : {0, 80, 105}) {
@@ -250,7 +273,7 @@ class KernelChecker {
       Compare([&](const Kernels& kernels) {
         const at::Tensor gradient = Fenced(logits);
         const at::Tensor summary = kernels.SummarizeLogits(gradient, labels);
-        kernels.LogitsToGradient(gradient, labels, log_sums, weights);
+        kernels.LogitsToGradient(gradient, labels, log_sums, weights, /*z_weight=*/vocab == 17 ? 0.03F : 0);
         return Results{summary, gradient};
       });
     }
@@ -314,7 +337,7 @@ class KernelChecker {
         expect_spoiled(fused_.Dropout({.rate = 0.9}, x, ids, {}, {}), "dropout");
         expect_spoiled(fused_.SumsOfSquares(x.flatten().to(at::kFloat), std::array{Range{0, x.numel()}}), "a sum");
         const at::Tensor logits = x.clone();
-        fused_.LogitsToGradient(logits, ids, fused_.SummarizeLogits(x, ids).select(1, 0), Fp32Sample({5}));
+        fused_.LogitsToGradient(logits, ids, fused_.SummarizeLogits(x, ids).select(1, 0), Fp32Sample({5}), 0);
         expect_spoiled(logits, "cross-entropy");
         const Qkv in = {x.unsqueeze(1), good.unsqueeze(1), good.unsqueeze(1)};
         const Qkv grads = {at::zeros_like(in[0]), at::zeros_like(in[0]), at::zeros_like(in[0])};

@@ -96,6 +96,9 @@ struct Attended {
   std::function<void(const at::Tensor& dy_TAD, const Qkv& into)> backward;
 };
 
+// As Attended::backward, but it is handed the inputs again, so that it need not keep them.
+using ExcerptsBackward = std::function<void(const at::Tensor& dy_TAD, const Qkv& in, const Qkv& into)>;
+
 // Flat, contiguous and in fp32.
 struct AdamState {
   at::Tensor weight;
@@ -144,6 +147,10 @@ class Kernels {
 
   // Causal, within each document.
   virtual Attended Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const;
+  // For some of the documents' queries, where the excerpts hold each key once. It reads no starts of `options`, and
+  // never holds all the probabilities. Queries in no excerpt are left out, of `out_TAD` and of the gradient.
+  virtual ExcerptsBackward AttendToExcerpts(const Qkv& in, const std::vector<Excerpt>& excerpts,
+                                            const AttentionOptions& options, const at::Tensor& out_TAD) const;
   // For decoding: the queries are the last tokens of the one document that the keys hold.
   at::Tensor AttendToPast(const Qkv& in, const ScoreRule& scores) const;
 
@@ -160,9 +167,9 @@ class Kernels {
   //
   // Returns [T, 2] in fp32: the log of the sum of exponentials, and the target's logit or 0.
   virtual at::Tensor SummarizeLogits(const at::Tensor& logits_TV, const at::Tensor& labels_T) const;
-  // Turns the logits into weight * (softmax - one-hot), in place.
+  // Turns the logits into weight * ((1 + 2 z_weight log_sum) softmax - one-hot), in place.
   virtual void LogitsToGradient(const at::Tensor& logits_TV, const at::Tensor& labels_T, const at::Tensor& log_sum_T,
-                                const at::Tensor& weight_T) const;
+                                const at::Tensor& weight_T, float z_weight) const;
 
   // Of each range of a flat fp32 tensor, in fp64 on its device, which no finite values can overflow.
   virtual at::Tensor SumsOfSquares(const at::Tensor& x, std::span<const Range> ranges) const;

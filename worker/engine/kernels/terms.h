@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <vector>
 
 #include "common/model/architecture.h"
 
@@ -11,6 +12,20 @@ namespace muster {
 struct Range {
   int64_t start = 0;
   int64_t size = 0;
+};
+
+// Neighbouring keys of one document, and the queries that meet no others.
+struct Excerpt {
+  struct Run {
+    Range queries;
+    // The first query's own key, counted from the excerpt's first.
+    int64_t own_key = 0;
+  };
+
+  Range keys;
+  std::vector<Run> runs;
+  // The first key's place in its row, which decides its dropout.
+  int64_t first_column = 0;
 };
 
 inline constexpr double kFastGeluSlope = 1.702;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "worker/engine/model/context_share.h"
 #include "worker/engine/model/qk_norm.h"
 
 namespace muster {
@@ -112,6 +113,7 @@ class Attention : public Branch {
                                at::arange(heads_.start, heads_.start + heads_.size, token_ids.options());
     }
     options.scores = scores_;
+    if (pass.rows.context) return pass.rows.context->Attend(qkv, options, with_backward);
     return KernelsFor(qkv[0]).Attend(qkv, options, with_backward);
   }
 

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "worker/engine/model/context_share.h"
+
 namespace muster {
 namespace {
 
@@ -47,12 +49,24 @@ class ChoiceOrder {
   at::Tensor place_TK_;
 };
 
+// Under context parallelism, a row's places are given out among all its tokens, wherever they are.
+at::Tensor AdmittedAmongAll(const at::Tensor& choices_TK, ContextShare& share, const MoeConfig& config) {
+  at::Tensor expert_TK = at::full_like(choices_TK, config.experts);
+  const at::Tensor own_TK =
+      config.capacity_factor > 0
+          ? ChoiceOrder(share.whole(), config).Admitted(share.GatherTokens(choices_TK)).index_select(0, share.own_T())
+          : choices_TK.narrow(0, 0, share.own_T().numel());
+  expert_TK.narrow(0, 0, own_TK.size(0)).copy_(own_TK);
+  return expert_TK;
+}
+
 }  // namespace
 
 Dispatch::Dispatch(Group& group, const at::Tensor& choices_TK, const TokenBatch& rows, const MoeConfig& config)
     : group_(&group) {
   const ChoiceOrder order(rows, config);
-  const at::Tensor expert_TK = order.Admitted(choices_TK);
+  const at::Tensor expert_TK =
+      rows.context ? AdmittedAmongAll(choices_TK, *rows.context, config) : order.Admitted(choices_TK);
   const auto [sorted_N, order_N] = order.KeysOf(expert_TK).flatten().sort();
   const at::Tensor first_keys = at::arange(config.experts + 1, sorted_N.options()) * order.places();
   const at::Tensor starts = at::searchsorted(sorted_N, first_keys, /*out_int32=*/true);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "worker/engine/model/context_share.h"
 #include "worker/engine/model/dispatch.h"
 #include "worker/engine/model/layers.h"
 
@@ -29,6 +30,7 @@ class ExpertRouter {
 
   explicit ExpertRouter(const Scope& scope)
       : config_(scope.model.moe),
+        block_(scope.block),
         axis_(scope.axis()),
         logits_(scope.Declare(Role::kRouter)),
         selection_bias_(scope.Declare(Role::kSelectionBias)) {}
@@ -44,10 +46,14 @@ class ExpertRouter {
     return routing;
   }
 
-  // Also adds the balance loss to the totals, which is done here so that recomputing cannot count it twice.
+  // Also adds to the totals, which is done here so that recomputing cannot count twice.
   at::Tensor backward(const at::Tensor& d_weights_TK, const Routing& routing, const at::Tensor& x_TH, const Pass& pass,
                       WeightGradients& gradients) const {
     const at::Tensor& scores_TE = routing.scores_TE;
+    if (config_.bias_update_rate > 0 && axis_.leads()) {
+      const at::Tensor picks_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, 1);
+      pass.totals->choices_LE[block_].add_(picks_TE.narrow(0, 0, pass.rows.real_tokens).sum(0, false, at::kDouble));
+    }
     at::Tensor d_chosen_TK = d_weights_TK * config_.scale;
     if (config_.normalize) d_chosen_TK = ShareBackward(d_chosen_TK, scores_TE.gather(1, routing.choices_TK));
     const at::Tensor d_scores_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, d_chosen_TK);
@@ -69,24 +75,32 @@ class ExpertRouter {
 
   // For each row: experts * sum over e of (e's share of the choices) * (e's mean share of the scores).
   at::Tensor BalanceLossGradient(const Routing& routing, const Pass& pass) const {
-    const TokenBatch& rows = pass.rows;
     const at::Tensor& scores_TE = routing.scores_TE;
-    const at::Tensor picks_TE = at::zeros_like(scores_TE).scatter_(1, routing.choices_TK, 1);
-    // Each row's sums gather at its first token.
-    const at::Tensor row_picks_TE =
-        at::zeros_like(scores_TE).index_add_(0, rows.row_start_T, picks_TE).index_select(0, rows.row_start_T);
-    const at::Tensor pairs_T = (rows.row_length_T.square() * config_.top_k).to(at::kDouble);
-    const at::Tensor slope_TE = row_picks_TE * (config_.experts / pairs_T).to(at::kFloat).unsqueeze(1);
-    slope_TE.slice(0, rows.real_tokens).zero_();
+    ContextShare* share = pass.rows.context.get();
+    const TokenBatch& rows = share != nullptr ? share->whole() : pass.rows;
+    const at::Tensor choices_TK = share != nullptr ? share->GatherTokens(routing.choices_TK) : routing.choices_TK;
+    const at::Tensor starts_T = rows.row_start_T;
+    const at::Tensor row_T = (starts_T == at::arange(rows.tokens(), starts_T.options())).cumsum(0) - 1;
+    const at::Tensor picks_BE = scores_TE.new_zeros({std::ssize(rows.row_starts) - 1, config_.experts});
+    picks_BE.view(-1).index_add_(0, choices_TK.add(row_T.unsqueeze(1), config_.experts).flatten(),
+                                 scores_TE.new_ones({choices_TK.numel()}));
+    const auto own = [&](const at::Tensor& all_T) {
+      return share != nullptr ? all_T.index_select(0, share->own_T()) : all_T.narrow(0, 0, rows.real_tokens);
+    };
+    const at::Tensor pairs_T = (own(rows.row_length_T).square() * config_.top_k).to(at::kDouble);
+    const at::Tensor slope_TE = at::zeros_like(scores_TE);
+    slope_TE.narrow(0, 0, pass.rows.real_tokens)
+        .copy_(picks_BE.index_select(0, own(row_T)) * (config_.experts / pairs_T).to(at::kFloat).unsqueeze(1));
     const at::Tensor shares_TE = scores_TE / (scores_TE.sum(1, /*keepdim=*/true) + kSumFloor);
     pass.totals->balance_terms.push_back((slope_TE * shares_TE).sum(at::kDouble));
     return ShareBackward(slope_TE * (config_.balance_loss_weight * pass.balance_weight), scores_TE);
   }
 
   MoeConfig config_;
+  int block_;
   TensorAxis axis_;
   Linear logits_;
-  // It gets no gradient and no decay, so no optimiser moves it.
+  // It gets no gradient and no decay, so only expert_bias.h moves it.
   Weight selection_bias_;
 };
 

@@ -31,7 +31,10 @@ struct Totals {
   std::vector<at::Tensor> loss_terms;
   // Scalars.
   std::vector<at::Tensor> balance_terms;
+  std::vector<at::Tensor> z_terms;
   at::Tensor expert_tokens_E;
+  // For each block, how often each expert was chosen, admitted or not. Empty unless selection biases move.
+  at::Tensor choices_LE;
 };
 
 struct KeyValueCache {
@@ -49,6 +52,8 @@ struct Pass {
   // The derivatives of the scaled loss by one target's or row's loss, and by one row's balance loss.
   double loss_weight = 0;
   double balance_weight = 0;
+  // Of the z-loss, against the loss.
+  double z_weight = 0;
   Totals* totals = nullptr;
   // Set for decoding, in which the head gives logits and no loss.
   KeyValueCache* cache = nullptr;

@@ -54,10 +54,7 @@ at::Tensor TextLengths(const Pass& pass) {
   if (pass.cache != nullptr) {
     return at::full_like(rows.positions_T, std::max(rows.position_limit, pass.cache->text_length));
   }
-  const at::Tensor& starts_D = rows.document_starts_D;
-  const at::Tensor next_T =
-      at::bucketize(at::arange(rows.tokens(), starts_D.options()), starts_D, /*out_int32=*/true, /*right=*/true);
-  return rows.positions_T.index_select(0, starts_D.index_select(0, next_T) - 1) + 1;
+  return rows.document_end_T;
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ std::pair<int, Share> OwnShare(const Scope& scope, const TensorSpec& tensor) {
 
 Parameter ParameterOf(const Scope& scope, const TensorSpec& tensor, int64_t expert) {
   Parameter parameter{.slice = WholeTensor(NumberedName(tensor.pattern, scope.block, expert), tensor.shape),
+                      .role = tensor.role,
+                      .block = scope.block,
                       .decays = tensor.shape.size() == 2,
                       .init_mean = tensor.role == Role::kGain && !scope.model.zero_centered_norms ? 1.0F : 0.0F};
   if (tensor.role == Role::kAdapterIn) parameter.init_bound = 1 / std::sqrt(static_cast<float>(tensor.shape[1]));

@@ -17,6 +17,8 @@ struct ComputeConfig {
   at::ScalarType type = at::kFloat;
   bool softmax_in_compute_type = false;
   RecomputeMode recompute = RecomputeMode::kNone;
+  // Gives a block's matrices buckets of their own, for an optimiser that keeps other state for them.
+  bool matrices_apart = false;
 };
 
 struct Scope {

@@ -4,9 +4,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace muster {
+
+class ContextShare;
 
 // Tensors are int64 unless it says otherwise, on the model's device. layer.h has the legend for their suffixes.
 struct TokenBatch {
@@ -35,6 +38,8 @@ struct TokenBatch {
   std::vector<int64_t> document_starts;
   // The same in int32.
   at::Tensor document_starts_D;
+  // The position after the last of each token's document.
+  at::Tensor document_end_T;
 
   // The supervised tokens, and what each is to predict.
   at::Tensor targets_N;
@@ -43,6 +48,9 @@ struct TokenBatch {
   at::Tensor target_T;
   // Only for DPO, in fp32: the reference's log-probabilities of each row's chosen and rejected answers.
   at::Tensor reference_B2;
+
+  // Set if these are one context rank's tokens of a piece. Their starts of rows and documents then mean nothing.
+  std::shared_ptr<ContextShare> context;
 
   int64_t tokens() const { return document_starts.back(); }
 };

@@ -36,14 +36,15 @@ std::unique_ptr<Layer> MakeLayer(const Scope& root, const std::shared_ptr<Rotary
 
 // The tensors of one unit that share a bucket. A vocabulary table has its own, since its size may differ between
 // tensor ranks and its holders are not those of any block.
-enum class BucketKind { kDense, kRouter, kExperts, kEmbeddingTable, kHeadTable };
+enum class BucketKind { kDense, kMatrices, kRouter, kExperts, kEmbeddingTable, kHeadTable };
 
-static BucketKind BucketKindOf(const TensorSpec& tensor) {
+static BucketKind BucketKindOf(const TensorSpec& tensor, bool matrices_apart) {
   if (tensor.role == Role::kEmbeddingTable || tensor.role == Role::kNewEmbeddingRows)
     return BucketKind::kEmbeddingTable;
   if (tensor.role == Role::kHeadTable || tensor.role == Role::kNewHeadRows) return BucketKind::kHeadTable;
   if (tensor.role == Role::kRouter || tensor.role == Role::kSelectionBias) return BucketKind::kRouter;
-  return tensor.per_expert() ? BucketKind::kExperts : BucketKind::kDense;
+  if (tensor.per_expert()) return BucketKind::kExperts;
+  return matrices_apart && IsBlockMatrix(tensor.role) ? BucketKind::kMatrices : BucketKind::kDense;
 }
 
 class Transformer::Builder {
@@ -58,8 +59,9 @@ class Transformer::Builder {
     // Both ends of the model use one embedding table if they are on the same rank.
     std::erase_if(open_, [](const auto& entry) { return entry.first.first != BucketKind::kEmbeddingTable; });
     const auto bucket_for = [&](const TensorSpec& tensor, bool trainable) -> Bucket& {
-      Bucket*& bucket = open_[{BucketKindOf(tensor), trainable}];
-      if (bucket == nullptr) bucket = &AddBucket(BucketKindOf(tensor), trainable);
+      const BucketKind kind = BucketKindOf(tensor, trainable && compute_.matrices_apart);
+      Bucket*& bucket = open_[{kind, trainable}];
+      if (bucket == nullptr) bucket = &AddBucket(kind, trainable);
       if (std::ranges::count(unit.buckets, bucket) == 0) {
         unit.buckets.push_back(bucket);
         if (trainable) unit.trainable_buckets.push_back(bucket);
@@ -135,14 +137,23 @@ std::vector<Bucket*> Transformer::AllBuckets() {
   return all;
 }
 
-std::vector<Parameter> LogicalParameters(const Architecture& model, bool trainable) {
-  Mesh mesh(Layout(), 0);
+static std::vector<Parameter> WholeParameters(const Architecture& model, Mesh mesh, bool trainable) {
   Transformer whole(model, ComputeConfig(), mesh);
   std::vector<Parameter> parameters;
   for (const Bucket& bucket : trainable ? whole.buckets() : whole.frozen_buckets()) {
     for (const Parameter& parameter : bucket.parameters()) parameters.emplace_back(parameter).copies = nullptr;
   }
   return parameters;
+}
+
+std::vector<Parameter> LogicalParameters(const Architecture& model, bool trainable) {
+  return WholeParameters(model, Mesh(Layout(), 0), trainable);
+}
+
+std::vector<Parameter> StageParameters(const Architecture& model, const Layout& layout, int stage) {
+  const Layout stages{
+      .pipeline = layout.pipeline, .virtual_stages = layout.virtual_stages, .stage_layers = layout.stage_layers};
+  return WholeParameters(model, Mesh(stages, stage), /*trainable=*/true);
 }
 
 }  // namespace muster

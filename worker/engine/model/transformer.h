@@ -55,5 +55,7 @@ class Transformer {
 
 // Every parameter that trains, or every one that does not, whole, in an order that no layout changes.
 std::vector<Parameter> LogicalParameters(const Architecture& model, bool trainable = true);
+// Those that train on one pipeline rank, likewise.
+std::vector<Parameter> StageParameters(const Architecture& model, const Layout& layout, int stage);
 
 }  // namespace muster

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/model/tuning.h"
+#include "worker/engine/model/context_share.h"
 #include "worker/engine/model/layers.h"
 
 namespace muster {
@@ -156,17 +157,22 @@ class Head : public Layer {
     return chunk;
   }
 
-  void BackwardChunk(const Chunk& chunk, const at::Tensor& weights_C, const at::Tensor& dx_NH,
+  void BackwardChunk(const Chunk& chunk, const at::Tensor& weights_C, const Pass& pass, const at::Tensor& dx_NH,
                      WeightGradients& gradients) const {
-    KernelsFor(dx_NH).LogitsToGradient(chunk.logits_CV, chunk.own_labels_C, chunk.log_sum_C, weights_C);
+    if (pass.z_weight > 0 && axis_.leads()) pass.totals->z_terms.push_back(chunk.log_sum_C.square().sum(at::kDouble));
+    KernelsFor(dx_NH).LogitsToGradient(chunk.logits_CV, chunk.own_labels_C, chunk.log_sum_C, weights_C,
+                                       static_cast<float>(pass.z_weight));
     logits_.backward(chunk.logits_CV, chunk.x_CH, gradients, {}, chunk.Of(dx_NH));
   }
 
   // Adds to the pass's loss, and returns the weights.
   at::Tensor ApplyLoss(const at::Tensor& log_probs_N, const Pass& pass) const {
-    const LossValue loss = pass.loss->compute(log_probs_N, pass.rows);
-    if (axis_.leads()) pass.totals->loss_terms.push_back(loss.sums);
-    return loss.weights_N;
+    ContextShare* share = pass.loss->of_rows ? pass.rows.context.get() : nullptr;
+    const LossValue loss = share != nullptr ? pass.loss->compute(share->GatherTargets(log_probs_N), share->whole())
+                                            : pass.loss->compute(log_probs_N, pass.rows);
+    if (axis_.leads() && (share == nullptr || share->leads())) pass.totals->loss_terms.push_back(loss.sums);
+    return share != nullptr && loss.weights_N.defined() ? loss.weights_N.index_select(0, share->own_N())
+                                                        : loss.weights_N;
   }
 
   // These two add to the pass's loss. With `gradients`, they write this rank's partial gradient to `dx_NH`.
@@ -175,7 +181,7 @@ class Head : public Layer {
     for (const Range range : ChunksOf(x_NH, vocab_)) {
       const Chunk chunk = ScoreChunk(x_NH, pass, range);
       const at::Tensor weights_C = ApplyLoss(chunk.log_probs_C, pass);
-      if (gradients != nullptr) BackwardChunk(chunk, weights_C * pass.loss_weight, dx_NH, *gradients);
+      if (gradients != nullptr) BackwardChunk(chunk, weights_C * pass.loss_weight, pass, dx_NH, *gradients);
     }
   }
 
@@ -186,14 +192,15 @@ class Head : public Layer {
     for (const Range range : ChunksOf(x_NH, vocab_)) {
       const Chunk chunk = ScoreChunk(x_NH, pass, range);
       chunk.Of(log_probs_N).copy_(chunk.log_probs_C);
-      if (weighs_later) BackwardChunk(chunk, at::full_like(chunk.log_probs_C, pass.loss_weight), dx_NH, *gradients);
+      if (weighs_later)
+        BackwardChunk(chunk, at::full_like(chunk.log_probs_C, pass.loss_weight), pass, dx_NH, *gradients);
     }
     const at::Tensor weights_N = ApplyLoss(log_probs_N, pass);
     if (weighs_later) dx_NH.mul_(weights_N.unsqueeze(1));
     if (weighs_later || gradients == nullptr) return;
     for (const Range range : ChunksOf(x_NH, vocab_)) {
       const Chunk chunk = ScoreChunk(x_NH, pass, range);
-      BackwardChunk(chunk, chunk.Of(weights_N) * pass.loss_weight, dx_NH, *gradients);
+      BackwardChunk(chunk, chunk.Of(weights_N) * pass.loss_weight, pass, dx_NH, *gradients);
     }
   }
 

@@ -1,4 +1,5 @@
-// The optimisers that keep Adam's two moments.
+#include "worker/engine/optim/adam.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -7,30 +8,9 @@
 
 #include "worker/engine/device/accelerator.h"
 #include "worker/engine/kernels/kernels.h"
-#include "worker/engine/optim/optimizer.h"
 
 namespace muster {
 namespace {
-
-AdamTerms TermsFor(const OptimizerConfig& config, const UpdateInputs& inputs) {
-  const double clip = config.clip_norm > 0 ? config.clip_norm / std::max(inputs.grad_norm, config.clip_norm) : 1;
-  const auto correction = [&](double beta) {
-    return config.bias_correction ? 1 - std::pow(beta, static_cast<double>(inputs.updates_before + 1)) : 1;
-  };
-  return {.grad_factor = clip / inputs.loss_scale,
-          .beta1 = config.beta1,
-          .beta2 = config.beta2,
-          .correction1 = correction(config.beta1),
-          .correction2 = correction(config.beta2),
-          .eps = config.eps};
-}
-
-// The `grad_factor` above, from a norm that only the device knows.
-at::Tensor GradFactorOnDevice(const OptimizerConfig& config, double loss_scale, const at::Tensor& gradient_squares) {
-  if (config.clip_norm == 0) return at::full_like(gradient_squares, 1 / loss_scale);
-  const at::Tensor norm = gradient_squares.sqrt() / loss_scale;
-  return at::full_like(norm, config.clip_norm) / norm.clamp_min(config.clip_norm) / loss_scale;
-}
 
 double DecayOf(const OptimizerConfig& config, const Segment& segment) {
   return segment.parameter->decays ? config.weight_decay : 0;
@@ -46,45 +26,6 @@ AdamState StateOf(const Bucket& bucket, Range range, const at::Tensor& grad) {
   return piece;
 }
 
-// Loshchilov and Hutter, 2019.
-class AdamW : public Optimizer {
- public:
-  using Optimizer::Optimizer;
-
-  std::vector<std::string> StatePrefixes() const override { return {"optimizer.m.", "optimizer.v."}; }
-
-  at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced) override {
-    const AdamTerms terms = TermsFor(config(), inputs);
-    const auto run_of = [&, lr = config().lr.At(inputs.updates_before)](const Segment& segment, Range range) {
-      return AdamRun{range, DecayOf(config(), segment), lr * StepFactor(segment, reduced)};
-    };
-    std::vector<at::Tensor> bits;
-    for (Bucket& bucket : buckets()) {
-      const Kernels& kernels = KernelsFor(bucket.master());
-      if (bucket.offloads()) {
-        const AllCores all_cores(device());
-        bits.push_back(at::zeros({2}, at::kLong));
-        ForEachPiece(bucket, bucket.Held(), [&](const Segment& segment, Range range, const at::Tensor& grad) {
-          bits.back().add_(kernels.AdamUpdate(StateOf(bucket, range, grad), terms,
-                                              std::array{run_of(segment, {0, range.size})},
-                                              /*rounded=*/{}));
-        });
-        bucket.PublishWeights();
-        continue;
-      }
-      std::vector<AdamRun> runs;
-      for (const Segment& segment : bucket.Held()) runs.push_back(run_of(segment, segment.range()));
-      bits.push_back(kernels.AdamUpdate(StateOf(bucket), terms, runs, bucket.compute_copy()));
-      bucket.DropPending();
-    }
-    return bits.empty() ? at::Tensor() : at::stack(bits);
-  }
-
- private:
-  // Multiplies the learning rate of one parameter.
-  virtual double StepFactor(const Segment& /*segment*/, std::span<const double> /*reduced*/) const { return 1; }
-};
-
 // You et al., 2020: AdamW with each tensor's step scaled by the trust ratio |weights| / |direction|.
 class Lamb : public AdamW {
  public:
@@ -95,9 +36,9 @@ class Lamb : public AdamW {
   // For each parameter, the sums of the squares of its weights and of its direction.
   at::Tensor ReductionTerms(const UpdateInputs& inputs,
                             const std::function<at::Tensor()>& all_gradient_squares) override {
-    const AdamTerms terms = TermsFor(config(), inputs);
+    const AdamTerms terms = TermsFor(inputs);
     // The directions come from the clipped gradient, so its norm is needed first.
-    at::Tensor grad_factor = GradFactorOnDevice(config(), inputs.loss_scale, all_gradient_squares());
+    at::Tensor grad_factor = GradFactorOnDevice(inputs.loss_scale, all_gradient_squares());
     Squares squares;
     for (const Bucket& bucket : buckets()) {
       grad_factor = grad_factor.to(bucket.master().device());
@@ -119,6 +60,49 @@ class Lamb : public AdamW {
 };
 
 }  // namespace
+
+AdamTerms AdamW::TermsFor(const UpdateInputs& inputs) const {
+  const double limit = config().clip_norm, clip = limit > 0 ? limit / std::max(inputs.grad_norm, limit) : 1;
+  const auto correction = [&](double beta) {
+    return config().bias_correction ? 1 - std::pow(beta, static_cast<double>(inputs.updates_before + 1)) : 1;
+  };
+  return {.grad_factor = clip / inputs.loss_scale,
+          .beta1 = config().beta1,
+          .beta2 = config().beta2,
+          .correction1 = correction(config().beta1),
+          .correction2 = correction(config().beta2),
+          .eps = config().eps};
+}
+
+at::Tensor AdamW::GradFactorOnDevice(double loss_scale, const at::Tensor& gradient_squares) const {
+  const double limit = config().clip_norm;
+  if (limit == 0) return at::full_like(gradient_squares, 1 / loss_scale);
+  const at::Tensor norm = gradient_squares.sqrt() / loss_scale;
+  return at::full_like(norm, limit) / norm.clamp_min(limit) / loss_scale;
+}
+
+at::Tensor AdamW::UpdateBucket(Bucket& bucket, const UpdateInputs& inputs, std::span<const double> reduced) {
+  const AdamTerms terms = TermsFor(inputs);
+  const auto run_of = [&, lr = config().lr.At(inputs.updates_before)](const Segment& segment, Range range) {
+    return AdamRun{range, DecayOf(config(), segment), lr * StepFactor(segment, reduced)};
+  };
+  const Kernels& kernels = KernelsFor(bucket.master());
+  if (bucket.offloads()) {
+    const AllCores all_cores(device());
+    at::Tensor bits = at::zeros({2}, at::kLong);
+    ForEachPiece(bucket, bucket.Held(), [&](const Segment& segment, Range range, const at::Tensor& grad) {
+      bits.add_(kernels.AdamUpdate(StateOf(bucket, range, grad), terms, std::array{run_of(segment, {0, range.size})},
+                                   /*rounded=*/{}));
+    });
+    bucket.PublishWeights();
+    return bits;
+  }
+  std::vector<AdamRun> runs;
+  for (const Segment& segment : bucket.Held()) runs.push_back(run_of(segment, segment.range()));
+  at::Tensor bits = kernels.AdamUpdate(StateOf(bucket), terms, runs, bucket.compute_copy());
+  bucket.DropPending();
+  return bits;
+}
 
 std::unique_ptr<Optimizer> MakeAdamW(const Optimizer::Setup& setup) { return std::make_unique<AdamW>(setup); }
 std::unique_ptr<Optimizer> MakeLamb(const Optimizer::Setup& setup) { return std::make_unique<Lamb>(setup); }

@@ -30,6 +30,12 @@ at::Tensor Optimizer::ReductionTerms(const UpdateInputs& /*inputs*/,
   return at::empty({0, kSumBins}, at::TensorOptions(device()).dtype(at::kDouble));
 }
 
+at::Tensor Optimizer::Update(const UpdateInputs& inputs, std::span<const double> reduced) {
+  std::vector<at::Tensor> bits;
+  for (Bucket& bucket : buckets()) bits.push_back(UpdateBucket(bucket, inputs, reduced));
+  return bits.empty() ? at::Tensor() : at::stack(bits);
+}
+
 at::Tensor Optimizer::GradientSquares(bool by_parameter) const {
   Squares squares;
   for (const Bucket& bucket : buckets()) {
@@ -63,6 +69,7 @@ void Optimizer::ForEachPiece(const Bucket& bucket, const std::vector<Segment>& s
 std::unique_ptr<Optimizer> MakeOptimizer(const Optimizer::Setup& setup) {
   if (setup.config.type == "adamw") return MakeAdamW(setup);
   if (setup.config.type == "lamb") return MakeLamb(setup);
+  if (setup.config.type == "muon") return MakeMuon(setup);
   throw std::invalid_argument("optimizer.type: this engine has no optimiser " + setup.config.type);
 }
 

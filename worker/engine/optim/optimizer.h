@@ -1,5 +1,5 @@
 // What every optimiser shares. One declares its state tensors and the sums that it needs over all ranks; buckets, ZeRO,
-// snapshots and checkpoints hold whatever it declares. Nothing here communicates.
+// snapshots and checkpoints hold whatever it declares.
 #pragma once
 
 #include <cstdint>
@@ -49,6 +49,10 @@ class Optimizer {
     std::deque<Bucket>& buckets;
     const std::vector<Parameter>& logical;
     const c10::Device& device;
+    // A constructor may ask it for groups.
+    Mesh& mesh;
+    // Lists the whole parameters of this pipeline rank.
+    std::function<std::vector<Parameter>()> of_stage;
   };
 
   explicit Optimizer(const Setup& setup);
@@ -56,24 +60,29 @@ class Optimizer {
 
   // For each state tensor, what stands before a parameter's name. Each has the parameter's shape, and starts at zero.
   virtual std::vector<std::string> StatePrefixes() const = 0;
+  // How many of those, from the first on, the bucket's parameters have.
+  virtual size_t CountStates(const Bucket& /*bucket*/) const { return StatePrefixes().size(); }
 
   // This rank's terms for the step's all-reduce, from Squares. `inputs.grad_norm` is not known yet. All ranks or none
   // may call `all_gradient_squares`, which spends another all-reduce on the scalar sum of the scaled gradient's
-  // squares.
+  // squares. It may communicate, and changes no state.
   virtual at::Tensor ReductionTerms(const UpdateInputs& inputs,
                                     const std::function<at::Tensor()>& all_gradient_squares);
 
   // Whether those terms come from the state, which then reaches every rank before the update has checked it.
   virtual bool reduces_state() const { return false; }
 
-  // `reduced` is the sum of those terms over all ranks. Returns int64 [buckets, 2] where the state is: the sums of the
-  // bits of the master weights and all state, before and after.
-  virtual at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced) = 0;
+  // It is local. `reduced` is the sum of those terms over all ranks. Returns int64 [buckets, 2] where the state is: the
+  // sums of the bits of the master weights and all state, before and after.
+  at::Tensor Update(const UpdateInputs& inputs, std::span<const double> reduced);
 
   // The squares of the scaled gradient's elements that this rank owns, summed for each parameter or all in one.
   at::Tensor GradientSquares(bool by_parameter) const;
 
  protected:
+  // Returns its row of that.
+  virtual at::Tensor UpdateBucket(Bucket& bucket, const UpdateInputs& inputs, std::span<const double> reduced) = 0;
+
   const OptimizerConfig& config() const { return setup_.config; }
   std::deque<Bucket>& buckets() const { return setup_.buckets; }
   c10::Device device() const { return setup_.device; }
@@ -96,5 +105,7 @@ std::unique_ptr<Optimizer> MakeOptimizer(const Optimizer::Setup& setup);
 // adam.cc
 std::unique_ptr<Optimizer> MakeAdamW(const Optimizer::Setup& setup);
 std::unique_ptr<Optimizer> MakeLamb(const Optimizer::Setup& setup);
+// muon.cc
+std::unique_ptr<Optimizer> MakeMuon(const Optimizer::Setup& setup);
 
 }  // namespace muster

@@ -12,7 +12,9 @@ namespace {
 double OnCurve(const LrSchedule& lr, int64_t updates) {
   if (updates < lr.warmup_steps) return lr.peak * static_cast<double>(updates) / static_cast<double>(lr.warmup_steps);
   if (lr.decay == LrSchedule::Decay::kConstant) return lr.peak;
-  const int64_t origin = lr.decay_from_start ? 0 : lr.warmup_steps;
+  int64_t origin = lr.decay_from_start ? 0 : lr.warmup_steps;
+  if (lr.decay == LrSchedule::Decay::kWsd) origin = std::max(lr.warmup_steps, lr.decay_steps - lr.cooldown_steps);
+  if (updates < origin) return lr.peak;
   const double done = std::min(
       1.0, static_cast<double>(updates - origin) / static_cast<double>(std::max<int64_t>(1, lr.decay_steps - origin)));
   const double left = lr.decay == LrSchedule::Decay::kCosine ? (1 + std::cos(std::numbers::pi * done)) / 2

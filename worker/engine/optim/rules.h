@@ -7,7 +7,7 @@
 namespace muster {
 
 struct LrSchedule {
-  enum class Decay { kCosine, kPolynomial, kConstant };
+  enum class Decay { kCosine, kPolynomial, kConstant, kWsd };
 
   double peak = 0;
   double floor = 0;
@@ -18,6 +18,8 @@ struct LrSchedule {
   // The curve starts at update 0, under the warm-up, rather than after it.
   bool decay_from_start = false;
   double power = 1;
+  // Under WSD, the updates before `decay_steps` over which the rate falls.
+  int64_t cooldown_steps = 0;
   // A run that was made longer climbs from `from` to the curve, which it meets at the last of these updates.
   struct Rewarmup {
     int64_t first_update = 0;
@@ -61,6 +63,9 @@ struct OptimizerConfig {
   double clip_norm = 0;
   LrSchedule lr;
   LossScaling scaling;
+  // Muon's, and whether it orthogonalises in bf16.
+  double momentum = 0.95;
+  bool narrow_muon = false;
 };
 
 }  // namespace muster

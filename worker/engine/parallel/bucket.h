@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/model/description.h"
 #include "worker/engine/comm/group.h"
 #include "worker/engine/kernels/terms.h"
 #include "worker/engine/parallel/gradient_sum.h"
@@ -21,6 +22,8 @@ namespace muster {
 struct Parameter {
   // This rank's box of the logical tensor.
   Slice slice;
+  Role role = Role::kMatrix;
+  int block = 0;
   bool decays = false;
   // The first values: normal around `init_mean`, or uniform within the bound, or just the mean where both are 0.
   float init_mean = 0;

@@ -19,14 +19,16 @@ GradientSum::GradientSum(const DataGroups& holders, int zero, const BucketPasses
       members_(zero == 0 ? *holders.replica : *holders.shard),
       logical_members_(holders.shrunk() ? holders.logical_ranks() : members_.size()),
       term_per_use_(zero >= 2),
-      schedule_(members_.size(), logical_members_, passes.micro_batches, term_per_use_),
+      schedule_(members_.size() / holders.context, logical_members_ / holders.context, passes.micro_batches,
+                term_per_use_),
       part_(zero == 0 ? members_.OwnPart(shard_) : shard_),
       terms_added_(term_per_use_ ? passes.uses : 1) {
   sums_.resize(terms_added_.size() * (zero == 0 ? 1 : logical_members_ / holders.logical_shards));
 }
 
 DataSchedule::Work GradientSum::WorkOf(int member) const {
-  return schedule_.At((member + passes_.rotation) % members_.size(), closed_ / passes_.uses);
+  return schedule_.At((member / holders_.context + passes_.rotation) % (members_.size() / holders_.context),
+                      closed_ / passes_.uses);
 }
 
 GradientSum::Start GradientSum::Open() {
@@ -64,8 +66,9 @@ bool GradientSum::Close(const at::Tensor& gradient) {
   // All members take part, so that NCCL sees the operations of each in one order.
   if (any_hands_over) {
     std::vector<int64_t> sent(size), received(size);
-    sent[(own + size - 1) % size] = hands_over[own];
-    received[(own + 1) % size] = hands_over[(own + 1) % size];
+    const int next = (own + holders_.context) % size;
+    sent[(own + size - holders_.context) % size] = hands_over[own];
+    received[next] = hands_over[next];
     handover_ = members_.AllToAll(gradient.unsqueeze(0).narrow(0, 0, hands_over[own]), sent, received);
   }
   ++closed_;

@@ -10,6 +10,7 @@ namespace muster {
 Mesh::Mesh(Layout layout, int rank) : layout_(std::move(layout)), rank_(rank) {
   world();
   pipeline();
+  context();
 }
 
 Group& Mesh::Of(const std::vector<int>& ranks) {
@@ -32,7 +33,7 @@ DataGroups Mesh::Holders(int dp_stride, bool trainable) {
   const int logical_shards = is_sharded ? std::gcd(layout_.logical_shards(), logical_holders) : 1;
   const int stride = dp_stride * replicas.stride;
   return {&Run(stride, shards), &Run(stride * shards, holders / shards), logical_shards,
-          logical_holders / logical_shards};
+          logical_holders / logical_shards, dp_stride == 1 ? layout_.context : 1};
 }
 
 Group& Mesh::PipelineEnds() {
@@ -44,6 +45,7 @@ Group& Mesh::PipelineEnds() {
 
 void Mesh::Connect(Transport& transport, Monitor& monitor) {
   monitor_ = &monitor;
+  ++connections_;
   for (auto& [ranks, group] : groups_) group.Connect(transport, monitor);
   if (transport.device().is_cpu() || layout_.pipeline == 1) return;
   // NCCL opens a point-to-point link at its first use. One lap of the ring in each direction opens them all now.

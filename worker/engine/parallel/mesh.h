@@ -9,14 +9,16 @@
 
 namespace muster {
 
-// The data ranks that hold a parameter: those of `shard` each keep a part of its state, and those of `replica` the same
-// part.
+// The data and context ranks that hold a parameter: those of `shard` each keep a part of its state, and those of
+// `replica` the same part.
 struct DataGroups {
   Group* shard = nullptr;
   Group* replica = nullptr;
   // The sizes that they have with all of the job's data ranks.
   int logical_shards = 1;
   int logical_replicas = 1;
+  // So many neighbours among them work on the same micro-batches.
+  int context = 1;
 
   int logical_ranks() const { return logical_shards * logical_replicas; }
   bool shrunk() const { return logical_ranks() > shard->size() * replica->size(); }
@@ -40,9 +42,12 @@ class Mesh {
   Group& Along(Axis axis) { return Run(layout_.StrideOf(axis), layout_.SizeOf(axis)); }
   Group& pipeline() { return Along(Axis::kPipeline); }
   Group& tensor() { return Along(Axis::kTensor); }
+  Group& context() { return Along(Axis::kContext); }
+  // All those of this pipeline rank.
+  Group& stage_ranks() { return Run(1, layout_.StrideOf(Axis::kPipeline)); }
   // `count` neighbouring tensor ranks, such as those that share a key/value head.
   Group& TensorNeighbours(int count) { return Run(1, count); }
-  // The data ranks among which the experts are shared out.
+  // The data and context ranks among which the experts are shared out.
   Group& experts() { return Run(layout_.replicas().stride, layout_.expert); }
   // Of a frozen weight there is nothing to share out below ZeRO 3.
   DataGroups DenseHolders(bool trainable = true) { return Holders(1, trainable); }
@@ -55,6 +60,8 @@ class Mesh {
   void Connect(Transport& transport, Monitor& monitor);
   // After the transport's Abort, if operations may be in flight. Once it returns, none touches a tensor again.
   void Disconnect();
+  // How often it has been connected.
+  int64_t connections() const { return connections_; }
 
   // Counts progress and notices an abort. It does nothing while unconnected.
   void Tick() const {
@@ -78,6 +85,7 @@ class Mesh {
   // Every rank connects its groups in this map's order, so none waits for another in a cycle.
   std::map<std::vector<int>, Group> groups_;
   Monitor* monitor_ = nullptr;
+  int64_t connections_ = 0;
 };
 
 }  // namespace muster

@@ -20,6 +20,8 @@ LrSchedule ToLrSchedule(const v1::OptimizerSpec& spec, int64_t total_steps) {
                 .power = spec.power()};
   if (spec.decay() == v1::DECAY_COSINE) lr.decay = LrSchedule::Decay::kCosine;
   if (spec.decay() == v1::DECAY_CONSTANT) lr.decay = LrSchedule::Decay::kConstant;
+  if (spec.decay() == v1::DECAY_WSD) lr.decay = LrSchedule::Decay::kWsd;
+  lr.cooldown_steps = spec.has_cooldown_steps() ? spec.cooldown_steps() : (lr.decay_steps - 1) / 10 + 1;
   return lr;
 }
 
@@ -46,7 +48,10 @@ TrainConfig ToTrainConfig(const v1::JobSpec& spec, int64_t total_steps) {
                                    .weight_decay = optimizer.weight_decay(),
                                    .clip_norm = optimizer.clip_norm(),
                                    .lr = ToLrSchedule(optimizer, total_steps)},
-                     .batch = {spec.data().seq_len(), train.global_batch(), train.micro_batch(), LongestRow(spec)}};
+                     .batch = {spec.data().seq_len(), train.global_batch(), train.micro_batch(), LongestRow(spec),
+                               train.batch_ramp().from(), train.batch_ramp().steps()},
+                     .z_weight = train.z_loss()};
+  if (optimizer.has_momentum()) config.optimizer.momentum = optimizer.momentum();
   if (spec.has_dpo()) config.loss = PreferenceLoss(spec.dpo().beta());
   if (train.has_loss_scale()) {
     const v1::LossScaleSpec& scale = train.loss_scale();

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/job/step_samples.h"
 #include "spdlog/spdlog.h"
 #include "worker/engine/runtime/byte_collectives.h"
 #include "worker/engine/runtime/errors.h"
@@ -103,8 +104,8 @@ JobRows JobInputs::Open(Generation& generation, Group& world) {
   if (!train_.left_out.empty()) {
     link_.Warn(absl::StrCat("data.train has new files, which this run leaves out: ", train_.left_out));
   }
-  samples_ = train_.data->size();
-  JobRows rows{.train = ToSampleSource(*train_.data)};
+  samples_ = train_.data->length();
+  JobRows rows{.train = ToSampleSource(*train_.data), .length = samples_};
   if (!spec.data().eval().empty() && OpenEval(generation, world)) rows.eval = ToSampleSource(*eval_.data);
   if (spec.data().has_eval_fraction()) {
     held_out_ = train_.data->HeldOut(spec);
@@ -237,7 +238,8 @@ bool JobInputs::AddReference(Generation& generation, Trainer& trainer, const v1:
   v1::PinnedReference& pinned = *pin_.mutable_reference();
   const ReferenceScores train(pinned.mutable_train(), *train_.data);
   rows.train.reference = std::bind_front(&ReferenceScores::At, train);
-  const int64_t steps = std::min(spec.train().steps() - state.step(), kMaxSamples / spec.train().global_batch());
+  const int64_t steps =
+      std::min(LastStepFrom(state, spec, rows.length) - state.step(), kMaxSamples / spec.train().global_batch());
   const int64_t end = rows.train.size.value_or(state.sample_cursor() + steps * spec.train().global_batch());
   std::vector missing = {std::pair(train, train.Missing(state.sample_cursor(), end))};
   if (rows.eval) {

@@ -134,8 +134,8 @@ class Rank {
       if (spec.has_dpo()) PrepareReference(generation, trainer, restored, rows);
     }
     rows.total_steps = std::numeric_limits<int64_t>::max();
-    if (rows.train.size || !spec.train().has_epochs()) {
-      trainer.SetLrSchedule(SettleLength(spec, rows.train.size, &restored.scalars));
+    if (rows.length || spec.train().has_steps()) {
+      trainer.SetLrSchedule(SettleLength(spec, rows.length, &restored.scalars));
       rows.total_steps = restored.scalars.total_steps();
       link_.Update([&](v1::RankReport& report) { report.set_total_steps(rows.total_steps); });
     }
@@ -166,7 +166,7 @@ class Rank {
     const std::vector<int64_t> sums = world.Sum<int64_t>({stops ? 1 : 0, samples > 0 ? 1 : 0, samples});
     if (sums[0] == 0) return std::nullopt;
     JobRows rows;
-    if (sums[1] > 0) rows.train.size = sums[2] / sums[1];
+    if (sums[1] > 0) rows.length = sums[2] / sums[1];
     return rows;
   }
 

@@ -35,6 +35,7 @@ void RankState::Apply(const StepReduction& reduction) {
   metrics.set_step_seconds(seconds);
   metrics.set_tokens_per_second(static_cast<double>(result.tokens) / seconds);
   if (trainer->config().model.moe.balance_loss_weight > 0) metrics.set_balance_loss(result.balance_loss);
+  if (trainer->config().z_weight > 0 && result.targets > 0) metrics.set_z_loss(result.z_loss);
   if (!result.loss_details.empty()) {
     metrics.set_reward_margin(result.loss_details[0]);
     metrics.set_reward_accuracy(result.loss_details[1]);

@@ -27,7 +27,7 @@ bool CurveHasRisen(const LrSchedule& curve, const v1::TrainerState& state) {
 }  // namespace
 
 LrSchedule SettleLength(const v1::JobSpec& spec, std::optional<int64_t> samples, v1::TrainerState* state) {
-  if (samples && state->sample_cursor() > *samples) {
+  if (samples && spec.train().has_epochs() && state->sample_cursor() > *samples) {
     throw FatalError(absl::StrFormat(
         "train.epochs: %g comes to %d samples, and the run in %s has used %d by step %d; raise it, or choose another "
         "output_dir",

@@ -10,8 +10,8 @@
 namespace muster {
 
 // Sets the state's `total_steps`, and its `rewarmup` if the job makes the run longer. `samples` is what train.epochs
-// comes to. Doing it again, at this step or a later one, changes nothing, so a recovery finds the same schedule.
-// Throws FatalError if the run has used more samples than that.
+// or train.tokens comes to. Doing it again, at this step or a later one, changes nothing, so a recovery finds the same
+// schedule. Throws FatalError if the run has used more samples than its epochs have.
 LrSchedule SettleLength(const v1::JobSpec& spec, std::optional<int64_t> samples, v1::TrainerState* state);
 
 }  // namespace muster

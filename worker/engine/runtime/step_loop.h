@@ -15,6 +15,8 @@ namespace muster {
 struct JobRows {
   SampleSource train;
   std::optional<SampleSource> eval;
+  // As Dataset::length.
+  std::optional<int64_t> length;
   int64_t total_steps = 0;
 };
 

@@ -67,6 +67,9 @@ v1::ToolResponse Dispatch(const v1::ToolRequest& request) {
     case v1::ToolRequest::kTimeSteps:
       *response.mutable_time_steps() = TimeSteps(request.time_steps());
       break;
+    case v1::ToolRequest::kCalibrate:
+      *response.mutable_calibrate() = Calibrate(request.calibrate());
+      break;
     case v1::ToolRequest::KIND_NOT_SET:
       throw FatalError("this muster-engine does not know the request; build it from the same release as muster");
   }

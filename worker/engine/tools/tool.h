@@ -21,6 +21,7 @@ v1::EvalResult Evaluate(const v1::EvalRequest& request);
 v1::GenerateResult Generate(const v1::GenerateRequest& request);
 v1::CheckKernelsResult CheckKernels(const v1::CheckKernelsRequest& request);
 v1::TimeStepsResult TimeSteps(const v1::TimeStepsRequest& request);
+v1::Speeds Calibrate(const v1::CalibrateRequest& request);
 
 PrepareOptions LocalCache();
 // For one rank: the first GPU if there is one, unless a CPU is asked for.

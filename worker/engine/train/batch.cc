@@ -13,6 +13,7 @@
 
 #include "common/model/data_schedule.h"
 #include "worker/engine/device/host_copy.h"
+#include "worker/engine/model/context_share.h"
 
 namespace muster {
 namespace {
@@ -69,6 +70,9 @@ class Packer {
     packed_.row_starts.push_back(std::ssize(tokens_));
     packed_.document_starts.push_back(std::ssize(tokens_));
     packed_.document_starts_D = at::tensor(packed_.document_starts, at::kInt);
+    std::vector<int64_t> ends;
+    for (const int64_t end : packed_.document_starts | std::views::drop(1)) ends.resize(end, positions_[end - 1] + 1);
+    packed_.document_end_T = at::tensor(ends);
     packed_.tokens_T = at::tensor(tokens_);
     packed_.positions_T = at::tensor(positions_);
     packed_.token_ids_T = at::tensor(ids_);
@@ -85,11 +89,34 @@ class Packer {
   std::vector<int64_t> tokens_, positions_, ids_, row_start_, row_length_, target_, targets_, labels_;
 };
 
+// One context rank's tokens, as a row of their own.
+TokenBatch ShareOfPiece(const std::shared_ptr<ContextShare>& share, int64_t multiple) {
+  const TokenBatch& whole = share->whole();
+  const auto own = [&](const at::Tensor& x_T) { return x_T.index_select(0, share->own_T()); };
+  const auto values = [&](const at::Tensor& x_T) {
+    const at::Tensor part = own(x_T).to(at::kInt);
+    return std::vector(part.const_data_ptr<int32_t>(), part.const_data_ptr<int32_t>() + part.numel());
+  };
+  const at::Tensor labels_T = at::full_like(whole.tokens_T, -1).index_copy_(0, whole.targets_N, whole.labels_N);
+  Packer packer;
+  packer.Add({values(whole.tokens_T), values(labels_T), values(whole.positions_T)}, 0);
+  TokenBatch piece = std::move(packer).Finish(multiple);
+  piece.token_ids_T.narrow(0, 0, piece.real_tokens).copy_(own(whole.token_ids_T));
+  piece.document_end_T.narrow(0, 0, piece.real_tokens).copy_(own(whole.document_end_T));
+  piece.batch_tokens = whole.batch_tokens;
+  piece.context = share;
+  return piece;
+}
+
 // The numbers cross in one copy.
 void MovePiece(TokenBatch& rows, c10::Device device) {
   if (device.is_cpu()) return;
-  const std::array fields = {&rows.tokens_T,     &rows.positions_T, &rows.token_ids_T, &rows.row_start_T,
-                             &rows.row_length_T, &rows.target_T,    &rows.targets_N,   &rows.labels_N};
+  std::vector fields = {&rows.document_end_T, &rows.tokens_T, &rows.positions_T, &rows.token_ids_T, &rows.row_start_T,
+                        &rows.row_length_T,   &rows.target_T, &rows.targets_N,   &rows.labels_N};
+  if (rows.context) {
+    MovePiece(rows.context->whole(), device);
+    fields.insert(fields.end(), {&rows.context->own_T(), &rows.context->own_N()});
+  }
   std::vector<at::Tensor> parts;
   std::vector<int64_t> sizes;
   for (const at::Tensor* field : fields) sizes.push_back(parts.emplace_back(*field).numel());
@@ -135,7 +162,8 @@ std::vector<RowNumbers> ShareRows(std::span<const int64_t> lengths, int64_t micr
   return shares;
 }
 
-Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh, int rotation) {
+Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, Mesh& mesh, int rotation,
+                int64_t window) {
   Batch batch{.cursor = cursor,
               .rows = std::min(shape.global_batch, source.size.value_or(cursor + shape.global_batch) - cursor)};
   TORCH_CHECK(batch.rows > 0, "the data ends before row ", cursor);
@@ -159,12 +187,16 @@ Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& sh
     if (batch.micro_batches.empty() || std::ssize(batch.micro_batches.back()) == layout.micro_batch_pieces) {
       batch.micro_batches.emplace_back();
     }
+    const int64_t multiple = layout.sequence ? layout.tensor : 1;
     TokenBatch& piece =
-        batch.micro_batches.back().emplace_back(std::move(packer).Finish(layout.sequence ? layout.tensor : 1));
+        batch.micro_batches.back().emplace_back(std::move(packer).Finish(layout.context > 1 ? 1 : multiple));
     piece.rows = share;
     piece.seq_len = shape.seq_len;
     piece.batch_tokens = batch.tokens;
     if (source.reference) piece.reference_B2 = at::tensor(reference).view({std::ssize(share), 2});
+    if (layout.context > 1) {
+      piece = ShareOfPiece(std::make_shared<ContextShare>(mesh.context(), std::move(piece), window), multiple);
+    }
   }
   return batch;
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "common/model/batch_sizes.h"
 #include "worker/engine/model/token_batch.h"
 #include "worker/engine/parallel/mesh.h"
 #include "worker/engine/train/samples.h"
@@ -21,6 +22,11 @@ struct BatchShape {
   int64_t micro_batch = 0;
   // Set if a row may be longer than `seq_len`.
   int64_t longest_row = 0;
+  // As in BatchSizes.
+  int64_t ramp_from = 0;
+  int64_t ramp_steps = 0;
+
+  BatchSizes sizes() const { return {global_batch, ramp_from, ramp_steps}; }
 };
 
 // Every data rank gets equally many micro-batches.
@@ -39,9 +45,9 @@ struct Batch {
 };
 
 // The global batch that starts at row `cursor`, in host memory. It is short where the source ends. It has the share
-// of the data rank that is `rotation` further on.
-Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, const Mesh& mesh,
-                int rotation = 0);
+// of the data rank that is `rotation` further on. Context ranks balance their work for layers with that `window`.
+Batch ReadBatch(const SampleSource& source, int64_t cursor, const BatchShape& shape, Mesh& mesh, int rotation = 0,
+                int64_t window = 0);
 
 // The rows of each piece of each of one logical data rank's micro-batches, as indexes into `lengths`. Tokens are
 // balanced over the ranks, and then over a rank's pieces.

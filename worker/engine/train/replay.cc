@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace muster {
@@ -79,8 +80,9 @@ std::optional<Corruption> ComputeGradientsTwice(Trainer& trainer, const SampleSo
   const Layout& layout = trainer.mesh().layout();
   Group& world = trainer.mesh().world();
   // The ranks that share out the experts swap as one. Those half-way round are the likeliest to be on another node.
-  const int places = swaps ? layout.data / layout.expert : 1;
-  const int first_rotation = places / 2 * layout.expert, second_rotation = (places / 2 + 1) % places * layout.expert;
+  const int together = std::lcm(layout.expert, layout.context) / layout.context;
+  const int places = swaps ? layout.data / together : 1;
+  const int first_rotation = places / 2 * together, second_rotation = (places / 2 + 1) % places * together;
   Replay replay(trainer, source);
   const at::Tensor of_another = replay.Compute(first_rotation);
   const at::Tensor log = replay.Compute(0);

@@ -9,14 +9,15 @@
 #include "worker/engine/device/host_copy.h"
 #include "worker/engine/kernels/exact_sum.h"
 #include "worker/engine/kernels/random.h"
+#include "worker/engine/optim/expert_bias.h"
 
 namespace muster {
 namespace {
 
-// StepReduction::sums starts with counts, and then the tokens of each expert.
+// StepReduction::sums starts with counts, then the tokens of each expert, and then Totals::choices_LE.
 enum CountEntry { kRows, kTokens, kTargets, kCountEntries };
 // These follow, then the loss's other sums, and then the optimiser's terms.
-enum BinnedEntry { kBalanceLoss, kGradientSquares, kLoss };
+enum BinnedEntry { kBalanceLoss, kZLoss, kGradientSquares, kLoss };
 
 // Each of `terms` has a term for each of `sums` sums.
 at::Tensor BinsOf(const std::vector<at::Tensor>& terms, int64_t sums, c10::Device device) {
@@ -55,14 +56,22 @@ std::vector<double> Means(std::span<const double> sums, double count) {
   return means;
 }
 
+// With the settings that follow from others.
+TrainConfig Completed(TrainConfig config) {
+  config.compute.matrices_apart = config.optimizer.type == "muon";
+  config.optimizer.narrow_muon = config.compute.type != at::kFloat;
+  return config;
+}
+
 }  // namespace
 
 Trainer::Trainer(const TrainConfig& config, const Layout& layout, int rank)
-    : config_(config),
+    : config_(Completed(config)),
       mesh_(layout, rank),
       model_(config_.model, config_.compute, mesh_),
       logical_(LogicalParameters(config_.model)),
-      optimizer_(MakeOptimizer({config_.optimizer, model_.buckets(), logical_, device_})) {
+      optimizer_(MakeOptimizer({config_.optimizer, model_.buckets(), logical_, device_, mesh_,
+                                [this] { return StageParameters(config_.model, mesh_.layout(), mesh_.stage()); }})) {
   counters_.loss_scale.value = config_.optimizer.scaling.initial;
 }
 
@@ -72,7 +81,7 @@ void Trainer::Allocate(at::Device device, bool trains) {
   for (Bucket& bucket : model_.frozen_buckets()) bucket.AllocateWeights(device);
   for (Bucket& bucket : model_.buckets()) {
     bucket.AllocateWeights(device);
-    if (trains) bucket.AllocateForTraining(optimizer_->StatePrefixes().size());
+    if (trains) bucket.AllocateForTraining(optimizer_->CountStates(bucket));
   }
 }
 
@@ -82,7 +91,7 @@ std::vector<LiveSlice> Trainer::State(Part part) const {
   for (const Bucket& bucket : model_.buckets()) {
     AddSlices(bucket, part, "", bucket.master(), slices);
     std::vector<at::Tensor> state = bucket.optimizer_state();
-    if (!bucket.master().defined()) state.resize(prefixes.size());
+    if (!bucket.master().defined()) state.resize(optimizer_->CountStates(bucket));
     for (size_t i = 0; i < state.size(); ++i) AddSlices(bucket, part, prefixes[i], state[i], slices);
   }
   return slices;
@@ -121,7 +130,15 @@ void Trainer::DropPending() {
 }
 
 void Trainer::ResetTotals() {
-  totals_ = {.expert_tokens_E = at::zeros({config_.model.moe.experts}, at::TensorOptions(device_).dtype(at::kDouble))};
+  const MoeConfig& moe = config_.model.moe;
+  const auto fp64 = at::TensorOptions(device_).dtype(at::kDouble);
+  totals_ = {.expert_tokens_E = at::zeros({moe.experts}, fp64),
+             .choices_LE = at::zeros({moe.bias_update_rate > 0 ? config_.model.layers : 0, moe.experts}, fp64)};
+}
+
+int64_t Trainer::CountCounts() const {
+  const MoeConfig& moe = config_.model.moe;
+  return kCountEntries + moe.experts * (1 + (moe.bias_update_rate > 0 ? config_.model.layers : 0));
 }
 
 std::vector<std::vector<Pass>> Trainer::PassesOf(Batch& batch, const Pass& like) {
@@ -147,9 +164,11 @@ PipelineExecutor Trainer::MakeExecutor(std::vector<std::vector<Pass>> passes) {
           at::TensorOptions(device_).dtype(config_.compute.type)};
 }
 
-Batch Trainer::Read(const SampleSource& source, int64_t cursor, int rotation) {
+Batch Trainer::Read(const SampleSource& source, int64_t cursor, int64_t rows, int rotation) {
   const auto doing = mesh_.Doing(Activity::kData, "read the batch");
-  return ReadBatch(source, cursor, config_.batch, mesh_, rotation);
+  BatchShape shape = config_.batch;
+  shape.global_batch = rows;
+  return ReadBatch(source, cursor, shape, mesh_, rotation, config_.model.WidestWindow());
 }
 
 void Trainer::ComputeGradients(const SampleSource& source, int rotation) {
@@ -157,20 +176,23 @@ void Trainer::ComputeGradients(const SampleSource& source, int rotation) {
   ResetTotals();
   std::optional<Batch> ready = std::exchange(next_batch_, std::nullopt);
   const int64_t cursor = counters_.sample_cursor;
-  batch_ = ready && ready->cursor == cursor && rotation == 0 ? *std::move(ready) : Read(source, cursor, rotation);
+  batch_ = ready && ready->cursor == cursor && rotation == 0
+               ? *std::move(ready)
+               : Read(source, cursor, RowsAfter(counters_.step), rotation);
   const double scale = counters_.loss_scale.value;
   const auto rows = static_cast<double>(batch_.rows);
   const Pass like{.training = true,
                   .loss = &config_.loss,
                   .loss_weight = Ratio(scale, config_.loss.of_rows ? rows : static_cast<double>(batch_.targets)),
-                  .balance_weight = Ratio(scale, rows)};
+                  .balance_weight = Ratio(scale, rows),
+                  .z_weight = config_.z_weight};
   const Schedule schedule = TrainingSchedule(mesh_.layout(), static_cast<int>(batch_.micro_batches.size()));
   MakeExecutor(PassesOf(batch_, like)).Train(schedule, batch_.logical_micro_batches, rotation);
 }
 
 void Trainer::ReadAhead(const SampleSource& source) {
   try {
-    next_batch_ = Read(source, batch_.cursor + batch_.rows);
+    next_batch_ = Read(source, batch_.cursor + batch_.rows, RowsAfter(counters_.step + 1));
   } catch (const std::exception&) {
     next_batch_.reset();
   }
@@ -190,7 +212,7 @@ at::Tensor Trainer::BinnedTerms() {
     squares = mesh_.rank() == 0 ? all : at::zeros_like(all);
     return SumOfBins(all[0]);
   });
-  return at::cat({BinsOf(totals_.balance_terms, 1, device_), squares,
+  return at::cat({BinsOf(totals_.balance_terms, 1, device_), BinsOf(totals_.z_terms, 1, device_), squares,
                   BinsOf(totals_.loss_terms, config_.loss.sums, device_), optimizer_terms});
 }
 
@@ -202,14 +224,14 @@ StepReduction Trainer::AllReduceStep(std::span<const double> control_flags, cons
   }
   from_host.insert(from_host.end(), control_flags.begin(), control_flags.end());
   const at::Tensor uploaded = ToDevice(at::tensor(from_host), device_);
-  std::vector terms = {uploaded.slice(0, 0, kCountEntries), totals_.expert_tokens_E, bins.flatten(),
-                       uploaded.slice(0, kCountEntries)};
+  std::vector terms = {uploaded.slice(0, 0, kCountEntries), totals_.expert_tokens_E, totals_.choices_LE.flatten(),
+                       bins.flatten(), uploaded.slice(0, kCountEntries)};
   if (late_flags.defined()) terms.push_back(ToDevice(late_flags, device_, at::kDouble));
   // A GPU may not have the gradients yet. But no rank sees the all-reduce's result unless this one's come out right.
   mesh_.Tick();
   awaits_reduction_ = true;
   const auto reducing = mesh_.Doing(Activity::kWaiting, "the step's all-reduce");
-  const int64_t counts = kCountEntries + config_.model.moe.experts;
+  const int64_t counts = CountCounts();
   const std::vector<at::Tensor> sums = mesh_.world().Sum(at::cat(terms)).tensor_split({counts, counts + bins.numel()});
   return {.sums = ValuesOf(at::cat({sums[0], SumOfBins(sums[1].view_as(bins))})), .control_flags = ValuesOf(sums[2])};
 }
@@ -217,20 +239,22 @@ StepReduction Trainer::AllReduceStep(std::span<const double> control_flags, cons
 StepResult Trainer::Apply(const StepReduction& reduction) {
   TORCH_CHECK(awaits_reduction_, "step ", counters_.step + 1, " has no gradients to apply");
   const auto doing = mesh_.Doing(Activity::kUpdate, "update");
-  const std::span counts = std::span(reduction.sums).first(kCountEntries + config_.model.moe.experts);
+  const std::span counts = std::span(reduction.sums).first(CountCounts());
+  const std::span choices = counts.subspan(kCountEntries + config_.model.moe.experts);
   const std::span sums = std::span(reduction.sums).subspan(counts.size());
   const double count = counts[config_.loss.of_rows ? kRows : kTargets];
   const UpdateInputs inputs = InputsFor(sums[kGradientSquares]);
   StepResult result{.loss = Ratio(sums[kLoss], count),
                     .loss_details = Means(sums.subspan(kLoss + 1, config_.loss.sums - 1), count),
                     .balance_loss = Ratio(sums[kBalanceLoss], counts[kRows]),
+                    .z_loss = Ratio(sums[kZLoss], counts[kTargets]),
                     .loss_scale = inputs.loss_scale,
                     .overflow = !std::isfinite(inputs.grad_norm),
                     .grad_norm = inputs.grad_norm,
                     .lr = config_.optimizer.lr.At(counters_.updates),
                     .tokens = std::llround(counts[kTokens]),
                     .targets = std::llround(counts[kTargets]),
-                    .expert_tokens = {counts.begin() + kCountEntries, counts.end()}};
+                    .expert_tokens = {counts.begin() + kCountEntries, counts.end() - std::ssize(choices)}};
 
   const LossScaling& scaling = config_.optimizer.scaling;
   if (result.overflow) {
@@ -240,6 +264,7 @@ StepResult Trainer::Apply(const StepReduction& reduction) {
     ++counters_.empty_steps;
   } else {
     result.state_bits = optimizer_->Update(inputs, sums.subspan(kLoss + config_.loss.sums));
+    if (!choices.empty()) MoveSelectionBiases(model_.buckets(), config_.model.moe, choices, result.state_bits);
     ++counters_.updates;
     counters_.skipped_in_a_row = 0;
   }
@@ -277,7 +302,7 @@ Evaluation Trainer::Evaluate(const SampleSource& source) {
   const at::Tensor bins = BinsOf({}, config_.loss.sums, device_);
   int64_t targets = 0;
   for (int64_t cursor = 0; cursor < source.size.value(); cursor += config_.batch.global_batch) {
-    Batch batch = Read(source, cursor);
+    Batch batch = Read(source, cursor, config_.batch.global_batch);
     targets += batch.targets;
     bins.add_(RunForward(std::move(batch), config_.loss));
   }
@@ -287,7 +312,7 @@ Evaluation Trainer::Evaluate(const SampleSource& source) {
 }
 
 std::vector<PairScores> Trainer::ScorePairs(const SampleSource& source, int64_t cursor) {
-  Batch batch = Read(source, cursor);
+  Batch batch = Read(source, cursor, config_.batch.global_batch);
   std::vector<PairScores> scores(batch.rows);
   const Loss loss = AnswerScores(batch.rows);
   const std::vector<double> sums = SumBinsOverRanks(mesh_.world(), RunForward(std::move(batch), loss));

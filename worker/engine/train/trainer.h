@@ -27,6 +27,7 @@ struct TrainConfig {
   OptimizerConfig optimizer;
   BatchShape batch;
   Loss loss = CrossEntropy();
+  double z_weight = 0;
 };
 
 // The state that is not a tensor. It is the same on every rank.
@@ -55,6 +56,7 @@ struct StepResult {
   // The means of the loss's other sums.
   std::vector<double> loss_details;
   double balance_loss = 0;
+  double z_loss = 0;
   double loss_scale = 1;
   bool overflow = false;
   double grad_norm = 0;
@@ -156,7 +158,10 @@ class Trainer {
  private:
   std::vector<std::vector<Pass>> PassesOf(Batch& batch, const Pass& like);
   PipelineExecutor MakeExecutor(std::vector<std::vector<Pass>> passes);
-  Batch Read(const SampleSource& source, int64_t cursor, int rotation = 0);
+  Batch Read(const SampleSource& source, int64_t cursor, int64_t rows, int rotation = 0);
+  int64_t RowsAfter(int64_t step) const { return config_.batch.sizes().RowsAfter(step); }
+  // The whole numbers at the start of StepReduction::sums.
+  int64_t CountCounts() const;
   // Returns the bins of the loss's sums.
   at::Tensor RunForward(Batch batch, const Loss& loss);
   void ResetTotals();

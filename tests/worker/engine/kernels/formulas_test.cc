@@ -163,8 +163,8 @@ TEST_P(FormulaTest, SharesOfTheVocabularyGiveTheWholeLossAndGradient) {
   const at::Tensor log_sum = parts[0].logsumexp(0);
   const at::Tensor weight = (labels >= 0).to(at::kFloat);
   EXPECT_TRUE(Close((log_sum - parts[1].sum(0)) * weight, expected));
-  kernels_.LogitsToGradient(shares[0], labels, log_sum, weight);
-  kernels_.LogitsToGradient(shares[1], labels - 41, log_sum, weight);
+  kernels_.LogitsToGradient(shares[0], labels, log_sum, weight, 0);
+  kernels_.LogitsToGradient(shares[1], labels - 41, log_sum, weight, 0);
   EXPECT_TRUE(Close(at::cat(shares, 1), torch::autograd::grad({expected.sum()}, {leaf})[0], type_));
 }
 

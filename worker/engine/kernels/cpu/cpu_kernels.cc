@@ -200,14 +200,14 @@ at::Tensor CpuKernels::SummarizeLogits(const at::Tensor& logits_TV, const at::Te
 }
 
 void CpuKernels::LogitsToGradient(const at::Tensor& logits_TV, const at::Tensor& labels_T, const at::Tensor& log_sum_T,
-                                  const at::Tensor& weight_T) const {
+                                  const at::Tensor& weight_T, float z_weight) const {
   RECORD_USER_SCOPE("LogitsToGradient");
   const Values<int64_t> labels(labels_T);
   const Values<float> log_sums(log_sum_T);
   const Values<float> weights(weight_T);
   const auto differentiate = [&](int64_t token, Fp32Rows& rows) {
     float* logits = rows.Read(token);
-    loops::Exponentiate(logits, rows.width(), log_sums[token], weights[token]);
+    loops::Exponentiate(logits, rows.width(), log_sums[token], weights[token] * (1 + 2 * z_weight * log_sums[token]));
     if (labels[token] >= 0 && labels[token] < rows.width()) logits[labels[token]] -= weights[token];
     rows.Commit(token);
   };

@@ -28,13 +28,15 @@ class CpuKernels : public Kernels {
                      const at::Tensor& bias_W, const at::Tensor& residual_NW) const override;
   void ApplyRope(const at::Tensor& x_TAD, const Angles& angles, Turn turn) const override;
   Attended Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const override;
+  ExcerptsBackward AttendToExcerpts(const Qkv& in, const std::vector<Excerpt>& excerpts,
+                                    const AttentionOptions& options, const at::Tensor& out_TAD) const override;
   at::Tensor CombineRows(const at::Tensor& x_NH, const at::Tensor& rows_TK, const at::Tensor& weights_TK,
                          const at::Tensor& start_TH) const override;
   std::array<at::Tensor, 2> CombineRowsBackward(const at::Tensor& dy_TH, const at::Tensor& x_NH,
                                                 const at::Tensor& rows_TK, const at::Tensor& weights_TK) const override;
   at::Tensor SummarizeLogits(const at::Tensor& logits_TV, const at::Tensor& labels_T) const override;
   void LogitsToGradient(const at::Tensor& logits_TV, const at::Tensor& labels_T, const at::Tensor& log_sum_T,
-                        const at::Tensor& weight_T) const override;
+                        const at::Tensor& weight_T, float z_weight) const override;
   at::Tensor SumsOfSquares(const at::Tensor& x, std::span<const Range> ranges) const override;
   at::Tensor SumOfBits(const at::Tensor& x) const override;
   at::Tensor AdamUpdate(const AdamState& state, const AdamTerms& terms, std::span<const AdamRun> runs,

@@ -303,15 +303,17 @@ struct LogitsToGradient {
   int64_t width;
   const int64_t* labels;
   const float *log_sums, *weights;
+  float z_weight;
   Rows<T> logits;
 
   template <int N, typename Team>
   C10_HOST_DEVICE void Run(int64_t token, const Team& team) const {
     const int64_t label = labels[token];
-    const float log_sum = log_sums[token], weight = weights[token];
+    const float log_sum = log_sums[token], weight = weights[token], boost = 1 + 2 * z_weight * log_sum;
     Sweep<N>(team, width, [&](auto at) {
       const auto x = at(logits[token]);
-      const auto error = at.Each([&](int i) { return expf(x[i] - log_sum) - (at.column + i == label ? 1.0F : 0.0F); });
+      const auto error =
+          at.Each([&](int i) { return boost * expf(x[i] - log_sum) - (at.column + i == label ? 1.0F : 0.0F); });
       at.Store(error * weight, logits[token]);
     });
   }

@@ -181,11 +181,14 @@ class TeamKernels : public Kernels {
   }
 
   void LogitsToGradient(const at::Tensor& logits_TV, const at::Tensor& labels_T, const at::Tensor& log_sum_T,
-                        const at::Tensor& weight_T) const override {
+                        const at::Tensor& weight_T, float z_weight) const override {
     const at::Tensor log_sums = log_sum_T.contiguous();
     Run(logits_TV, logits_TV.size(0), logits_TV.size(1), [&]<typename T>(Launch& call, T) {
-      return programs::LogitsToGradient<T>{logits_TV.size(1), call.Scalars<const int64_t>(labels_T),
-                                           call.Scalars<const float>(log_sums), call.Scalars<const float>(weight_T),
+      return programs::LogitsToGradient<T>{logits_TV.size(1),
+                                           call.Scalars<const int64_t>(labels_T),
+                                           call.Scalars<const float>(log_sums),
+                                           call.Scalars<const float>(weight_T),
+                                           z_weight,
                                            call.Rows<T>(logits_TV)};
     });
   }

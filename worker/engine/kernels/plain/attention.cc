@@ -11,7 +11,7 @@
 #include "worker/engine/kernels/kernels.h"
 #include "worker/engine/kernels/plain/widen.h"
 
-// LibTorch picks among several fused kernels, each with a backward of its own, so this is the one place that lets
+// LibTorch picks among several fused kernels, each with a backward of its own, so this is the one file that lets
 // autograd record: a graph from q, k and v to the output.
 
 namespace muster {
@@ -50,12 +50,17 @@ at::Tensor FusedAttention(const Qkv& in, int64_t length, std::optional<double> s
                                                       /*enable_gqa=*/k.size(1) != heads));
 }
 
-// The queries are the last tokens of those that the keys hold.
+// Here and below, the queries are the last tokens of those that the keys hold.
+at::Tensor AllowedPairs(const Qkv& in, const ScoreRule& rule) {
+  const int64_t past = in[1].size(0) - in[0].size(0);
+  at::Tensor allowed = at::ones({in[0].size(0), in[1].size(0)}, in[0].options().dtype(at::kBool)).tril_(past);
+  return rule.window > 0 ? allowed.triu_(past + 1 - rule.window) : allowed;
+}
+
 at::Tensor MaskedAttention(const Qkv& in, const ScoreRule& rule) {
   const int64_t fresh = in[0].size(0);
   const int64_t all = in[1].size(0);
-  const at::Tensor allowed = at::ones({fresh, all}, in[0].options().dtype(at::kBool)).tril_(all - fresh);
-  if (rule.window > 0) allowed.triu_(all - fresh + 1 - rule.window);
+  const at::Tensor allowed = AllowedPairs(in, rule);
   // CUDA's kernel for masks lacks grouped heads.
   const int64_t heads = in[0].is_cpu() ? in[1].size(1) : in[0].size(1);
   return TokensFirst(at::scaled_dot_product_attention(
@@ -115,25 +120,33 @@ at::Tensor ForbiddenPairs(const AttentionOptions& options, Range tokens, int64_t
   return forbidden;
 }
 
-// `in` is those `tokens` of all, which are rows of one length.
-at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type, Range tokens,
-                            int64_t length) {
-  const int64_t heads = in[0].size(1);
+// Of rows with `length` queries and `keys` keys each. `ids_TA` are the queries' own.
+at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type,
+                            const at::Tensor& forbidden, const at::Tensor& ids_TA) {
+  const int64_t heads = in[0].size(1), length = forbidden.size(-2), keys = forbidden.size(-1);
   // Scaling both operands keeps their product inside fp16's range.
   const std::optional<double>& given = options.scores.scale;
   const double scale = given ? std::sqrt(*given) : std::pow(static_cast<double>(in[0].size(2)), -0.25);
   const at::Tensor q = HeadsFirst(in[0] * scale, length);
-  const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), length);
+  const at::Tensor k = HeadsFirst(ForEachQueryHead(in[1] * scale, heads), keys);
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
-  at::Tensor weights_BASS =
-      scores.masked_fill(ForbiddenPairs(options, tokens, length), -std::numeric_limits<float>::infinity()).softmax(-1);
+  at::Tensor weights_BASS = scores.masked_fill(forbidden, -std::numeric_limits<float>::infinity()).softmax(-1);
   if (options.dropout.rate > 0) {
-    const at::Tensor ids = HeadsFirst(options.dropout_ids_TA.narrow(0, tokens.start, tokens.size), length).flatten();
-    const at::Tensor ones = at::ones({ids.numel(), length}, weights_BASS.options());
+    const at::Tensor ids = HeadsFirst(ids_TA, length).flatten();
+    const at::Tensor ones = at::ones({ids.numel(), keys}, weights_BASS.options());
     weights_BASS = weights_BASS * KernelsFor(ones).Dropout(options.dropout, ones, ids, {}, {}).view_as(scores);
   }
-  const at::Tensor v = HeadsFirst(ForEachQueryHead(in[2], heads), length);
+  const at::Tensor v = HeadsFirst(ForEachQueryHead(in[2], heads), keys);
   return TokensFirst(at::matmul(weights_BASS.to(v.scalar_type()), v));
+}
+
+at::Tensor PartOf(const at::Tensor& x, Range range) { return x.defined() ? x.narrow(0, range.start, range.size) : x; }
+
+// `in` is those `tokens` of all, which are rows of one length.
+at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::ScalarType input_type, Range tokens,
+                            int64_t length) {
+  return UnfusedAttention(in, options, input_type, ForbiddenPairs(options, tokens, length),
+                          PartOf(options.dropout_ids_TA, tokens));
 }
 
 bool AreEqual(const std::vector<int64_t>& lengths) { return std::ranges::min(lengths) == std::ranges::max(lengths); }
@@ -180,7 +193,94 @@ std::vector<at::Tensor> GradientsOnThisThread(const at::Tensor& out, const Qkv& 
   return torch::autograd::grad({out}, {leaves.begin(), leaves.end()}, {dy});
 }
 
+// Some of an excerpt's queries, and the keys from the first that any of them meets to the last one's own.
+struct QueryBlock {
+  Range queries;
+  Range keys;
+  int64_t first_column = 0;
+
+  Qkv Of(const Qkv& all) const { return {PartOf(all[0], queries), PartOf(all[1], keys), PartOf(all[2], keys)}; }
+};
+
+std::vector<QueryBlock> BlocksOf(const std::vector<Excerpt>& excerpts, const ScoreRule& rule, int64_t most_queries) {
+  std::vector<QueryBlock> blocks;
+  for (const Excerpt& excerpt : excerpts) {
+    for (const auto& [queries, own_key] : excerpt.runs) {
+      for (int64_t done = 0; done < queries.size; done += blocks.back().queries.size) {
+        const int64_t count = std::min(most_queries, queries.size - done), key = rule.FirstKey(own_key + done);
+        blocks.push_back({{queries.start + done, count},
+                          {excerpt.keys.start + key, own_key + done + count - key},
+                          excerpt.first_column + key});
+      }
+    }
+  }
+  return blocks;
+}
+
+// From a block's part of the output's gradient, and its inputs, to their gradients.
+using BlockBackward = std::function<std::vector<at::Tensor>(const at::Tensor& dy_TAD, const Qkv& in)>;
+
+// FlashAttention aligns its causal mask with the last key.
+BlockBackward AttendByFlash(const Qkv& in, const ScoreRule& rule, const at::Tensor& out_TAD) {
+  const int64_t queries = in[0].size(0), keys = in[1].size(0);
+  const at::Tensor ends = at::arange(2, in[0].options().dtype(at::kInt));
+  const at::Tensor query_starts = ends * queries, key_starts = ends * keys;
+  const auto before = rule.window > 0 ? std::optional(rule.window - 1) : std::nullopt;
+  const auto after = rule.window > 0 ? std::optional<int64_t>(0) : std::nullopt;
+  const auto [out, log_sums, random_state, unused, debug] =
+      at::_flash_attention_forward(in[0], in[1], in[2], query_starts, key_starts, queries, keys, /*dropout_p=*/0,
+                                   /*is_causal=*/true, /*return_debug_mask=*/false, rule.scale, before, after);
+  out_TAD.copy_(out);
+  return [=, scale = rule.scale](const at::Tensor& dy_TAD, const Qkv& again) {
+    const auto [dq, dk, dv] = at::_flash_attention_backward(
+        dy_TAD, again[0], again[1], again[2], out_TAD, log_sums, query_starts, key_starts, queries, keys,
+        /*dropout_p=*/0, /*is_causal=*/true, random_state, unused, scale, before, after);
+    return std::vector{dq, dk, dv};
+  };
+}
+
+// Its backward computes the forward again.
+BlockBackward AttendByMask(const Qkv& in, const QueryBlock& block, AttentionOptions options,
+                           const at::Tensor& out_TAD) {
+  options.dropout.first_column = block.first_column;
+  const auto attend = [options, ids_TA = PartOf(options.dropout_ids_TA, block.queries)](const Qkv& given) {
+    const Qkv wide = {Widen(given[0]), Widen(given[1]), Widen(given[2])};
+    const at::ScalarType type = given[0].scalar_type();
+    if (options.can_fuse()) return MaskedAttention(wide, options.scores).to(type);
+    return UnfusedAttention(wide, options, type, AllowedPairs(wide, options.scores).logical_not(), ids_TA).to(type);
+  };
+  out_TAD.copy_(attend(in));
+  return [attend](const at::Tensor& dy_TAD, const Qkv& again) {
+    const c10::AutoGradMode recording(true);
+    Qkv leaves = {again[0].detach(), again[1].detach(), again[2].detach()};
+    for (at::Tensor& leaf : leaves) leaf.set_requires_grad(true);
+    return GradientsOnThisThread(attend(leaves), leaves, dy_TAD);
+  };
+}
+
 }  // namespace
+
+ExcerptsBackward Kernels::AttendToExcerpts(const Qkv& in, const std::vector<Excerpt>& excerpts,
+                                           const AttentionOptions& options, const at::Tensor& out_TAD) const {
+  const bool flash = options.can_fuse() && HasVariableLengthKernel(in[0]) && in[0].size(2) == in[2].size(2);
+  const std::vector<QueryBlock> blocks = BlocksOf(excerpts, options.scores, flash ? in[0].size(0) : kQueriesInMask);
+  std::vector<BlockBackward> backwards;
+  for (const QueryBlock& block : blocks) {
+    const at::Tensor out = PartOf(out_TAD, block.queries);
+    backwards.push_back(flash ? AttendByFlash(block.Of(in), options.scores, out)
+                              : AttendByMask(block.Of(in), block, options, out));
+  }
+  return [blocks, backwards](const at::Tensor& dy_TAD, const Qkv& again, const Qkv& into) {
+    const Qkv sums = {into[0], at::zeros_like(into[1], at::kFloat), at::zeros_like(into[2], at::kFloat)};
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      const std::vector<at::Tensor> grads = backwards[i](PartOf(dy_TAD, blocks[i].queries), blocks[i].Of(again));
+      const Qkv places = blocks[i].Of(sums);
+      places[0].copy_(grads[0]);
+      for (const int part : {1, 2}) places[part].add_(grads[part]);
+    }
+    for (const int part : {1, 2}) into[part].copy_(sums[part]);
+  };
+}
 
 Attended Kernels::Attend(const Qkv& in, const AttentionOptions& options, bool with_backward) const {
   const at::ScalarType type = in[0].scalar_type();

@@ -138,9 +138,10 @@ at::Tensor Kernels::SummarizeLogits(const at::Tensor& logits_TV, const at::Tenso
 }
 
 void Kernels::LogitsToGradient(const at::Tensor& logits_TV, const at::Tensor& labels_T, const at::Tensor& log_sum_T,
-                               const at::Tensor& weight_T) const {
+                               const at::Tensor& weight_T, float z_weight) const {
   const int64_t size = logits_TV.size(1);
   const at::Tensor wide = Fp32(logits_TV).sub_(log_sum_T.unsqueeze(1)).exp_();
+  wide.mul_((1 + 2 * z_weight * log_sum_T).unsqueeze(1));
   wide.scatter_add_(1, labels_T.clamp(0, size - 1).unsqueeze(1), -Fp32(InShare(labels_T, size)).unsqueeze(1));
   logits_TV.copy_(wide.mul_(weight_T.unsqueeze(1)));
 }

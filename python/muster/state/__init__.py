@@ -1,0 +1,1 @@
+"""`muster.State`: snapshots and checkpoints for the objects of a training script."""
