@@ -18,4 +18,3 @@ dependencies:
   - seaweedfs=4
   - grpcurl
   - tensorboard
-  - grpcio

@@ -19,7 +19,7 @@ digest() { sha256sum | cut -c1-16; }
 
 packages_in() { sed --separate -n '/^dependencies:/,$s/^ *- *\([^ #]*\).*/\1/p' "$@"; }
 
-# The ingest helper's libraries, in a form that both conda and pip take.
+# The libraries of the ingest helper and the Python client, in a form that both conda and pip take.
 helper_requirements() { sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml | grep -v '^torch=='; }
 
 # install_packages PREFIX LINES: those packages, from conda-forge. It does nothing the second time.

@@ -83,12 +83,15 @@ std::vector<SelftestCheck> CorrectnessChecks() {
       {"kernels.bf16", kLimit, true, bind_front(CheckKernels, v1::PRECISION_BF16)},
       {"kernels.fp16", kLimit, true, bind_front(CheckKernels, v1::PRECISION_FP16)},
       {"train.dense", kLimit, true, bind_front(CheckTraining, Sets())},
+      {"train.muon", kLimit, false, bind_front(CheckTraining, Sets{"optimizer.type=muon"})},
       {"train.sparse", kLimit, false, bind_front(CheckTraining, Sparse({"data.reset_documents=true"}))},
       layout("data", {"parallel.data=2"}, /*quick=*/true),
       layout("tensor", {"parallel={tensor: 2, sequence: true}"}),
       layout("pipeline", {"parallel.pipeline=2", "model.tie_embeddings=true"}),
       layout("zero1", {"parallel={data: 2, zero: 1, offload: true}"}),
       layout("zero3", {"parallel={data: 2, zero: 3}"}),
+      layout("context", {"parallel.context=2", "data.reset_documents=true"}),
+      layout("muon", {"parallel={data: 2, zero: 1}", "optimizer.type=muon"}),
       layout("expert", Sparse({"parallel={data: 2, expert: 2}"})),
   };
 }

@@ -20,3 +20,6 @@ cmake --install build-package
 # conda-forge's pyarrow needs another gRPC than ours, so the package keeps PyPI's beside the ingest helper.
 env --unset PIP_NO_INDEX "$PREFIX/bin/python3" -m pip install --no-deps --only-binary :all: \
   --target "$PREFIX/lib/muster/python" "$(sed -n 's/^ *"\(pyarrow[<>=].*\)",$/\1/p' pyproject.toml)"
+
+# So that the environment's Python imports the package `muster`. What it has itself comes first.
+echo ../../muster/python >"$PREFIX/lib/python3.12/site-packages/muster.pth"

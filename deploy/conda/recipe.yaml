@@ -58,14 +58,17 @@ requirements:
   run:
     - libtorch 2.10.0.* cpu_mkl*
     - onednn 3.13.* omp*
-    # For the ingest helper. build.sh adds pyarrow.
+    # For the ingest helper and the Python client. build.sh adds pyarrow.
     - python 3.12.*
+    - grpcio >=1.70,<2
+    - protobuf >=6.32,<8
     - huggingface_hub >=1.32,<2
     - jinja2 >=3.1.6,<4
 
 tests:
   - script:
       - muster --version
+      - python -c "import muster; muster.Client()"
       - muster-coordinator --version
       - muster-worker --version
       - muster data prepare "$PREFIX/share/muster/examples/hunyuan-small.yaml"

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from muster.peers.models import Model, make_layers, mean_loss
+from muster.peers import models
+from muster.peers.models import Model, make_layers, make_optimizer, mean_loss
+from muster.peers.shape import LEARNING_RATE
 
 from .peer_model import multiply_in_onednn
 from .workload import Workload
@@ -25,6 +27,16 @@ class Training:
     model: nn.Module
     # From the tokens and labels of a global batch to clipped gradients. It returns their norm before that.
     add_gradients: Callable[[Tensor, Tensor], Tensor]
+    muon: bool = False
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        if not self.muon:
+            return [make_optimizer(self.model)]
+        blocks = self.model.get_submodule("layers")[1:-2]  # type: ignore[index]
+        matrices = {id(weight): weight for weight in blocks.parameters() if weight.dim() == 2}
+        others = nn.ParameterList(weight for weight in self.model.parameters() if id(weight) not in matrices)
+        muon = torch.optim.Muon(matrices.values(), lr=LEARNING_RATE, adjust_lr_fn="match_rms_adamw")
+        return [muon, make_optimizer(others)]
 
 
 type Reducing = Callable[[bool], contextlib.AbstractContextManager[object]]
@@ -58,7 +70,7 @@ def clip_across_ranks(split: Iterable[nn.Parameter], replicated: Iterable[nn.Par
     return norm
 
 
-def one_rank(workload: Workload, compiled: bool = False, onednn: bool = False) -> Training:
+def one_rank(workload: Workload, compiled: bool = False, onednn: bool = False, muon: bool = False) -> Training:
     model = Model(workload, from_transformers=workload.family == "hy_v3")
     if onednn:
         multiply_in_onednn(model)
@@ -69,15 +81,19 @@ def one_rank(workload: Workload, compiled: bool = False, onednn: bool = False) -
         accumulate(model, workload, tokens, labels)
         return nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
 
-    return Training(model, add_gradients)
+    return Training(model, add_gradients, muon)
 
 
-def replicated(workload: Workload, parallel: nn.parallel.DistributedDataParallel, rank: int) -> Training:
+def replicated(
+    workload: Workload, parallel: nn.parallel.DistributedDataParallel, own: Callable[[Tensor], Tensor]
+) -> Training:
+    """`own` gives this rank's share of a global batch."""
+
     def reducing(last: bool) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if last else parallel.no_sync()
 
     def add_gradients(tokens: Tensor, labels: Tensor) -> Tensor:
-        accumulate(parallel, workload, tokens.chunk(RANKS)[rank], labels.chunk(RANKS)[rank], reducing)
+        accumulate(parallel, workload, own(tokens), own(labels), reducing)
         return nn.utils.clip_grad_norm_(parallel.parameters(), CLIP_NORM)
 
     return Training(parallel.module, add_gradients)
@@ -87,7 +103,37 @@ def ddp(workload: Workload, compiled: bool = False) -> Training:
     parallel = nn.parallel.DistributedDataParallel(Model(workload), **DDP_OPTIONS)
     if compiled:
         parallel.compile()
-    return replicated(workload, parallel, distributed.get_rank())
+    return replicated(workload, parallel, lambda rows: rows.chunk(RANKS)[distributed.get_rank()])
+
+
+def context(workload: Workload) -> Training:
+    """PyTorch's `context_parallel` has no attention for CPUs, so this does as it does: a rank has an early quarter of
+    each row and a late one, and gathers the keys and values."""
+    from torch.distributed._functional_collectives import all_gather_tensor_autograd
+
+    quarters = torch.arange(workload.seq_len).chunk(4)
+    places = [torch.cat([quarters[rank], quarters[3 - rank]]) for rank in range(RANKS)]
+    own, in_order = places[distributed.get_rank()], torch.cat(places).argsort()
+    masks = [torch.zeros(len(part), int(part[-1]) + 1) for part in own.chunk(2)]
+    for part, mask in zip(own.chunk(2), masks, strict=True):
+        mask.masked_fill_(torch.arange(mask.size(1)) > part[:, None], -torch.inf)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        gathered = all_gather_tensor_autograd(
+            torch.stack([k, v]).movedim(2, 0).contiguous(), 0, distributed.group.WORLD
+        )
+        k, v = gathered[in_order].permute(1, 2, 3, 0, 4)
+        parts = [
+            nn.functional.scaled_dot_product_attention(asking, k[:, :, : mask.size(1)], v[:, :, : mask.size(1)], mask)
+            for asking, mask in zip(q.transpose(1, 2).chunk(2, 2), masks, strict=True)
+        ]
+        return torch.cat(parts, 2).transpose(1, 2).flatten(2)
+
+    models.attend = attend
+    model = Model(workload)
+    for block in model.layers[1:-2]:
+        block.cos, block.sin = block.cos[own], block.sin[own]
+    return replicated(workload, nn.parallel.DistributedDataParallel(model, **DDP_OPTIONS), lambda rows: rows[:, own])
 
 
 def fsdp(workload: Workload, keep_gathered: bool = False) -> Training:

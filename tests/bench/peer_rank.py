@@ -1,4 +1,4 @@
-"""One of two data ranks under torchrun, which trains until it is killed: `peer_rank torchrun|torchft FOLDER [SIZE]`.
+"""One of two data ranks, which trains until it is killed: `peer_rank torchrun|torchft|state FOLDER [SIZE]`.
 
 It adds a JSON line to FOLDER/events.jsonl when it is ready to step, after each step, and after each save.
 """
@@ -16,14 +16,15 @@ from torch import distributed
 from torch._C._distributed_c10d import GradBucket, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
+import muster
 from muster.peers.models import Model, make_optimizer
 
 from .peer_layouts import DDP_OPTIONS, RANKS, ddp, replicated
 from .peer_model import batches
 from .workload import BY_SIZE, REFERENCE
 
-# About the best interval for a kill every 15 to 60 s, by Young's formula for a save of 0.2 s and a step of 3 s.
-SAVE_EVERY = 1
+# About the best intervals for a kill every 15 to 60 s, by Young's formula. The larger models save at every step.
+SAVE_EVERY = {"1M": 20}
 
 
 def note(folder: Path, rank: int, event: str, **facts: float) -> None:
@@ -66,13 +67,31 @@ def train_with_checkpoints(folder: Path, size: str = "17M") -> None:
         optimizer.step()
         step += 1
         note(folder, rank, "step", step=step)
-        if rank == 0 and step % SAVE_EVERY == 0:
+        if rank == 0 and step % SAVE_EVERY.get(size, 1) == 0:
             start = time.perf_counter()
             torch.save(
                 {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}, folder / "draft.pt"
             )
             note(folder, rank, "save", seconds=time.perf_counter() - start)
             (folder / "draft.pt").replace(checkpoint)
+
+
+def train_with_state(folder: Path, size: str) -> None:
+    """The same script as a job of Muster's."""
+    distributed.init_process_group("gloo")
+    rank, training = distributed.get_rank(), ddp(BY_SIZE[size])
+    optimizer, source = make_optimizer(training.model), batches(BY_SIZE[size])
+    state = muster.State(model=training.model, optimizer=optimizer)
+    note(folder, rank, "ready")
+    for step, batch in enumerate(source, state.step + 1):
+        optimizer.zero_grad()
+        training.add_gradients(*batch)
+        optimizer.step()
+        # So that a commit's time is not that of waiting for the other rank's step.
+        distributed.barrier()
+        start = time.perf_counter()
+        state.commit(step)
+        note(folder, rank, "step", step=step, seconds=time.perf_counter() - start)
 
 
 def reduce_through_manager(manager: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -116,7 +135,10 @@ def train_with_torchft(folder: Path) -> None:
         model, process_group=ProcessGroupDummy(0, 1), find_unused_parameters=True, **DDP_OPTIONS
     )
     parallel.register_comm_hook(manager, reduce_through_manager)
-    training, optimizer = replicated(REFERENCE, parallel, rank), torchft.Optimizer(manager, inner)
+    training, optimizer = (
+        replicated(REFERENCE, parallel, lambda rows: rows.chunk(RANKS)[rank]),
+        torchft.Optimizer(manager, inner),
+    )
     note(folder, rank, "ready")
     for batch in batches(REFERENCE):
         optimizer.zero_grad()
@@ -131,4 +153,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "torchft":
         train_with_torchft(Path(sys.argv[2]))
     else:
-        train_with_checkpoints(Path(sys.argv[2]), *sys.argv[3:])
+        (train_with_state if sys.argv[1] == "state" else train_with_checkpoints)(Path(sys.argv[2]), *sys.argv[3:])

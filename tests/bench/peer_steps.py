@@ -9,13 +9,11 @@ import time
 import torch
 from torch import distributed
 
-from muster.peers.models import make_optimizer
-
 from . import peer_layouts
 from .peer_model import batches
 from .workload import Workload
 
-LAYOUTS = ("one_rank", "ddp", "fsdp", "pipeline", "tensor")
+LAYOUTS = ("one_rank", "ddp", "fsdp", "pipeline", "tensor", "context")
 
 
 def steps_wanted() -> int:
@@ -45,15 +43,16 @@ def main() -> None:
         os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
         distributed.init_process_group("gloo")
     training = getattr(peer_layouts, arguments.layout)(arguments.workload, **arguments.options)
-    optimizer, source = make_optimizer(training.model), batches(arguments.workload)
+    optimizers, source = training.optimizers(), batches(arguments.workload)
     parameters = count_parameters(training.model, arguments.layout)
 
     while count := steps_wanted():
         for _ in range(count):
             start = time.perf_counter()
-            optimizer.zero_grad()
+            training.model.zero_grad()
             norm = training.add_gradients(*next(source))
-            optimizer.step()
+            for optimizer in optimizers:
+                optimizer.step()
             facts = {"grad_norm": float(norm), "step_seconds": time.perf_counter() - start, "time": time.time()}
             assert norm.isfinite(), "a gradient was not finite"
             if rank == 0:

@@ -13,12 +13,14 @@ from tests.cluster.cli import metrics_file
 from tests.cluster.processes import send_signal, wait_for
 
 from .link_speed import link_bytes_a_second, memory_bytes_a_second
-from .runs import Run, muster_run, peer_run, until_next_step
+from .runs import PeerRun, Run, muster_run, peer_run, script_run, until_next_step
 from .workload import BY_SIZE, print_table, spread
 
 # For each parameter: its weight and two moments.
 STATE_BYTES = 12
 SETTLING_SECONDS = 6
+# Between the checkpoints of a script whose stalls are measured.
+SAVED_STEPS = {"1M": 20, "17M": 1}
 
 
 def time_recoveries(
@@ -32,6 +34,10 @@ def time_recoveries(
         struck = time.time()
         times.append(1000 * (back_at(fault) - struck))
     return times
+
+
+def ratio_row(what: str, ours: list[float], theirs: list[float], target: str) -> list[str]:
+    return [what, spread(ours), spread(theirs), f"{statistics.median(theirs) / statistics.median(ours):.1f} x", target]
 
 
 def measure_failures(folder: Path, count: int) -> None:
@@ -61,20 +67,11 @@ def measure_failures(folder: Path, count: int) -> None:
         node = time_recoveries(run, count, lambda _: strike_node(signal.SIGKILL), back_at)
         silent = time_recoveries(run, count, lambda _: strike_node(signal.SIGSTOP), back_at)
 
-    def row(what: str, ours: list[float], theirs: list[float], target: str) -> list[str]:
-        return [
-            what,
-            spread(ours),
-            spread(theirs),
-            f"{statistics.median(theirs) / statistics.median(ours):.1f} x",
-            target,
-        ]
-
     print_table(
         [
             ["median (range)", "Muster", "torchrun and torch.save", "ratio", "target"],
-            row("killed node with a spare, until running", node, restarts, "20 x"),
-            row("stall for a checkpoint", stalls, saves, "10 x"),
+            ratio_row("killed node with a spare, until running", node, restarts, "20 x"),
+            ratio_row("stall for a checkpoint", stalls, saves, "10 x"),
             ["silent node with a spare, until running", spread(silent), "", "", "3 s"],
         ]
     )
@@ -155,7 +152,7 @@ def steps_a_minute(run: Run, period: float, kills: int) -> float:
     for kill in range(kills):
         time.sleep(max(0, start + (kill + 0.5) * period - time.monotonic()))
         run.kill_rank()
-    time.sleep(max(0, start + kills * period - time.monotonic()))
+    time.sleep(max(0, start + max(kills, 1) * period - time.monotonic()))
     return 60 * (until_next_step(run) - first) / (time.monotonic() - start)
 
 
@@ -185,11 +182,43 @@ def measure_goodput(folder: Path, seconds: float) -> None:
     print_table(rows)
 
 
+def measure_scripts(folder: Path, size: str, count: int, seconds: float) -> None:
+    """One DDP script, with muster.State and with torch.save."""
+
+    def measure(run: PeerRun) -> tuple[list[float], float]:
+        # A standby loads PyTorch beside the first steps.
+        time.sleep(2 * SETTLING_SECONDS)
+        calm = steps_a_minute(run, 15, kills=0)
+        restarts = time_recoveries(run, count, lambda _: run.kill_rank(), run.running_again)
+        return restarts, steps_a_minute(run, 15, max(1, round(seconds / 15))) / calm
+
+    program = ["tests.bench.peer_rank", "torchrun", folder / f"saves-{size}", size]
+    with peer_run(folder / f"saves-{size}", "torchrun", program) as peer:
+        their_restarts, their_goodput = measure(peer)
+        saves = [1000 * event["seconds"] for event in peer.events("save")]
+    with script_run(folder / f"state-{size}", size) as run:
+        restarts, goodput = measure(run)
+    every = SAVED_STEPS[size]
+    with script_run(
+        folder / f"stalls-{size}", size, checkpoint={"every": every}, recovery={"snapshot_every": 0}
+    ) as run:
+        wait_for("some checkpoints", lambda: run.step() > 14 * every, period=2)
+        stalls = [1000 * one["seconds"] for one in run.events("step") if one["step"] % every == 0][12:]
+    print_table(
+        [
+            [f"a script of {size}", "muster.State", "torchrun and torch.save", "ratio", "target"],
+            ratio_row("killed rank, until stepping", restarts, their_restarts, "5 x"),
+            ratio_row("stall for a checkpoint", stalls, saves, "10 x"),
+            ["goodput at a kill each 15 s", f"{goodput:.0%}", f"{their_goodput:.0%}", "", "95%"],
+        ]
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=5, help="of each kind")
     parser.add_argument("--seconds", type=float, default=120, help="of each run that measures protection or goodput")
-    parser.add_argument("--only", choices=["failures", "sizes", "shrinking", "protection", "goodput"])
+    parser.add_argument("--only", choices=["failures", "sizes", "shrinking", "protection", "goodput", "scripts"])
     parser.add_argument("--sizes", nargs="+", choices=BY_SIZE, default=["17M", "170M"], help="1B needs 80 GiB")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="muster-bench-") as folder:
@@ -203,6 +232,8 @@ def main() -> None:
             measure_protection(Path(folder), arguments.seconds)
         if arguments.only in (None, "goodput"):
             measure_goodput(Path(folder), arguments.seconds)
+        for size in SAVED_STEPS if arguments.only in (None, "scripts") else ():
+            measure_scripts(Path(folder), size, arguments.kills, arguments.seconds)
 
 
 if __name__ == "__main__":

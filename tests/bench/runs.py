@@ -100,6 +100,21 @@ class PeerRun:
         return float(ready[0]["time"])
 
 
+@contextlib.contextmanager
+def script_run(folder: Path, size: str, **keys: Json) -> Iterator[PeerRun]:
+    """The peer's own script with muster.State, on two nodes."""
+    folder.mkdir()
+    with PinnedCluster(folder) as cluster:
+        cluster.start_on_core("node0", 0)
+        cluster.start_on_core("node1", 1)
+        command = [sys.executable, "-m", "tests.bench.peer_rank", "state", str(folder), size]
+        env = PEER_ENVIRONMENT | {"PYTHONPATH": str(ROOT / "python")}
+        cluster.submit({"command": command, "ranks": 2, "work_dir": str(ROOT), "env": env, **keys}, paced=False)
+        run = PeerRun(folder)
+        until_next_step(run)
+        yield run
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])

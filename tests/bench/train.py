@@ -49,7 +49,10 @@ class Setup:
     rows: Sequence[Row]
     workload: Workload = REFERENCE
     parallel: Json = field(default_factory=dict)
+    optimizer: str = "adamw"
     threads: int = 1
+    # Of the matrix-product limit.
+    wanted_share: float | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     # Its steps are so long that one makes a turn.
     long_steps: bool = False
@@ -64,9 +67,14 @@ class Setup:
     def cores(self) -> list[int]:
         return sorted(os.sched_getaffinity(0))[: self.ranks * self.threads]
 
+    def job(self, folder: Path) -> Json:
+        keys = {"parallel": self.parallel, "optimizer": {"type": self.optimizer}}
+        return self.workload.job(folder, resources={"threads_per_rank": self.threads}, **keys)
+
 
 COMPILED = {"compiled": True}
 BF16 = replace(REFERENCE, precision="bf16")
+LONG_ROWS = replace(REFERENCE, seq_len=2048, global_batch=2, micro_batch=1)
 SETUPS = (
     Setup(
         "1 rank",
@@ -76,30 +84,43 @@ SETUPS = (
             # Where MKL is the slower library, this shows how much of a gain is only the choice of the other.
             Row("onednn", "eager, with oneDNN's products put in by hand", None, options={"onednn": True}),
         ],
+        wanted_share=0.85,
     ),
     Setup(
         "data 2",
         [Row("ddp", "DDP, eager", 1.25, "ddp"), Row("ddp-compile", "DDP, compiled", 1.05, "ddp", COMPILED)],
         parallel={"data": 2},
     ),
-    Setup("ZeRO 3 on 2", [Row("fsdp", "FSDP2", 1.4, "fsdp")], parallel={"data": 2, "zero": 3}),
+    Setup("ZeRO 3 on 2", [Row("fsdp", "FSDP2", 1.4, "fsdp")], parallel={"data": 2, "zero": 3}, wanted_share=0.8),
     Setup(
         "ZeRO 3 on 2, weights kept gathered",
         [Row("fsdp-kept", "FSDP2, with no resharding in a step", None, "fsdp", {"keep_gathered": True})],
         parallel={"data": 2, "zero": 3, "keep_gathered": 20_000_000},
     ),
-    Setup("pipeline 2", [Row("pipeline", "`Schedule1F1B`", 1.25, "pipeline")], parallel={"pipeline": 2}),
     Setup(
-        "pipeline 2, `zero_bubble`",
-        [Row("zero-bubble", "`Schedule1F1B`", None, "pipeline")],
-        parallel={"pipeline": 2, "schedule": "zero_bubble"},
+        "pipeline 2, the default schedule",
+        [Row("pipeline", "`Schedule1F1B`", 1.25, "pipeline")],
+        parallel={"pipeline": 2},
+        wanted_share=0.8,
     ),
-    Setup("tensor 2", [Row("tensor", "DTensor", 1.2, "tensor")], parallel={"tensor": 2}),
+    Setup(
+        "pipeline 2, `1f1b`",
+        [Row("1f1b", "`Schedule1F1B`", None, "pipeline")],
+        parallel={"pipeline": 2, "schedule": "1f1b"},
+    ),
+    Setup("tensor 2", [Row("tensor", "DTensor", 1.2, "tensor")], parallel={"tensor": 2}, wanted_share=0.8),
+    Setup(
+        "context 2, rows of 2,048",
+        [Row("context", "gathered keys, by hand", None, "context")],
+        LONG_ROWS,
+        {"context": 2},
+    ),
+    Setup("1 rank, Muon", [Row("muon", "`torch.optim.Muon`", None, options={"muon": True})], optimizer="muon"),
     Setup("1 rank, AVX2 only", [Row("avx2", "eager", None)], env=AVX2),
     Setup("1 rank, bf16, AVX2 only", [Row("bf16-avx2", "autocast", 10)], BF16, env=AVX2, slow_peer=True),
     Setup("1 rank, bf16", [Row("bf16", "autocast", None)], BF16),
-    Setup("1 rank, a small `hy_v3`", [Row("hy_v3", "transformers", 1.3)], SMALL_HY_V3),
-    Setup("1 rank, 2 threads", [Row("threads", "eager", None)], threads=2),
+    Setup("1 rank, a small `hy_v3`", [Row("hy_v3", "transformers", 1.3)], SMALL_HY_V3, wanted_share=0.8),
+    Setup("1 rank, 2 threads", [Row("threads", "eager", None)], threads=2, wanted_share=0.8),
     Setup("1 rank, GPT-2 small", [Row("gpt2", "eager", 1.2)], GPT2_SMALL, long_steps=True),
 )
 
@@ -131,7 +152,6 @@ def first_step_time(job: Job) -> float:
 def take_musters_turn(outcome: Outcome, folder: Path, steps: int) -> None:
     """On a cluster of its own, with a worker for each rank. The coordinator shares the ranks' cores."""
     setup, figures, cores = outcome.setup, outcome.muster, outcome.setup.cores
-    spec = setup.workload.job(folder, parallel=setup.parallel, resources={"threads_per_rank": setup.threads})
     cluster = Cluster(folder)
     cluster.env.update(setup.env)
     del cluster.env["MUSTER_FAULT_DIR"]
@@ -141,7 +161,7 @@ def take_musters_turn(outcome: Outcome, folder: Path, steps: int) -> None:
         for rank in range(setup.ranks):
             with pinned(cores[rank :: setup.ranks]):
                 cluster.start_workers(f"node{rank}")
-        file = write_job(folder, "job", spec)
+        file = write_job(folder, "job", setup.job(folder))
         figures.parameters = cluster.muster("check", file)["parameters"]
         cluster.until_standbys()
 
@@ -209,6 +229,8 @@ def print_speeds(outcomes: Sequence[Outcome]) -> None:
         setup, ours = outcome.setup, outcome.muster
         limit = len(setup.cores) * max(best_product_rates(outcomes, setup.env).values()) / setup.workload.token_flops
         rates, share = spread(ours.rates, unit=""), f"{ours.rate / limit:.0%}"
+        if setup.wanted_share:
+            share += f" ({verdict(f'{setup.wanted_share:.0%}', ours.rate / limit >= setup.wanted_share)})"
         if not outcome.peers:
             table.append([setup.title, "", rates, "", "", "", share, ""])
             continue
@@ -226,7 +248,7 @@ def print_memory(outcomes: Sequence[Outcome]) -> None:
     table = [["peak private memory", "the engine", "the eager peer", "ratio", "target", "snapshots, besides"]]
     for outcome in outcomes:
         setup, ours, row = outcome.setup, outcome.muster.peak_bytes, outcome.setup.rows[0]
-        if len(setup.cores) > 1 or setup.env or setup.workload.precision != "fp32":
+        if len(setup.cores) > 1 or setup.env or (setup.workload.precision, setup.optimizer) != ("fp32", "adamw"):
             continue
         compared = ["", "", ""]
         if row.key in outcome.peers and not row.options:
@@ -266,6 +288,7 @@ def main() -> None:
         "--steps", type=positive_number, default=2, help="timed in a turn (default: %(default)s; gpt2 takes 1)"
     )
     parser.add_argument("--alone", action="store_true", help="runs Muster and no peer")
+    parser.add_argument("--avx2", action="store_true", help="hides AVX-512 from every row")
     parser.add_argument("--tiny", action="store_true", help="shrinks the models, only to see that the rows run")
     arguments = parser.parse_args()
 
@@ -274,6 +297,7 @@ def main() -> None:
         for whole in SETUPS:
             rows = [row for row in whole.rows if row.key in arguments.rows]
             setup = replace(whole, rows=rows, workload=whole.workload.tiny() if arguments.tiny else whole.workload)
+            setup = replace(setup, env=AVX2) if arguments.avx2 else setup
             if not rows:
                 continue
             try:

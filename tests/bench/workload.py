@@ -58,6 +58,7 @@ GPT2_SMALL = Workload(
 # For the time of a recovery, with steps that are as short as they can be.
 FEW_TOKENS: Json = {"seq_len": 16, "global_batch": 2, "micro_batch": 1}
 BY_SIZE = {
+    "1M": Workload(layers=4, hidden=128, heads=2, ffn=352, vocab=1024, seq_len=128, global_batch=4),
     "17M": REFERENCE,
     "170M": Workload(layers=12, hidden=1024, heads=16, ffn=2816, **FEW_TOKENS),
     "1B": Workload(layers=19, hidden=2048, heads=16, ffn=5632, **FEW_TOKENS),

@@ -21,12 +21,12 @@ TEST(HardwareTest, RunTakesGpusOnlyWhereEverySlotGetsOne) {
   const auto given = [&](const std::vector<std::string>& sets, int workers = 1) {
     return LocalHardware(Must(folder.Load(sets)), workers, machine);
   };
-  EXPECT_THAT(given({"parallel.data=2"}), FieldsAre(1, 2, 100, true));
-  EXPECT_THAT(given({"parallel.data=3"}), FieldsAre(1, 3, 800, false));
-  EXPECT_THAT(given({}, 3), FieldsAre(1, 3, 800, false));
-  EXPECT_THAT(given({"resources.device=cpu"}), FieldsAre(1, 1, 2400, false));
-  EXPECT_THAT(given({"resources.device=cuda", "parallel.data=3"}), FieldsAre(1, 2, 50, true));
-  EXPECT_THAT(given({"parallel=auto", "resources={device: cpu, threads_per_rank: 2}"}), FieldsAre(1, 4, 600, false));
+  EXPECT_THAT(given({"parallel.data=2"}), FieldsAre(1, 2, 100, true, testing::_));
+  EXPECT_THAT(given({"parallel.data=3"}), FieldsAre(1, 3, 800, false, testing::_));
+  EXPECT_THAT(given({}, 3), FieldsAre(1, 3, 800, false, testing::_));
+  EXPECT_THAT(given({"resources.device=cpu"}), FieldsAre(1, 1, 2400, false, testing::_));
+  EXPECT_THAT(given({"resources.device=cuda", "parallel.data=3"}), FieldsAre(1, 2, 50, true, testing::_));
+  EXPECT_THAT(given({"parallel=auto", "resources={device: cpu, threads_per_rank: 2}"}), FieldsAre(1, 4, 600, false, testing::_));
 }
 
 TEST(HardwareTest, RanksAndSpareWorkersShareTheCores) {
@@ -54,12 +54,12 @@ TEST(HardwareTest, AClusterCountsOnlyTheNodesThatCouldTakeTheJob) {
   add(v1::DEVICE_CPU, 4, 0);
   add(v1::DEVICE_CUDA, 1, 10)->set_cordoned(true);
   add(v1::DEVICE_CUDA, 1, 10)->set_state(v1::NODE_STATE_LOST);
-  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(1, 4, 250, false)));
+  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(1, 4, 250, false, testing::_)));
   add(v1::DEVICE_CUDA, 8, 40);
   (*add(v1::DEVICE_CUDA, 4, 80)->mutable_labels())["gpu"] = "large";
-  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(2, 4, 40, true)));
+  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(2, 4, 40, true, testing::_)));
   (*spec.mutable_resources()->mutable_labels())["gpu"] = "large";
-  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(1, 4, 80, true)));
+  EXPECT_THAT(ClusterHardware(spec, list), Optional(FieldsAre(1, 4, 80, true, testing::_)));
 }
 
 TEST(HardwareTest, AnAutomaticLayoutStaysWithinThePins) {

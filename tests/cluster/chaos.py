@@ -30,6 +30,7 @@ from .network import Network, why_no_namespaces
 from .specs import EXPERTS, Json, merged, tiny_job, world_size
 from .undisturbed import Undisturbed, finish
 
+MUON: Json = {"type": "muon", "decay": "wsd"}
 LAYOUTS: dict[str, Json] = {
     "data": {"parallel": {"data": 2}},
     "pipeline": {"parallel": {"pipeline": 2}},
@@ -41,6 +42,14 @@ LAYOUTS: dict[str, Json] = {
     "data-pipeline": {"parallel": {"data": 2, "pipeline": 2, "schedule": "zero_bubble"}},
     "data-tensor": {"parallel": {"data": 2, "tensor": 2}},
     "zero3-groups": {"parallel": {"data": 4, "zero": 3, "zero_group": 2}},
+    "context": {"parallel": {"context": 2}, "train": {"z_loss": 1e-3, "batch_ramp": {"from": 2, "steps": 60}}},
+    "context-muon": {"parallel": {"data": 2, "min_data": 1, "context": 2, "zero": 2}, "optimizer": MUON},
+    "muon-experts": {
+        "parallel": {"data": 2, "expert": 2},
+        "model": {"family": "hy_v3", "moe": {"experts": 4, "top_k": 2, "ffn": 16, "bias_update_rate": 0.01}},
+        "optimizer": MUON,
+    },
+    "muon-tensor": {"parallel": {"data": 2, "tensor": 2}, "optimizer": MUON},
     "lora": {"parallel": {"data": 2, "zero": 3}, "lora": {"rank": 2, "dropout": 0.1}},
     "elastic": {"parallel": {"data": 3, "min_data": 1, "zero": 1}, "train": {"global_batch": 7, "micro_batch": 1}},
     "elastic-zero3": {"parallel": {"data": 4, "min_data": 1, "zero": 3, "zero_group": 2}},

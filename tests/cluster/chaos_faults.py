@@ -67,9 +67,10 @@ class Blow:
 def replica_survives(status: Json, lost: list[int]) -> bool:
     """Whether each lost rank's state is also held by a rank that is left."""
     layout = status["parallel"]
-    shards = (layout.get("zero_group") or layout["data"]) if layout["zero"] else 1
+    context = layout["context"]
+    shards = (layout.get("zero_group") or layout["data"]) * context if layout["zero"] else 1
     period = math.lcm(shards, layout["expert"])
-    shares = [(rank["stage"], rank["tp"], rank["dp"] % period) for rank in status["ranks"]]
+    shares = [(rank["stage"], rank["tp"], (rank["dp"] * context + rank["cp"]) % period) for rank in status["ranks"]]
     return {share for rank, share in enumerate(shares) if rank not in lost} == set(shares)
 
 

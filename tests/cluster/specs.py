@@ -1,6 +1,7 @@
 """The tiny job that the tests train, and its text."""
 
 import json
+import math
 import random
 from pathlib import Path
 from typing import Any
@@ -50,4 +51,4 @@ def write_job(folder: Path, name: str, spec: Json) -> Path:
 
 def world_size(spec: Json) -> int:
     layout = spec.get("parallel", {})
-    return int(layout.get("data", 1) * layout.get("tensor", 1) * layout.get("pipeline", 1))
+    return math.prod(int(layout.get(axis, 1)) for axis in ("data", "context", "tensor", "pipeline"))

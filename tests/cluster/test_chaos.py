@@ -7,6 +7,6 @@ from .chaos import Chaos
 
 def test_jobs_survive_seeded_faults(tmp_path: Path) -> None:
     chaos = Chaos(tmp_path, seed=4)
-    chaos.run(faults=20, layouts=["elastic", "pipeline", "tensor", "zero2", "experts"])
+    chaos.run(faults=24, layouts=["elastic", "pipeline", "tensor", "zero2", "muon-experts", "context"])
     sources = {result.incident["restored_from"] for result in chaos.results if result.incident}
     assert sources >= {"replica", "snapshot"}

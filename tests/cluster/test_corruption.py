@@ -1,5 +1,6 @@
 """Flipped bits and wrong arithmetic are found and undone."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -43,7 +44,7 @@ def strike(cluster: Cluster, job: Job, rank: int, point: str) -> None:
     ("point", "changes", "source"),
     [
         ("weight", {"parallel": {"data": 2}}, "replica"),
-        ("first_moment", {"parallel": {"data": 2, "zero": 3}, "checkpoint": {"every": 1, "keep": 200}}, "snapshot"),
+        ("first_moment", {"parallel": {"data": 2, "zero": 3}}, "snapshot"),
         ("second_moment", {"parallel": {"pipeline": 2}}, "snapshot"),
         ("compute_weight", {"parallel": {"data": 2, "zero": 1}, "train": {"precision": "bf16"}}, "snapshot"),
         ("frozen_weight", {"parallel": {"data": 2}, "lora": {"rank": 2}}, "replica"),
@@ -67,6 +68,32 @@ def test_a_flipped_bit_is_undone(
     assert node not in nodes(status)
     finish(cluster, job).assert_same(undisturbed(spec))
     assert "failed its selftest" in cluster.node(node)["reason"]
+
+
+def test_a_flipped_bit_reaches_no_checkpoint(cluster: Cluster) -> None:
+    """The last good step's checkpoint races with the copy of its snapshot to the buddy, and either may serve."""
+    spec = tiny_job(parallel={"data": 2, "zero": 3}, checkpoint={"every": 1, "keep": 200})
+    cluster.start_workers("a", "b", "spare")
+    job = cluster.submit(spec)
+    node = nodes(job.until_checkpoint())[1]
+    cluster.faults.plant(cluster.pid(node), "selftest", "return")
+    strike(cluster, job, 1, "first_moment")
+    assert [incident["cause"] for incident in cluster.finish(job)["incidents"]] == ["corruption"]
+    calm = cluster.submit(spec, "calm", paced=False)
+    cluster.finish(calm)
+
+    def checksums(run: Job) -> dict[int, list[str]]:
+        manifests = [json.loads(Path(one["path"], "manifest.json").read_text()) for one in run("checkpoints")]
+        return {
+            one["point"]["step"]: [part["checksum"] for shard in one["shards"] for part in shard["slices"]]
+            for one in manifests
+        }
+
+    found, expected = checksums(job), checksums(calm)
+    # A step is left out where storage is behind.
+    steps = found.keys() & expected.keys()
+    assert steps
+    assert [step for step in steps if found[step] != expected[step]] == []
 
 
 def test_a_node_that_computes_wrongly_tests_itself_and_then_stays_out(

@@ -11,7 +11,7 @@ from .browser import CHROMIUM, Browser
 from .cli import metrics_file
 from .cluster import COORDINATOR, Cluster
 from .processes import wait_for
-from .specs import tiny_job
+from .specs import tiny_job, write_job
 from .web import MARKUP, Web
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH (Debian's package is chromium)")
@@ -113,6 +113,58 @@ def test_a_continued_run_shows_its_whole_history(cluster: Cluster, browser: Brow
     browser.press("Home")
     browser.until_text("Step 2\n", ".tip")
     assert float(browser.text(".tip b").splitlines()[0]) == pytest.approx(rows[1]["loss"], rel=1e-4)
+
+
+def test_a_sweep_is_ranked_and_further_numbers_are_charted(cluster: Cluster, browser: Browser) -> None:
+    script = """if True:
+        import json, os
+        for step in (1, 2, 3):
+            row = {"step": step, "loss": 1, "eval_loss": float(os.environ["RATE"]), "constructor": step / 4}
+            os.write(3, json.dumps(row).encode() + b"\\n")
+    """
+    rates, note = ["0.000300000001", "0.000100000001", "0.000200000001"], "a-long-value-with-many-hyphens-" * 2
+    cluster.start_workers("a")
+    file = write_job(cluster.folder, "grid", {"command": [sys.executable, "-c", script], "ranks": 1})
+    grid = ("--sweep", f"env.RATE={','.join(rates)}", "--sweep", f"env.NOTE={note},{MARKUP}")
+    ids = cluster.muster.run("submit", file, *grid).stdout.split()
+    other = cluster.submit({"command": ["true"], "ranks": 1}, "other", paced=False)
+    for one in (*ids, other.id):
+        cluster.muster("wait", one)
+
+    web = Web(cluster)
+    browser.open(web.link)
+    browser.until_text("other", "a.name")
+    browser.focus("input[type=search]")
+    browser.call("Input.insertText", text="grid")
+    browser.until_text("Compare 6", "a.button")
+    browser.focus("a.button")
+    browser.press("Enter")
+    browser.until_text("constructor", ".charts h2")
+    assert [name[:19] for name in browser.text(".ranking .name").splitlines()[::2]] == [
+        f"grid-RATE={rate}"[:19] for rate in sorted(rates)
+    ]
+    # A viewer may not see the values of `env`.
+    assert browser.text(".ranking th.setting") == ""
+    browser.evaluate(f"localStorage.setItem('muster.token', {json.dumps(admin_token(cluster))})")
+    browser.call("Page.reload")
+    browser.until_text("env.NOTE\nenv.RATE", ".ranking th.setting")
+    browser.resize(360, 740)
+    assert note in browser.text(".ranking td.setting")
+    lines = "[...document.querySelectorAll('.ranking td code')].map((one) => one.getClientRects().length)"
+    assert set(browser.evaluate(lines)) == {1}
+    assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert_no_markup(browser)
+
+    browser.open(f"{web.url}#/jobs/{ids[0]}")
+    browser.until_text("Evaluation loss", ".tiles")
+    browser.until_text("constructor", ".charts h2")
+    browser.focus(".chart:last-child canvas")
+    browser.press("End")
+    browser.until_text("0.75", ".tip b")
+
+
+def admin_token(cluster: Cluster) -> str:
+    return (cluster.state_dir / "admin.token").read_text().strip()
 
 
 def test_log_lines_stay_text(cluster: Cluster, browser: Browser, tmp_path: Path) -> None:

@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # type: ignore[import-untyped]
 
-from .cli import BIN, Job, Muster, metrics_file, nodes, pids
+from .cli import BIN, ROOT, Job, Muster, metrics_file, nodes, pids
 from .cluster import Cluster, private_environment
 from .network import HUB, Network, why_no_namespaces
 from .processes import DEADLINE_SECONDS, send_signal, wait_for
 from .s3 import LOOPBACK, Relay, S3Server
+from .scripts import logged, submit_file
 from .specs import STEPS, Json, seeded_text, tiny_job, write_job
 from .token_files import write_megatron
 from .undisturbed import Outcome, Undisturbed
@@ -112,6 +113,20 @@ def test_shards_go_up_in_parts_and_each_rank_fetches_its_own(s3: S3Server, relay
     for rank in (0, 1):
         assert relay.count(rf"^GET \S*rank-0000{rank}.safetensors.*bytes={8 << 20}-") == 1
     wait_for("the mirrors to go", lambda: not list(cluster.folder.glob("cache-*/data/s3/restore-*")))
+
+
+def test_a_scripts_state_goes_to_a_bucket_and_comes_back(s3: S3Server, relay: Relay, cluster: Cluster) -> None:
+    start_apart(cluster, "a", "b")
+    script, settings = ROOT / "examples/fsdp_train.py", {"ranks": 2, "output_dir": s3.url("script")}
+    digests = []
+    for _ in range(2):
+        job = submit_file(cluster, script, "--steps", "5", **settings)
+        job.until_state("COMPLETED")
+        digests += logged(job, r"weights \w+", 2)
+    assert logged(job, r"going on from the checkpoint of step (\d+)") == ["5"]
+    assert len(set(digests)) == 1
+    names = [key.rpartition("/")[2] for key in s3.keys("script/checkpoints/")]
+    assert names == [".metadata", "COMMITTED", "__0_0.distcp", "__1_0.distcp", "manifest.json"]
 
 
 def test_a_second_coordinator_gets_a_prefix_only_once_its_holder_is_dead(

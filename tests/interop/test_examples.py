@@ -9,6 +9,7 @@ import yaml
 from tests.cluster.cli import ROOT, Muster
 
 PRESETS = {
+    "modern": "hy_v3",
     "pangu": "pangu-2.6b",
     "pengcheng": "pengcheng-7b",
     "hunyuan": "hy-mt2-30b-a3b",

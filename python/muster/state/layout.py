@@ -1,7 +1,7 @@
 """Lays state out as the files of torch.distributed.checkpoint, one for each rank.
 
-A tensor there is what `torch.save` writes: its values in a frame that only its type and shape decide. So a layout serves
-for as long as those stay, and saving is one copy of each tensor into its place.
+A tensor there is what `torch.save` writes: its values in a frame that only its type and shape decide. So a layout
+serves for as long as those stay, and saving is one copy of each tensor into its place.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """A process that has imported PyTorch and done nothing else, from which each later run of a script is forked.
 
-It runs as a file, with the script's own interpreter, flags and environment, and imports nothing of this package. For each
-run its supervisor sends the environment, and gets the id of a new process that it has adopted by then.
+It runs as a file, with the script's own interpreter, flags and environment, and imports nothing of this package. For
+each run its supervisor sends the environment, and gets the id of a new process that it has adopted by then.
 """
 
 import os
@@ -105,7 +105,9 @@ def serve(link: int) -> dict[str, str]:
         while not block.endswith(b"\0\0"):
             block += os.read(link, 1 << 16) or sys.exit(0)
         # The supervisor has set PWD to the copy of the job's files.
-        changes = {name: new for name, new in parse_environment(block).items() if name != "PWD" and own.get(name) != new}
+        changes = {
+            name: new for name, new in parse_environment(block).items() if name != "PWD" and own.get(name) != new
+        }
         for name in changes:
             if not name.startswith(OF_ONE_RUN):
                 raise UnsuitedError(f"{name} has changed")

@@ -103,8 +103,8 @@ TEST_F(LaunchKeysTest, AnArgumentsFileIsAddedOnce) {
 
 TEST_F(LaunchKeysTest, EachMistakeIsRefusedByName) {
   for (const std::string key :
-       {"seed", "model.layers", "data.seq_len", "train.steps", "optimizer.lr", "checkpoint.keep", "eval.every",
-        "fork_from", "profile.steps", "parallel.tensor", "parallel.min_data", "recovery.snapshot_every"}) {
+       {"seed", "model.layers", "data.seq_len", "train.steps", "optimizer.lr", "checkpoint.keep_best", "eval.every",
+        "fork_from", "profile.steps", "parallel.tensor", "parallel.min_data", "recovery.replay_every"}) {
     EXPECT_THAT(Refusals(kCommandJob, {key + "=1"}),
                 ElementsAre(::testing::AllOf(HasSubstr(key.substr(0, key.find('.'))), HasSubstr("does nothing"))));
   }

@@ -70,6 +70,24 @@ TEST_F(PlanTest, BubblesAreThoseOfTheScheduleSimulator) {
   }
 }
 
+TEST_F(PlanTest, OnlyContextRanksFitTheLongestRows) {
+  const v1::JobSpec spec = Preset("hy-mt2-30b-a3b", {"data.seq_len=262144", "train.global_batch=4"});
+  const v1::Plan plan = MakePlan(spec, Gpus(8, 40));
+  ASSERT_GT(plan.layouts_size(), 0);
+  EXPECT_GT(plan.layouts(0).parallel().context(), 1);
+}
+
+TEST_F(PlanTest, MuonKeepsOneStateForAMatrix) {
+  const v1::Plan plan = MakePlan(Preset("pangu-13b", {"optimizer.type=muon"}), Gpus(1, 80));
+  EXPECT_NEAR(1.0 * plan.checkpoint_bytes() / plan.parameters(), 8, 0.1);
+}
+
+TEST_F(PlanTest, TheDefaultScheduleIsTheFastestThatFits) {
+  const v1::JobSpec spec = Preset("pangu-1.3b", {"parallel.pipeline=4", "train.global_batch=16"});
+  EXPECT_EQ(ChooseSchedule(spec, Gpus(1, 80)), v1::SCHEDULE_ZERO_BUBBLE);
+  EXPECT_EQ(ChooseSchedule(spec, Gpus(1, 1)), v1::SCHEDULE_1F1B);
+}
+
 TEST_F(PlanTest, AChosenLayoutDrawsNoWarningAndNoneIsChosenWhereNoneFits) {
   const v1::JobSpec spec = Preset("pangu-13b");
   EXPECT_THAT(WarnIfTooLarge(spec, Gpus(1, 40)), testing::Optional(testing::HasSubstr("a slot has 40.0 GiB")));

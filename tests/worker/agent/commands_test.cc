@@ -13,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "common/formats/step_values.h"
 #include "tests/worker/agent/rig.h"
 #include "worker/agent/jobs/report_reader.h"
 #include "worker/agent/process/environment.h"
@@ -292,6 +293,16 @@ TEST_F(ReportReaderTest, ReadsWhatPythonWritesInAnyPieces) {
               ElementsAre(1024, INFINITY, 1e-3, 0.5, 128, -INFINITY, 1));
   EXPECT_THAT((std::vector{reader_.lines(), reader_.step(), reader_.total_steps()}), ElementsAre(4, 15, 50));
   EXPECT_THAT(warnings_, ElementsAre(HasSubstr("NaN\" of a report is ignored")));
+}
+
+TEST_F(ReportReaderTest, FurtherNumbersJoinTheirStepsRowUpToACount) {
+  reader_.Add("{\"step\": 1, \"loss\": 2, \"accuracy\": 0.5}\n{\"step\": 1, \"eval_loss\": 3, \"=A1\": 1}\n", {});
+  ASSERT_EQ(rows_.size(), 2);
+  EXPECT_THAT((std::vector{rows_[1].loss(), rows_[1].eval_loss()}), ElementsAre(2, 3));
+  EXPECT_THAT(rows_[1].extra(), ElementsAre(testing::Pair("accuracy", 0.5)));
+  for (int i = 0; i < kMaxExtraNames; ++i) reader_.Add(absl::StrCat("{\"step\": 2, \"n", i, "\": 1}\n"), {});
+  EXPECT_EQ(rows_.back().extra_size(), kMaxExtraNames - 1);
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("\"=A1\" of a report is ignored"), HasSubstr("is not kept")));
 }
 
 TEST_F(ReportReaderTest, BadLinesAreWarnedOfAndAreNoProgress) {

@@ -40,6 +40,7 @@ TEST(GpuStepTest, WaitsForTheDeviceOnceInEveryLayoutButExpertParallelism) {
                                  {.data = 2},
                                  {.data = 2, .zero = 1},
                                  {.data = 2, .zero = 3},
+                                 {.zero = 1, .context = 2},
                                  {.tensor = 2, .sequence = true, .micro_batch_pieces = 2},
                                  {.data = 2, .pipeline = 2, .zero = 2, .schedule = ScheduleKind::kZeroBubble}}) {
       ExpectOneSynchronization(GpuJob(sparse), layout);

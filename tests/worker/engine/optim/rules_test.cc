@@ -39,6 +39,13 @@ TEST(RateTest, PolynomialLinearAndConstant) {
   EXPECT_DOUBLE_EQ(rate.At(99), 1);
 }
 
+TEST(RateTest, WsdIsConstantUntilItsCooldown) {
+  const LrSchedule rate{
+      .peak = 1, .floor = 0.2, .warmup_steps = 2, .decay_steps = 10, .decay = Decay::kWsd, .cooldown_steps = 4};
+  for (const auto& [updates, expected] : {std::pair{1, 0.5}, {2, 1}, {6, 1}, {7, 0.8}, {10, 0.2}, {99, 0.2}})
+    EXPECT_DOUBLE_EQ(rate.At(updates), expected) << updates;
+}
+
 TEST(RateTest, APeakOfZeroStaysZeroWhateverTheFloor) {
   EXPECT_EQ((LrSchedule{.floor = 1e-4, .decay_steps = 4}).At(3), 0);
 }

@@ -43,7 +43,8 @@ TEST(PackingTest, ABatchHoldsOnlyItsTokensWhateverTheLongestRowMayBe) {
   TrainConfig config = SmallJob();
   const SampleSource rows = RandomRows(config, /*documents=*/true);
   config.batch.seq_len = 1 << 24;
-  const Batch batch = ReadBatch(rows, 0, config.batch, Mesh({}, 0));
+  Mesh mesh({}, 0);
+  const Batch batch = ReadBatch(rows, 0, config.batch, mesh);
   int64_t tokens = 0, targets = 0;
   for (const std::vector<TokenBatch>& pieces : batch.micro_batches) {
     tokens += pieces[0].tokens_T.numel();

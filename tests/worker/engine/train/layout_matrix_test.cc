@@ -15,6 +15,7 @@ enum Option {
   kData,
   kTensor,
   kPipeline,
+  kContext,
   kExpert,
   kZero,
   kSmallZeroGroup,
@@ -36,7 +37,7 @@ enum Option {
 
 // For each option, which of its values.
 using Choice = std::array<int, kOptions>;
-constexpr Choice kValueCounts = {4, 3, 3, 2, 4, 2, 2, 2, 2, 4, 2, 2, 3, 3, 2, 3, 3, 5, 2};
+constexpr Choice kValueCounts = {4, 3, 3, 2, 2, 4, 2, 2, 2, 2, 4, 2, 2, 3, 3, 2, 4, 4, 5, 2};
 enum Model { kGrouped, kOneKvHeadTied, kPanGu, kSigmoidExperts, kSoftmaxExperts };
 
 Layout LayoutOf(const Choice& choice) {
@@ -50,7 +51,8 @@ Layout LayoutOf(const Choice& choice) {
                 .sequence = choice[kSequence] != 0,
                 .replicate_embedding = choice[kReplicatedEmbedding] != 0,
                 .schedule = static_cast<ScheduleKind>(choice[kSchedule]),
-                .micro_batch_pieces = choice[kPieces] + 1};
+                .micro_batch_pieces = choice[kPieces] + 1,
+                .context = choice[kContext] + 1};
   if (layout.schedule == ScheduleKind::kInterleaved) layout.virtual_stages = 2;
   if (choice[kStagesByHand] != 0) {
     // The last stage has the head alone.
@@ -65,9 +67,9 @@ Layout LayoutOf(const Choice& choice) {
 bool IsValid(const Choice& choice) {
   const Layout layout = LayoutOf(choice);
   const auto needs = [&](Option option, bool condition) { return choice[option] == 0 || condition; };
-  return layout.world_size() <= 8 && needs(kZero, layout.data > 1) &&
+  return layout.world_size() <= 8 && needs(kZero, layout.replicas().count > 1) &&
          needs(kSmallZeroGroup, layout.zero > 0 && layout.data == 4) &&
-         needs(kExpert, layout.data % 2 == 0 && choice[kModel] >= kSigmoidExperts) &&
+         needs(kExpert, layout.replicas().count % 2 == 0 && choice[kModel] >= kSigmoidExperts) &&
          needs(kSequence, layout.tensor > 1) && needs(kReplicatedEmbedding, layout.tensor > 1) &&
          needs(kStagesByHand, layout.pipeline > 1) && needs(kLowSoftmax, choice[kPrecision] != 0) &&
          (layout.pipeline > 1 || layout.virtual_stages == 1);
@@ -109,8 +111,14 @@ Experiment ExperimentOf(const Choice& choice) {
   config.compute.softmax_in_compute_type = choice[kLowSoftmax] != 0;
   if (config.compute.type == at::kHalf) config.optimizer.scaling = {.initial = 1024, .factor = 2, .window = 2};
   config.optimizer.bias_correction = choice[kOptimizer] != 1;
-  config.optimizer.type = choice[kOptimizer] == 2 ? "lamb" : "adamw";
+  config.optimizer.type = std::array{"adamw", "adamw", "lamb", "muon"}[choice[kOptimizer]];
   config.optimizer.lr.decay = static_cast<LrSchedule::Decay>(choice[kDecay]);
+  // The other keys of a recipe come with its decay.
+  if (config.optimizer.lr.decay == LrSchedule::Decay::kWsd) {
+    config.optimizer.lr.cooldown_steps = 9;
+    config.z_weight = 0.01;
+    config.model.moe.bias_update_rate = config.model.moe.selection_bias ? 0.01 : 0;
+  }
   return {.config = config, .rows = RandomRows(config, choice[kDocuments] != 0)};
 }
 
@@ -180,9 +188,9 @@ std::string Describe(const Choice& choice) { return "the layout with the options
 // Whether any values of the options that constrain each other make the pair valid.
 bool CanOccur(const Pair& pair) {
   const auto [a, value_a, b, value_b] = pair;
-  for (int code = 0; code < 4 * 3 * 3 * 2; ++code) {
-    Choice choice{code % 4, code / 4 % 3, code / 12 % 3};
-    choice[kZero] = code / 36;
+  for (int code = 0; code < 4 * 3 * 3 * 2 * 2; ++code) {
+    Choice choice{code % 4, code / 4 % 3, code / 12 % 3, code / 36 % 2};
+    choice[kZero] = code / 72;
     choice[kModel] = kSigmoidExperts;
     choice[kPrecision] = 1;
     choice[a] = value_a;
@@ -235,6 +243,9 @@ TEST(LayoutMatrixTest, LoraFrozenWeightsAndDpoMatchOneProcess) {
     if (i % 3 != 0) UseLora(experiment);
     if (i % 3 != 1) experiment.config.model.tuning.freeze = {"embedding.*", "positions.*", "layers.[0-3].*", "*.up.*"};
     if (i % 5 < 2) UseDpo(experiment);
+    // Jobs are refused these.
+    if (i % 3 != 0) experiment.config.model.moe.bias_update_rate = 0;
+    if (i % 5 < 2) experiment.config.z_weight = 0;
     const Trace trace = RunExperiment(experiment, LayoutOf(Matrix()[i]));
     experiment.config.compute.recompute = RecomputeMode::kNone;
     experiment.config.batch.micro_batch = experiment.config.batch.global_batch;
@@ -327,7 +338,10 @@ TEST(LayoutMatrixTest, StateFromOneLayoutContinuesUnderAnother) {
     Notes& notes = *static_cast<Notes*>(memory.data_ptr());
     WithTrainers(experiment.config, LayoutOf(choice), [&](Trainer& trainer) {
       for (int step = 0; step < 3; ++step) TakeStep(trainer, experiment.rows);
-      for (const auto& [name, tensor] : WholeState(trainer)) saved[name].copy_(tensor);
+      // Muon's matrices have no second moment.
+      for (const auto& [name, tensor] : WholeState(trainer)) {
+        if (saved.contains(name)) saved[name].copy_(tensor);
+      }
       notes.counters = trainer.counters();
       notes.digest = WeightsDigest(trainer);
       for (double& loss : notes.losses) loss = TakeStep(trainer, experiment.rows).loss;

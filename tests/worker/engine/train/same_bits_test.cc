@@ -63,6 +63,19 @@ TEST(ShrinkTest, OtherAxesAndExpertsKeepTheirBits) {
   ExpectSameBitsWhenShrunk(config, {.data = 2, .tensor = 2, .zero = 2, .sequence = true}, {1});
 }
 
+TEST(ShrinkTest, ContextRanksMuonAndARecipeKeepTheirBits) {
+  TrainConfig config = SmallTiedJob();
+  config.optimizer.type = "muon";
+  for (const int zero : {0, 3}) ExpectSameBitsWhenShrunk(config, {.data = 3, .zero = zero}, {2});
+  config.z_weight = 0.01;
+  config.batch.ramp_from = 4;
+  config.batch.ramp_steps = 2;
+  config.model.moe = SmallExperts();
+  config.model.moe.selection_bias = true;
+  config.model.moe.bias_update_rate = 0.01;
+  for (const int zero : {0, 2}) ExpectSameBitsWhenShrunk(config, {.data = 3, .zero = zero, .context = 2}, {2, 1});
+}
+
 // Who is suspected when `culprit` scales its gradients by a little: always by the same, or by more each time.
 void ExpectSuspects(const Layout& layout, int culprit, bool erratic, const std::vector<int>& suspects) {
   WithTrainers(SmallTiedJob(), layout, [&](Trainer& trainer) {
@@ -116,16 +129,18 @@ TEST(StateChecksumTest, AnyFlippedBitIsFoundBeforeAnotherRankUsesIt) {
   });
 }
 
-TEST(StateChecksumTest, LambsMomentsAreCheckedBeforeTheirNormsAreUsed) {
+TEST(StateChecksumTest, StateThatOtherRanksUseIsCheckedFirst) {
   TrainConfig config = SmallTiedJob();
-  config.optimizer.type = "lamb";
-  WithTrainers(config, {.data = 2}, [&](Trainer& trainer) {
-    StateChecksum checksum;
-    checksum.Take(trainer);
-    if (trainer.mesh().rank() == 1) trainer.buckets().front().optimizer_state()[0][0] = 1;
-    trainer.ComputeGradients(RandomRows(config));
-    EXPECT_TRUE(StateChecksum::AreRaised(trainer.AllReduceStep({}, checksum.Flags(trainer)).control_flags));
-  });
+  for (const char* type : {"lamb", "muon"}) {
+    config.optimizer.type = type;
+    WithTrainers(config, {.data = 2}, [&](Trainer& trainer) {
+      StateChecksum checksum;
+      checksum.Take(trainer);
+      if (trainer.mesh().rank() == 1) trainer.buckets().at(1).optimizer_state()[0][0] = 1;
+      trainer.ComputeGradients(RandomRows(config));
+      EXPECT_TRUE(StateChecksum::AreRaised(trainer.AllReduceStep({}, checksum.Flags(trainer)).control_flags));
+    });
+  }
 }
 
 }  // namespace

@@ -132,7 +132,7 @@ at::Tensor UnfusedAttention(const Qkv& in, const AttentionOptions& options, at::
   const at::Tensor scores = at::matmul(q, k.mT()).to(options.softmax_in_input_type ? input_type : at::kFloat);
   at::Tensor weights_BASS = scores.masked_fill(forbidden, -std::numeric_limits<float>::infinity()).softmax(-1);
   if (options.dropout.rate > 0) {
-    const at::Tensor ids = HeadsFirst(ids_TA, length).flatten();
+    const at::Tensor ids = HeadsFirst(ids_TA, length).flatten().contiguous();
     const at::Tensor ones = at::ones({ids.numel(), keys}, weights_BASS.options());
     weights_BASS = weights_BASS * KernelsFor(ones).Dropout(options.dropout, ones, ids, {}, {}).view_as(scores);
   }

@@ -1,0 +1,1 @@
+"""`muster.Client`: jobs from Python."""

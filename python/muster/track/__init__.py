@@ -1,0 +1,1 @@
+"""`muster track`: mirrors a job into an experiment tracker."""
