@@ -76,7 +76,7 @@ void WantMetrics(const Job& job, std::vector<WantedNodeTask>& wanted) {
   // The file alone has the rows that the database lacks: an earlier job's, or those since a backup was made.
   const int64_t known = std::max(restore.step(), job.attempt.first_seen_step);
   // A script need not report every step, so a gap in its rows is no sign of a loss.
-  const int64_t keep = job.runs_command()             ? std::max<int64_t>(0, job.rows.first_step() - 1)
+  const int64_t keep = job.runs_command()             ? job.record.restores(0).step()
                        : job.rows.last_step() < known ? known
                                                       : job.rows.LastMissingStep();
   wanted.push_back({absl::StrCat(follow ? "follow " : "metrics ", restore.generation(), " ", restore.step(), " ", keep),

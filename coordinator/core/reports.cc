@@ -249,7 +249,7 @@ void ShowEvaluation(State& state, Job& job, const v1::StepMetrics& row) {
 // One from metrics.jsonl, of a step that an earlier job took or that this database has missed.
 void TakeRowOfFile(State& state, Job& job, const v1::StepMetrics& row) {
   const auto& restores = job.record.restores();
-  if (job.runs_command() || restores.empty() || row.step() > job.status().step()) return;
+  if (!job.keeps_state() || restores.empty() || row.step() > job.status().step()) return;
   // It ranks just below the generation that took that step, or the first one, so that a row of theirs replaces it.
   const auto later = std::ranges::lower_bound(restores, row.step(), {}, &v1::SavePoint::step);
   const int64_t generation = (later == restores.begin() ? later : later - 1)->generation() - 1;

@@ -76,7 +76,7 @@ def test_the_example_sweeps_a_lora_job_and_exports_the_best(cluster: Cluster) ->
         command, env=user_environment(cluster), cwd=cluster.folder, text=True, timeout=DEADLINE_SECONDS
     )
     assert "sweep-lr=0.02 is the best" in said
-    text = ("--data", cluster.folder / "eval.txt")
+    text = ("--data", cluster.folder / "eval.txt", "--seq-len", 32)
     exported, best = (
         cluster.muster("eval", place, *text)["loss"] for place in (cluster.folder / "best", "sweep-lr=0.02")
     )

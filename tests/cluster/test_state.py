@@ -116,12 +116,12 @@ def is_supervisor(pid: int) -> bool:
 
 
 def test_the_fsdp_example_survives_the_loss_of_a_node(cluster: Cluster) -> None:
-    script, length = ROOT / "examples/fsdp_train.py", ("--steps", "300")
+    script, length = ROOT / "examples/fsdp_train.py", ("--steps", "80")
     cluster.start_workers("a", "b")
     calm = submit_file(cluster, script, *length, name="calm", ranks=2)
     calm.until_state("COMPLETED")
-    job = submit_file(cluster, script, *length, ranks=2, checkpoint={"every": 0})
-    status = job.until_snapshot()
+    job = submit_file(cluster, script, *length, ranks=2, checkpoint={"every": 0}, recovery={"snapshot_every": 5})
+    status = job.until_snapshot(after=1)
     cluster.faults.freeze(pids(status)[0])
     cluster.kill(nodes(status)[1])
     cluster.faults.thaw()

@@ -6,6 +6,7 @@ import http.server
 import json
 import subprocess
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def receiver() -> Iterator[Receiver]:
 
 def test_notices_are_signed_retried_and_delay_nothing(receiver: Receiver, tmp_path: Path) -> None:
     cluster = Cluster(tmp_path)
-    cluster.env["MUSTER_WEBHOOKS"] = f"http://127.0.0.1:{receiver.server_port}/services/T0/hush?a=%20"
+    cluster.env["MUSTER_WEBHOOKS"] = f"http://127.0.0.1:{receiver.server_port}/services/T0/hush?z=%2Fa&sig=b-_c"
     with cluster:
         cluster.start_workers("a")
         spec = {
@@ -86,7 +87,7 @@ def test_notices_are_signed_retried_and_delay_nothing(receiver: Receiver, tmp_pa
     for path, headers, body in receiver.posts:
         signed = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode() + body
         assert headers["webhook-signature"] == "v1," + base64.b64encode(hmac.digest(secret, signed, "sha256")).decode()
-        assert path == "/services/T0/hush?a=%20"
+        assert urllib.parse.unquote(path) == "/services/T0/hush?z=/a&sig=b-_c"
     log = (tmp_path / f"{COORDINATOR}.log").read_text()
     assert ("trying again" in log, "hush" in log) == (True, False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .layout import Index, Layout, data_file
+from .layout import Index, data_file
 from .store import Source, Status, Terms
 
 METADATA_FILE = ".metadata"
@@ -17,7 +17,7 @@ OWN_FILE = re.compile(r"(__\d+_0\.distcp|\.metadata)(\.partial)?")
 MARKER_FILE = ".muster-state"
 
 
-def publish(file: Path, content: bytes | memoryview) -> None:
+def publish(file: Path, content: memoryview) -> None:
     draft = file.with_name(file.name + ".partial")
     with draft.open("wb") as out:
         out.write(content)
@@ -84,15 +84,16 @@ class FolderStore:
         self._buffer = mmap.mmap(-1, size)
         return self._buffer
 
-    def keep(self, step: int, layout: Layout, checkpoint: bool) -> None:
+    def keep(self, step: int, data_bytes: int, metadata_bytes: int, checkpoint: bool) -> None:
         folder = self._path(step)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARKER_FILE).touch()
-        publish(folder / data_file(self._rank), memoryview(self._buffer)[: layout.data_bytes])
+        content = memoryview(self._buffer)
         del self._buffer
+        publish(folder / data_file(self._rank), content[:data_bytes])
         self._status = Status(held_step=step, written_step=step)
         if self._rank == 0:
-            publish(folder / METADATA_FILE, layout.metadata)
+            publish(folder / METADATA_FILE, content[data_bytes:][:metadata_bytes])
             # All ranks wrote the earlier ones before they came to this step.
             for old in self._steps()[KEPT_CHECKPOINTS:]:
                 remove(self._path(old))

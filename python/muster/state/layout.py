@@ -1,9 +1,15 @@
 """Lays state out as the files of torch.distributed.checkpoint, one for each rank.
 
 A tensor there is what `torch.save` writes: its values in a frame that only its type and shape decide. So a layout
-serves for as long as those stay, and saving is one copy of each tensor into its place.
+serves for as long as those stay, and saving is one copy of each tensor into its place. A file has three parts:
+
+1. Tensors that the ranks have agreed on: those of modules and optimizers, and all DTensors.
+2. The rank's other tensors, and on rank 0 the values that are no tensors. The metadata names only rank 0's.
+3. A note for the rank itself, which only this package reads, and then its length.
 """
 
+import copy
+import ctypes
 import dataclasses
 import functools
 import io
@@ -19,6 +25,7 @@ from .objects import OWN_NAME, KeyPath
 from .pieces import Piece, Shape, key_of
 
 ALIGNMENT = 64
+LENGTH_BYTES = 8
 
 
 def aligned(size: int) -> int:
@@ -32,10 +39,6 @@ def data_file(rank: int) -> str:
 def own_path(holder: int, path: KeyPath) -> KeyPath:
     """Where a tensor goes if a lower rank has another at its path."""
     return (OWN_NAME, f"rank-{holder}", *path)
-
-
-def skeleton_path(rank: int) -> KeyPath:
-    return own_path(rank, (OWN_NAME,))
 
 
 class FrameWriter(io.BytesIO):
@@ -69,111 +72,147 @@ def view_of(memory: torch.Tensor, start: int, dtype: torch.dtype, sizes: Shape) 
 
 
 class Inventory(NamedTuple):
-    """What a rank has to save."""
+    """What a rank has for the first part of the files."""
 
     pieces: list[Piece]
     twins: dict[Piece, Piece]
-    # The bytes to set aside for each value that is no tensor.
-    rooms: dict[KeyPath, int]
+
+
+class Index:
+    """The metadata file. It also has the rank and the start of each piece's values, by its key and offsets."""
+
+    def __init__(self, metadata: Any) -> None:
+        self.metadata = metadata
+        self.entries = metadata.state_dict_metadata
+        self.places: dict[tuple[str, Shape], tuple[int, int]] = getattr(metadata, OWN_NAME)["places"]
+        self.ranks: int = getattr(metadata, OWN_NAME)["ranks"]
+
+    @staticmethod
+    def empty(ranks: int) -> "Index":
+        metadata = dcp.Metadata({}, planner_data={}, storage_data={}, storage_meta=dcp.StorageMeta(), version="1.0.0")
+        setattr(metadata, OWN_NAME, {"places": {}, "ranks": ranks})
+        return Index(metadata)
+
+    @staticmethod
+    def parse(content: bytes) -> "Index":
+        return Index(pickle.loads(content))
+
+    def format(self) -> bytes:
+        content = pickle.dumps(self.metadata)
+        return content.ljust(aligned(len(content)), b"\0")
+
+    def _enter(self, path: KeyPath, entry: object) -> str:
+        key = key_of(path)
+        if self.metadata.planner_data.setdefault(key, path) != path:
+            raise ValueError(f"two parts of the state would both be saved as {key}; rename one")
+        self.entries.setdefault(key, entry)
+        return key
+
+    def add_piece(self, path: KeyPath, piece: Piece, rank: int, start: int) -> None:
+        key = self._enter(
+            path, dcp.TensorStorageMetadata(dcp.TensorProperties(piece.dtype), torch.Size(piece.shape), [])
+        )
+        self.entries[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes)))
+        before, after = map(len, frame_of(piece.dtype, piece.sizes))
+        stored = _StorageInfo(data_file(rank), start - before, before + piece.bytes + after)
+        self.metadata.storage_data[dcp.MetadataIndex(key, piece.offsets)] = stored
+        self.places[key, piece.offsets] = rank, start
+
+    def add_value(self, path: KeyPath, start: int, room: int) -> None:
+        key = self._enter(path, dcp.BytesStorageMetadata())
+        self.metadata.storage_data[dcp.MetadataIndex(key)] = _StorageInfo(data_file(0), start, room)
 
 
 @dataclasses.dataclass
 class Layout:
-    """One rank's file."""
+    """One rank's file, up to its note."""
 
     # Where each piece's values start.
     pieces: dict[Piece, int] = dataclasses.field(default_factory=dict)
     values: dict[KeyPath, int] = dataclasses.field(default_factory=dict)
-    data_bytes: int = 0
+    end: int = 0
     # Rank 0 alone has the metadata file.
     metadata: bytes = b""
 
-    @property
-    def bytes(self) -> int:
-        return self.data_bytes + len(self.metadata)
+    def add(self, piece: Piece) -> int:
+        before, after = map(len, frame_of(piece.dtype, piece.sizes))
+        self.pieces[piece] = self.end + before
+        self.end = aligned(self.end + before + piece.bytes + after)
+        return self.pieces[piece]
 
-    def write(self, buffer: Any, tensors: Mapping[Piece, torch.Tensor], values: Mapping[KeyPath, Any]) -> None:
-        """Fills all of it, since the buffer may hold an earlier snapshot."""
+    def extended(self, pieces: list[Piece], rooms: Mapping[KeyPath, int]) -> "Layout":
+        """With its second part. `rooms` has the bytes to set aside for each value."""
+        layout = copy.copy(self)
+        layout.pieces, layout.values = dict(self.pieces), {}
+        starts = [layout.add(piece) for piece in pieces]
+        if not self.metadata:
+            return layout
+        index = Index.parse(self.metadata)
+        taken = set(index.metadata.planner_data.values())
+        for piece, start in zip(pieces, starts, strict=True):
+            if piece.path not in taken:
+                index.add_piece(piece.path, piece, 0, start)
+        for path, room in rooms.items():
+            layout.values[path], layout.end = layout.end, aligned(layout.end + room)
+            if path not in taken:
+                index.add_value(path, layout.values[path], room)
+        layout.metadata = index.format()
+        return layout
+
+    def data_bytes(self, note: bytes) -> int:
+        return aligned(self.end + len(note) + LENGTH_BYTES)
+
+    def write(
+        self, buffer: Any, tensors: Mapping[Piece, torch.Tensor], values: Mapping[KeyPath, bytes], note: bytes
+    ) -> None:
+        """The data file, and then any metadata file. It leaves no gap, where an earlier snapshot would show."""
         memory, end = torch.frombuffer(buffer, dtype=torch.uint8), 0
 
-        def put(start: int, content: Any) -> None:
+        def put(start: int, content: bytes) -> None:
             nonlocal end
-            buffer[end : start + len(content)] = b"\0" * (start - end) + content
+            buffer[end : start + len(content)] = bytes(start - end) + content
             end = start + len(content)
 
         with torch.no_grad():
             for piece, start in self.pieces.items():
                 before, after = frame_of(piece.dtype, piece.sizes)
                 put(start - len(before), before)
-                if piece.bytes:
+                if size := piece.bytes:
                     view_of(memory, start, piece.dtype, piece.sizes).copy_(tensors[piece])
-                end += piece.bytes
+                end += size
                 put(end, after)
         for path, start in self.values.items():
             put(start, values[path])
-        put(self.data_bytes, self.metadata)
+        put(self.data_bytes(note) - LENGTH_BYTES - len(note), note + len(note).to_bytes(LENGTH_BYTES, "little"))
+        put(end, self.metadata)
 
 
-class Index(NamedTuple):
-    """The metadata file, with the rank and the start of each piece's values, by its key and offsets."""
-
-    tensors: Mapping[str, Any]
-    places: Mapping[tuple[str, Shape], tuple[int, int]]
-    ranks: int
-
-    @staticmethod
-    def parse(content: bytes) -> "Index":
-        metadata = pickle.loads(content)
-        return Index(metadata.state_dict_metadata, *getattr(metadata, OWN_NAME))
+def note_in(file: torch.Tensor) -> bytes:
+    end = len(file) - LENGTH_BYTES
+    size = int.from_bytes(bytes(file[end:].tolist()), "little")
+    if not 0 < size <= end:
+        raise ValueError("a file of the checkpoint is cut short, or was not written by muster.State")
+    return ctypes.string_at(file[end - size :].data_ptr(), size)
 
 
 def lay_out(inventories: list[Inventory]) -> list[Layout]:
-    """A piece that several ranks hold goes to the one with the least to write."""
-    layouts = [Layout() for _ in inventories]
-    metadata = dcp.Metadata({}, planner_data={}, storage_data={}, storage_meta=dcp.StorageMeta(), version="1.0.0")
-    places: dict[tuple[str, Shape], tuple[int, int]] = {}
-    setattr(metadata, OWN_NAME, (places, len(layouts)))
-
-    def take_room(rank: int, size: int) -> _StorageInfo:
-        start = layouts[rank].data_bytes
-        layouts[rank].data_bytes = aligned(start + size)
-        return _StorageInfo(data_file(rank), start, size)
-
-    def name(path: KeyPath, entry: Any) -> str:
-        key = key_of(path)
-        if metadata.planner_data.setdefault(key, path) != path:
-            raise ValueError(f"two parts of the state would both be saved as {key}; rename one")
-        metadata.state_dict_metadata.setdefault(key, entry)
-        return key
-
+    """The first part of each file. A piece that several ranks hold goes to the one with the least to write."""
+    layouts, index = [Layout() for _ in inventories], Index.empty(len(inventories))
     ranks_with: dict[Piece, list[int]] = {}
     twins: dict[Piece, Piece] = {}
     for rank, inventory in enumerate(inventories):
         twins |= inventory.twins
         for piece in inventory.pieces:
             ranks_with.setdefault(piece, []).append(rank)
-    stored: dict[Piece, tuple[int, _StorageInfo]] = {}
+    places: dict[Piece, tuple[int, int]] = {}
     for piece in sorted(ranks_with, key=lambda one: (len(ranks_with[one]), -one.bytes)):
         if piece not in twins:
-            rank = min(ranks_with[piece], key=lambda one: layouts[one].data_bytes)
-            before, after = frame_of(piece.dtype, piece.sizes)
-            stored[piece] = rank, take_room(rank, len(before) + piece.bytes + len(after))
-            layouts[rank].pieces[piece] = stored[piece][1].offset + len(before)
-
+            rank = min(ranks_with[piece], key=lambda one: layouts[one].end)
+            places[piece] = rank, layouts[rank].add(piece)
     first_holders: dict[KeyPath, int] = {}
     for piece in ranks_with:
         first = first_holders.setdefault(piece.path, piece.holder) == piece.holder
-        entry: Any = dcp.TensorStorageMetadata(dcp.TensorProperties(piece.dtype), torch.Size(piece.shape), [])
-        key = name(piece.path if first else own_path(piece.holder, piece.path), entry)
-        entry = metadata.state_dict_metadata[key]
-        entry.chunks.append(dcp.ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes)))
-        written = twins.get(piece, piece)
-        rank, metadata.storage_data[dcp.MetadataIndex(key, piece.offsets)] = stored[written]
-        places[key, piece.offsets] = rank, layouts[rank].pieces[written]
-    for path, room in inventories[0].rooms.items():
-        if path not in first_holders:
-            layouts[0].values[path] = layouts[0].data_bytes
-            metadata.storage_data[dcp.MetadataIndex(name(path, dcp.BytesStorageMetadata()))] = take_room(0, room)
-    content = pickle.dumps(metadata)
-    layouts[0].metadata = content.ljust(aligned(len(content)), b"\0")
+        path = piece.path if first else own_path(piece.holder, piece.path)
+        index.add_piece(path, piece, *places[twins.get(piece, piece)])
+    layouts[0].metadata = index.format()
     return layouts

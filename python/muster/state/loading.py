@@ -1,6 +1,5 @@
 """Fills a script's objects from a snapshot or a checkpoint, which may have had another number of ranks."""
 
-import ctypes
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +8,9 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .layout import Index, own_path, skeleton_path, view_of
+from .layout import Index, note_in, own_path, view_of
 from .objects import KeyPath, Objects
-from .pieces import Gap, Shape, is_spread, key_of, map_leaves, piece_of
+from .pieces import Gap, is_spread, key_of, map_leaves, piece_of
 
 
 class MismatchError(Exception):
@@ -25,9 +24,8 @@ class Loader:
         self._objects, self._index, self._fetch = objects, index, fetch
         self._files: dict[int, torch.Tensor] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        key = key_of(skeleton_path(rank % index.ranks))
-        pickled = self._stored(key, (0,), tuple(index.tensors[key].size))
-        skeleton, random_state = pickle.loads(ctypes.string_at(pickled.data_ptr(), len(pickled)))
+        self._own_file = self._file(rank % index.ranks)
+        skeleton, random_state, self._own = pickle.loads(note_in(self._own_file))
         # Two ranks must not draw the same numbers.
         self._random_state = random_state if rank < index.ranks else None
         if set(skeleton) != objects.names():
@@ -37,11 +35,10 @@ class Loader:
         self._parameters = objects.parameters_by_path()
         self._tree = map_leaves(skeleton, lambda path, leaf: self._plan(path, leaf) if type(leaf) is Gap else leaf)
 
-    def _stored(self, key: str, offsets: Shape, sizes: Shape) -> torch.Tensor:
-        rank, start = self._index.places[key, offsets]
+    def _file(self, rank: int) -> torch.Tensor:
         if rank not in self._files:
             self._files[rank] = self._fetch(rank)
-        return view_of(self._files[rank], start, self._index.tensors[key].properties.dtype, sizes)
+        return self._files[rank]
 
     def _target(self, path: KeyPath, gap: Gap, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         live, parameter = self._live.get(path), self._parameters.get(path[:3])
@@ -63,16 +60,21 @@ class Loader:
         return torch.empty(shape, dtype=dtype, device=gap.device)
 
     def _plan(self, path: KeyPath, gap: Gap) -> torch.Tensor:
+        if path in self._own:
+            stored = view_of(self._own_file, *self._own[path])
+            live = self._live.get(path)
+            return stored.to(live.device if isinstance(live, torch.Tensor) else gap.device, copy=True)
         key = key_of(own_path(gap.holder, path))
-        key = key if key in self._index.tensors else key_of(path)
-        saved = self._index.tensors[key]
+        key = key if key in self._index.entries else key_of(path)
+        saved = self._index.entries[key]
         target = self._target(path, gap, saved.size, saved.properties.dtype)
         piece, local = piece_of(path, target, gap.holder)
         wanted = ChunkStorageMetadata(torch.Size(piece.offsets), torch.Size(piece.sizes))
         for read in create_read_items_for_chunk_list(key, saved, [wanted]) if piece.bytes else []:
             assert read.storage_index.index is not None
             chunk = saved.chunks[read.storage_index.index]
-            source, place = self._stored(key, tuple(chunk.offsets), tuple(chunk.sizes)), local.detach()
+            rank, start = self._index.places[key, tuple(chunk.offsets)]
+            source, place = view_of(self._file(rank), start, piece.dtype, tuple(chunk.sizes)), local.detach()
             for axis, length in enumerate(read.lengths):
                 source = source.narrow(axis, read.storage_offsets[axis], length)
                 place = place.narrow(axis, read.dest_offsets[axis], length)

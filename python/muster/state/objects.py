@@ -91,6 +91,9 @@ class Objects:
     def is_module(self, name: str | int) -> bool:
         return name in self._modules
 
+    def is_trained(self, name: str | int) -> bool:
+        return isinstance(self._objects[str(name)], (nn.Module, torch.optim.Optimizer))
+
     def parameters_by_path(self) -> dict[KeyPath, torch.Tensor]:
         """Where the tree has a parameter, or an optimizer's state for one."""
         found = dict(self._parameters)

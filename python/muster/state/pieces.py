@@ -100,6 +100,7 @@ class Parts:
 
     def __init__(self, tree: dict[str, Any], holder_of: Callable[[KeyPath], int]) -> None:
         self.tensors: dict[Piece, torch.Tensor] = {}
+        self.spread: set[Piece] = set()
         self.values: dict[KeyPath, Any] = {}
 
         def take(path: KeyPath, value: Any) -> Any:
@@ -108,16 +109,20 @@ class Parts:
                 return value
             piece, local = piece_of(path, value, holder_of(path))
             self.tensors[piece] = local
-            spread = (value.device_mesh.mesh_dim_names, value.placements) if local is not value else None
-            return Gap(piece.holder, local.device.type, spread)
+            if local is value:
+                return Gap(piece.holder, local.device.type, None)
+            self.spread.add(piece)
+            return Gap(piece.holder, local.device.type, (value.device_mesh.mesh_dim_names, value.placements))
 
         self.skeleton = map_leaves(tree, take)
 
-    def twins(self) -> dict[Piece, Piece]:
-        """Each piece that is an earlier one under another name, as tied weights are."""
+    def twins(self, pieces: list[Piece]) -> dict[Piece, Piece]:
+        """Each that is an earlier one under another name, as tied weights are."""
         first: dict[object, Piece] = {}
-        found = {
-            piece: first.setdefault((tensor.device, tensor.data_ptr(), tensor.stride(), piece[1:]), piece)
-            for piece, tensor in self.tensors.items()
-        }
-        return {piece: twin for piece, twin in found.items() if twin is not piece}
+        found = {}
+        for piece in pieces:
+            tensor = self.tensors[piece]
+            twin = first.setdefault((tensor.device, tensor.data_ptr(), tensor.stride(), piece[1:]), piece)
+            if twin is not piece:
+                found[piece] = twin
+        return found

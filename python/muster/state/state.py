@@ -146,26 +146,26 @@ class State:
         checkpoint = asked or cadence.wants_checkpoint(self._step, objections)
         if checkpoint or cadence.wants_snapshot(self._step, objections):
             self._save(checkpoint)
-        elif secured is not None and self._saver.layout is not None:
+        elif secured is not None:
             # By now the snapshot before the last is freed, so the next can have its memory.
             with contextlib.suppress(MemoryError):
-                self._store.prepare(self._saver.layout.bytes)
+                self._store.prepare(self._saver.buffer_bytes)
 
     def _save(self, checkpoint: bool, alone: bool = False) -> None:
         """`alone`: without a word to the other ranks, which may have gone."""
-        saver, start = self._saver, time.thread_time()
-        saver.capture(self._step, self._random_state)
+        saver, start, alone = self._saver, time.thread_time(), alone and self._ranks.size > 1
+        capture = saver.capture(self._step, self._random_state)
+        if alone and not saver.fits(capture):
+            return say(
+                f"step {self._step} is not saved, since the model or the optimizer has other tensors than at the last "
+                "snapshot; give commit `total_steps`, or `checkpoint=True` at the last step"
+            )
+        if not alone and saver.agree(capture):
+            start = time.thread_time()
         try:
-            if alone and not saver.fits():
-                return say(f"step {self._step} is not saved, since the state has grown; give commit `total_steps`")
-            if not alone and saver.agree():
-                start = time.thread_time()
-            assert saver.layout is not None
-            buffer = self._store.borrow(saver.layout.bytes)
             # A copy from a GPU takes time, and no processor's.
             waited = time.thread_time() - time.monotonic()
-            saver.write(buffer)
-            self._store.keep(self._step, saver.layout, checkpoint)
+            self._store.keep(self._step, *saver.write(capture, self._store.borrow), checkpoint)
             end = time.monotonic() + waited if torch.cuda.is_initialized() else time.thread_time()
             self._cadence.note(self._step, checkpoint, end - start)
         except MemoryError as error:
@@ -173,16 +173,12 @@ class State:
                 raise
             say(f"no snapshot of step {self._step}: {error}")
             self._cadence.note(self._step, checkpoint, None)
-        finally:
-            saver.release()
 
     def _after_first_step(self) -> None:
         self._stepped = True
         self._replicas.stop_looking()
-        if self._saver.layout is None:
-            self._saver.capture(self._step, self._random_state)
-            self._saver.agree()
-            self._saver.release()
+        # So that there is a layout at the exit.
+        self._saver.agree(self._saver.capture(self._step, self._random_state))
         atexit.register(self._save_at_exit)
         if self._in_muster:
             try:

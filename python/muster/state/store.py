@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from .layout import Layout
-
 
 class LostError(Exception):
     """The source is missing or damaged, and another may serve."""
@@ -57,7 +55,7 @@ class Store(Protocol):
     def borrow(self, size: int) -> Any:
         """Raises MemoryError."""
 
-    def keep(self, step: int, layout: Layout, checkpoint: bool) -> None:
+    def keep(self, step: int, data_bytes: int, metadata_bytes: int, checkpoint: bool) -> None:
         """Of the buffer that was borrowed last."""
 
     def tell(self, **request: object) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from ..reports import inherited_descriptor
-from .layout import Layout
 from .store import LostError, Source, Status, Terms
 
 LONGEST_REPLY = 1 << 20
@@ -74,7 +73,7 @@ class WorkerStore:
         data_bytes, metadata_bytes = reply["files"]["data_bytes"], reply["files"]["metadata_bytes"]
         memory = mmap.mmap(descriptor, data_bytes + metadata_bytes, access=mmap.ACCESS_COPY)
         os.close(descriptor)
-        return torch.frombuffer(memory, dtype=torch.uint8), memory[data_bytes:]
+        return torch.frombuffer(memory, dtype=torch.uint8, count=data_bytes), memory[data_bytes:]
 
     def restored(self, source: Source) -> None:
         self.tell(restored=spelt(source))
@@ -106,6 +105,6 @@ class WorkerStore:
             return memory
         return self._map(*self._ask_for_memory(size))
 
-    def keep(self, step: int, layout: Layout, checkpoint: bool) -> None:
-        sizes = {"data_bytes": layout.data_bytes, "metadata_bytes": len(layout.metadata)}
+    def keep(self, step: int, data_bytes: int, metadata_bytes: int, checkpoint: bool) -> None:
+        sizes = {"data_bytes": data_bytes, "metadata_bytes": metadata_bytes}
         self.tell(filled={"step": step, "checkpoint": checkpoint, **sizes})

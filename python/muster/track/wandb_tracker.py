@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ class WandbTracker:
             self._run.finish()
         for old in self._stored_runs():
             old.delete()
-        self._start(id=wandb.util.generate_id(), name=status["name"], config=settings | {"muster_job": self._job_id})
+        self._start(id=secrets.token_hex(4), name=status["name"], config=settings | {"muster_job": self._job_id})
         self._run.define_metric("muster_mark", hidden=True)
         self._run.summary["muster_mark"] = str(mark)
 

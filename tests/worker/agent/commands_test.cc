@@ -136,7 +136,7 @@ TEST_F(CommandsTest, AProgramIsPinnedMeasuredAndStartsWithNothingOfTheWorkers) {
   EXPECT_EQ(CPU_COUNT(&cpus), slot_cpus.size());
   EXPECT_TRUE(CPU_ISSET(slot_cpus[0], &cpus));
   const std::filesystem::path proc = absl::StrCat("/proc/", pid);
-  Await("four descriptors", [&] { return std::distance(std::filesystem::directory_iterator(proc / "fd"), {}) == 4; });
+  Await("five descriptors", [&] { return std::distance(std::filesystem::directory_iterator(proc / "fd"), {}) == 5; });
   EXPECT_THAT(Must(ReadFile(proc / "status")), testing::ContainsRegex("SigBlk:\t0+\nSigIgn:\t[0-9a-f]{9}0+\n"));
   coordinator_.AwaitReport("a", [](const auto& report) {
     return report.ranks(0).memory_bytes() > 0 && report.ranks(0).peak_memory_bytes() >= report.ranks(0).memory_bytes();
@@ -175,13 +175,12 @@ TEST_F(CommandsTest, AFailureTellsTheExitStatusOnceTheTreeIsGone) {
 }
 
 TEST_F(CommandsTest, AStopLetsAChildSaveAfterItsWrapperHasGone) {
+  // Between its fork and its exec, a child of the shell would swallow the signal.
   dir_.Write("trainer", R"sh(trap 'echo > asked; until [ -e go ]; do sleep 0.01; done; echo > saved; exit 0' TERM
-                             echo > up; sleep 600 & wait)sh");
+                             sh -c 'echo > up; exec sleep 600' & wait)sh");
   const v1::NodeDirective directive = Launch("sh trainer; exit 1");
   const int wrapper = AwaitRank("a", 1, v1::PHASE_STEPPING).pid();
   AwaitLine("up");
-  // The child that it is about to start must be there to get the signal too.
-  Await("the sleeper", [&] { return DescendantsOf(wrapper).size() == 2; });
   Order(directive, v1::COMMAND_STOP_TO_CHECKPOINT);
   AwaitLine("asked");
   Await("the wrapper's end", [&] { return !IsAlive(wrapper); });

@@ -85,8 +85,13 @@ absl::StatusOr<std::string> ReadScriptFile(storage::FileSystem& files, const std
   return absl::DataLossError(absl::StrCat((folder / name).string(), " is damaged: its checksum does not match"));
 }
 
-absl::StatusOr<SnapshotPtr> FetchShard(const NodeFacilities& node, const v1::JobDirective& job,
-                                       const v1::SavePoint& point, int rank) {
+struct ScriptShard {
+  std::string data, metadata;
+  int ranks = 0;
+};
+
+absl::StatusOr<ScriptShard> ReadScriptShard(const NodeFacilities& node, const v1::JobDirective& job,
+                                            const v1::SavePoint& point, int rank) {
   const std::string& output_dir = job.spec().output_dir();
   ASSIGN_OR_RETURN(const auto rights, OwnerRights::Take(job.owner(), output_dir));
   storage::FileSystem& files = storage::FilesAt(output_dir, node.files);
@@ -98,15 +103,23 @@ absl::StatusOr<SnapshotPtr> FetchShard(const NodeFacilities& node, const v1::Job
   }
   ASSIGN_OR_RETURN(const std::string text, files.Read(folder / kManifestFile));
   ASSIGN_OR_RETURN(const v1::Manifest manifest, ParseManifest(text));
-  ASSIGN_OR_RETURN(const std::string data, ReadScriptFile(files, folder, manifest, ScriptDataFile(rank)));
-  std::string metadata;
+  ScriptShard shard{.ranks = manifest.spec().ranks()};
+  ASSIGN_OR_RETURN(shard.data, ReadScriptFile(files, folder, manifest, ScriptDataFile(rank)));
   if (rank == 0) {
-    ASSIGN_OR_RETURN(metadata, ReadScriptFile(files, folder, manifest, kScriptMetadataFile));
+    ASSIGN_OR_RETURN(shard.metadata, ReadScriptFile(files, folder, manifest, kScriptMetadataFile));
   }
+  return shard;
+}
+
+// The memory is the worker's, so it is taken with the worker's rights.
+absl::StatusOr<SnapshotPtr> FetchShard(const NodeFacilities& node, const v1::JobDirective& job,
+                                       const v1::SavePoint& point, int rank) {
+  ASSIGN_OR_RETURN(const ScriptShard shard, ReadScriptShard(node, job, point, rank));
+  const auto& [data, metadata, ranks] = shard;
   v1::ScriptRequest::Filled sizes;
   sizes.set_data_bytes(std::ssize(data));
   sizes.set_metadata_bytes(std::ssize(metadata));
-  const v1::Snapshot description = DescribeScriptFiles(job.generation(), rank, manifest.spec().ranks(), sizes);
+  const v1::Snapshot description = DescribeScriptFiles(job.generation(), rank, ranks, sizes);
   const int64_t bytes = std::ssize(data) + std::ssize(metadata);
   ASSIGN_OR_RETURN(std::shared_ptr<SharedBuffer> buffer, node.buffers.Take(bytes, job.generation().job_id()));
   RETURN_IF_ERROR(buffer->MakeReadyUpTo(bytes));
