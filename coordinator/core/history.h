@@ -19,7 +19,6 @@ class StepRuns {
   bool Add(const v1::SavePoint& row);
   void RollBack(const v1::SavePoint& restore);
 
-  int64_t first_step() const { return runs_.empty() ? 0 : runs_.begin()->first; }
   int64_t last_step() const { return runs_.empty() ? 0 : runs_.rbegin()->second.last; }
   // The highest step below last_step() that has no row, or 0.
   int64_t LastMissingStep() const;

@@ -68,7 +68,7 @@ void BlameMemory(State& state, Job& job, v1::Incident& incident) {
 
 // A script that reports no steps can show only that it outlived its start.
 bool MadeProgress(const State& state, const Job& job, const v1::Incident& incident) {
-  if (!job.runs_command() || job.rows.last_step() > 0) return incident.step() > job.record.budgets().best_step();
+  if (job.keeps_state() || job.rows.last_step() > 0) return incident.step() > job.record.budgets().best_step();
   return job.generation().reached_running() && state.time - job.generation().running_time() >= kSoundRunSeconds;
 }
 

@@ -6,6 +6,7 @@ each run its supervisor sends the environment, and gets the id of a new process 
 
 import os
 import sys
+from typing import Any
 
 # Where a script has used them. The optimizers import the second.
 WORTH_IMPORTING = (
@@ -26,6 +27,7 @@ HARMLESS = (
     *("LC_CTYPE", "PYTHONHASHSEED", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
 )
 PR_SET_PDEATHSIG = 1
+PORT_WAIT_SECONDS = 2
 
 
 class UnsuitedError(Exception):
@@ -117,6 +119,30 @@ def serve(link: int) -> dict[str, str]:
         os.write(link, str(orphan).encode())
 
 
+def hasten_rendezvous() -> None:
+    """Forks start at the same moment. A rank that finds rank 0 not yet listening would try again only after half a
+    second or more, so each waits for the port first."""
+    import socket
+    import time
+
+    module: Any = sys.modules.get("torch.distributed.rendezvous")
+    connect = getattr(module, "_create_c10d_store", None)
+    if connect is None:
+        return
+
+    def connect_when_open(hostname: str, port: int, rank: int, *rest: Any, **named: Any) -> Any:
+        deadline = time.monotonic() + PORT_WAIT_SECONDS
+        while rank != 0 and time.monotonic() < deadline:
+            try:
+                socket.create_connection((hostname, port), PORT_WAIT_SECONDS).close()
+                break
+            except OSError:
+                time.sleep(0.003)
+        return connect(hostname, port, rank, *rest, **named)
+
+    module._create_c10d_store = connect_when_open
+
+
 def become_fresh() -> None:
     import ctypes
     import signal
@@ -159,6 +185,7 @@ def main() -> None:
         sys.path[0] = os.getcwd() if words[0] == "-m" else os.path.dirname(os.path.realpath(words[0]))
     try:
         load(modules.split(","), torch_file)
+        hasten_rendezvous()
         # Otherwise each run's first collection would copy every page that the imports have filled.
         gc.freeze()
         os.environ.update(serve(int(link)))
