@@ -3,6 +3,7 @@
 #include <ATen/Version.h>
 #include <ATen/record_function.h>
 
+#include <atomic>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "worker/engine/kernels/cpu/cpu_kernels.h"
@@ -63,15 +64,27 @@ bool PrefersTiles(int64_t rows) {
   return fuses && rows >= kFewestRows;
 }
 
-// Threads share the longer side of the result.
+// Threads share the side of the result along which no operand is packed twice, or else the longer. They take ever
+// smaller parts of it as they finish, since cores that others share run at changing speeds.
 void TiledGemmOnThreads(int64_t m, int64_t n, int64_t k, Matrix a, Matrix b, Matrix out, Write write, float factor) {
   constexpr int64_t kWholeTiles = 48;
   constexpr int64_t kMinProductsAThread = 1 << 20;
-  const int64_t side = std::max(m, n), grain = at::divup(kMinProductsAThread, kWholeTiles * std::min(m, n) * k);
-  at::parallel_for(0, at::divup(side, kWholeTiles), grain, [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kWholeTiles, count = std::min(side, end * kWholeTiles) - first;
-    if (m > n) return loops::TiledGemm(count, n, k, a.From(first, 0), b, out.From(first, 0), write, factor);
-    loops::TiledGemm(m, count, k, a, b.From(0, first), out.From(0, first), write, factor);
+  const int64_t threads =
+      at::in_parallel_region() ? 1 : std::min<int64_t>(at::get_num_threads(), m * n * k / kMinProductsAThread);
+  if (threads <= 1) return loops::TiledGemm(m, n, k, a, b, out, write, factor);
+  const bool by_rows = m > n && (a.transposed || n < 2 * threads * kWholeTiles);
+  // Each part packs the other operand anew, unless that is used where it lies.
+  const bool parts_are_free = !by_rows && !a.transposed;
+  const int64_t side = by_rows ? m : n, tiles = at::divup(side, kWholeTiles);
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (int64_t begin = next; begin < tiles; begin = next) {
+      const int64_t taken = parts_are_free ? at::divup(tiles - begin, 2 * threads) : at::divup(tiles, threads);
+      if (!next.compare_exchange_weak(begin, begin + taken)) continue;
+      const int64_t first = begin * kWholeTiles, count = std::min(side - first, taken * kWholeTiles);
+      by_rows ? loops::TiledGemm(count, n, k, a.From(first, 0), b, out.From(first, 0), write, factor)
+              : loops::TiledGemm(m, count, k, a, b.From(0, first), out.From(0, first), write, factor);
+    }
   });
 }
 
