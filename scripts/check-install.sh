@@ -71,12 +71,32 @@ END
   [[ $refusal == *"HF_HUB_OFFLINE is set"* ]] || die "hf:// does not work: $refusal"
 }
 
+# The package `muster`, on a cluster of one node: a sweep through the client, and a script with muster.State.
+try_package() {
+  local examples=$scratch/prefix/share/muster/examples
+  # An install by CMake brings no Python of its own.
+  [[ -x $scratch/prefix/bin/python ]] || return 0
+  cat >"$scratch/home/package.sh" <<END
+trap 'kill \$(jobs -p)' EXIT
+muster-coordinator --listen 127.0.0.1:0 --http off --state-dir coordinator &
+until [ -s coordinator/address ]; do sleep 0.1; done
+export MUSTER_ADDR=\$(cat coordinator/address) MUSTER_TOKEN_FILE=\$PWD/coordinator/admin.token
+muster-worker --slots 2 --device cpu &
+python $examples/sweep.py run $examples/translations.jsonl --to best
+muster wait "\$(muster submit $examples/fsdp.yaml --set output_dir=fsdp --set 'command=[python, fsdp_train.py, --steps, 5]')"
+END
+  as_new_user PATH="$scratch/prefix/bin:/usr/bin:/bin" timeout 900 bash -e package.sh
+  [[ -e $scratch/home/best/config.json ]] || die "the sweep exported nothing"
+  compgen -G "$scratch/home/fsdp/checkpoints/*/COMMITTED" >/dev/null || die "the script left no checkpoint"
+}
+
 [[ $# == 1 && $1 =~ ^(wheel|git|package|clone)$ ]] || die "usage: scripts/check-install.sh wheel|git|package|clone"
 scratch=$(mktemp --directory --tmpdir muster-install.XXXXXX)
 say "Working in $scratch"
 "install_$1"
 train_example
 try_helper
+try_package
 as_new_user "$scratch/prefix/bin/muster" selftest --quick
 rm -rf "$scratch"
 say "It installs and trains: $1"

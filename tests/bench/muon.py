@@ -16,7 +16,7 @@ from .turns import positive_number
 from .workload import REFERENCE, print_table
 
 # Each optimizer's best lies inside them on the Shakespeare text, or the table shows that it does not.
-RATES = (2e-3, 5e-3, 1.2e-2, 3e-2)
+RATES = (8e-4, 2e-3, 3e-3, 5e-3, 1.2e-2)
 MODEL = {"family": "llama", "layers": 2, "hidden": 96, "heads": 3, "ffn": 256}
 
 

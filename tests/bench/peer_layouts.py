@@ -111,6 +111,7 @@ def context(workload: Workload) -> Training:
     each row and a late one, and gathers the keys and values."""
     from torch.distributed._functional_collectives import all_gather_tensor_autograd
 
+    group = init_device_mesh("cpu", (RANKS,))
     quarters = torch.arange(workload.seq_len).chunk(4)
     places = [torch.cat([quarters[rank], quarters[3 - rank]]) for rank in range(RANKS)]
     own, in_order = places[distributed.get_rank()], torch.cat(places).argsort()
@@ -119,9 +120,7 @@ def context(workload: Workload) -> Training:
         mask.masked_fill_(torch.arange(mask.size(1)) > part[:, None], -torch.inf)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        gathered = all_gather_tensor_autograd(
-            torch.stack([k, v]).movedim(2, 0).contiguous(), 0, distributed.group.WORLD
-        )
+        gathered = all_gather_tensor_autograd(torch.stack([k, v]).movedim(2, 0).contiguous(), 0, group)
         k, v = gathered[in_order].permute(1, 2, 3, 0, 4)
         parts = [
             nn.functional.scaled_dot_product_attention(asking, k[:, :, : mask.size(1)], v[:, :, : mask.size(1)], mask)

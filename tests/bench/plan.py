@@ -17,7 +17,7 @@ from .workload import REFERENCE, print_table
 
 def plan_of(setup: Setup, folder: Path) -> Json:
     muster = Muster(private_environment(folder) | dict(setup.env), deadline_seconds=600)
-    hardware = ("--nodes", 1, "--slots", setup.ranks, "--memory", "2GiB")
+    hardware = ("--nodes", 1, "--slots", setup.ranks, "--memory", "8GiB")
     with pinned(setup.cores):
         plan: Json = muster("plan", write_job(folder, "planned", setup.job(folder)), "--calibrate", *hardware)
     return plan
@@ -26,7 +26,7 @@ def plan_of(setup: Setup, folder: Path) -> Json:
 def step_seconds(setup: Setup, folder: Path, steps: int) -> float:
     outcome = Outcome(setup)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        take_musters_turn(outcome, Path(scratch), 1 if setup.long_steps else steps)
+        take_musters_turn(outcome, Path(scratch), steps)
     return setup.workload.tokens_a_step / outcome.muster.rate
 
 

@@ -36,6 +36,8 @@ READERS_FILES = {
     "job.yaml": json.dumps(READERS_JOB),
     "input.txt": seeded_text(1),
     "corpus/part.txt": seeded_text(2),
+    "train.py": "",
+    "src/model.py": "",
     "hostfile": "localhost slots=1\n",
     "hyper_parameter_config.ini": "[config]\nepoch_size = 1\n",
     "ds_zero3.json": '{"zero_optimization": {"stage": 3}}',
@@ -45,6 +47,7 @@ CLUSTER = "muster-coordinator & muster-worker --slots 1 --device cpu & muster no
 # What the examples of a page take to have happened before them.
 PRELUDES = {
     "docs/cli.md": CLUSTER,
+    "docs/experiments.md": CLUSTER,
     "docs/models.md": "muster run job.yaml --set name=shakespeare\n",
     "docs/monitoring.md": CLUSTER + "muster submit job.yaml --set name=shakespeare\n",
     "docs/planning.md": CLUSTER

@@ -49,7 +49,7 @@ def plain(field: Any, value: Any) -> Any:
 
 
 def as_json(message: Any) -> dict[str, Any]:
-    result = {}
+    result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
             continue

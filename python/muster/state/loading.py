@@ -52,7 +52,7 @@ class Loader:
         if gap.spread is not None:
             axes, placements = gap.spread
             for other in (parameter, *self._live.values()):
-                mesh = other.device_mesh if other is not None and is_spread(other) else None  # type: ignore[union-attr]
+                mesh = other.device_mesh if other is not None and is_spread(other) else None
                 if mesh is not None and mesh.mesh_dim_names == axes and mesh.ndim == len(placements):
                     from torch.distributed.tensor import empty
 

@@ -36,7 +36,9 @@ class Objects:
         for name, one in objects.items():
             if not isinstance(one, torch.Generator) and not hasattr(one, "load_state_dict"):
                 raise TypeError(f"{name} is a {type(one).__name__}; give it state_dict and load_state_dict methods")
-        self._objects = {name: unwrapped(one) if isinstance(one, nn.Module) else one for name, one in objects.items()}
+        self._objects: dict[str, Any] = {
+            name: unwrapped(one) if isinstance(one, nn.Module) else one for name, one in objects.items()
+        }
         self._modules = {name: one for name, one in self._objects.items() if isinstance(one, nn.Module)}
         # Taken now, since FSDP2 puts others in their place during a step.
         self._parameters: dict[KeyPath, torch.Tensor] = {}
@@ -127,5 +129,5 @@ class Objects:
 
             numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        for gpu, saved in zip(self._gpus() or ["cuda"], state["cuda"], strict=False):
+        for gpu, saved in zip(self._gpus() or [torch.device("cuda")], state["cuda"], strict=False):
             torch.cuda.set_rng_state(saved, gpu)
