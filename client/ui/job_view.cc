@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
@@ -63,7 +64,11 @@ Table JobFacts(const v1::Job& job) {
   const auto add = [&](bool known, std::string label, std::string value) {
     if (known) facts.push_back({"  " + std::move(label), std::move(value)});
   };
-  add(HasLoss(job), "Loss", StrFormat("%.4f, gradient norm %.4g", job.loss(), job.grad_norm()));
+  // The layout of a `command` job has only `data`.
+  const bool runs_command = job.has_parallel() && !job.parallel().has_tensor();
+  const bool has_norm = !runs_command || !std::isnan(job.grad_norm());
+  add(HasLoss(job), "Loss",
+      StrCat(LossText(true, job.loss()), has_norm ? StrFormat(", gradient norm %.4g", job.grad_norm()) : ""));
   add(job.has_eval_loss(), "Eval loss", StrFormat("%.4f, after step %d", job.eval_loss(), job.eval_step()));
   add(job.loss_scale() > 1, "Loss scale", StrCat(job.loss_scale()));
   add(job.step_seconds() > 0, "Speed",
@@ -79,8 +84,6 @@ Table JobFacts(const v1::Job& job) {
       FormatDuration(job.remaining_seconds()));
   add(job.skipped_steps() > 0, "Skipped steps", StrCat(job.skipped_steps(), ", for gradients that were not finite"));
   add(job.empty_steps() > 0, "Empty steps", StrCat(job.empty_steps(), ", with no supervised token"));
-  // The layout of a `command` job has only `data`.
-  const bool runs_command = job.has_parallel() && !job.parallel().has_tensor();
   add(job.has_parallel(), "Layout",
       StrCat(runs_command ? StrCat("world size ", job.parallel().data()) : LayoutText(job.parallel()), ", generation ",
              job.generation()));
