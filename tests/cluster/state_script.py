@@ -75,6 +75,8 @@ def main() -> None:
         state.commit(step, loss=loss, tens=step // 10)
         if os.environ.get("FAIL_AFTER") == str(step):
             raise RuntimeError("as asked")
+        if step == STEPS:
+            print("committed the last step", flush=True)
         while (FOLDER / f"hold-{step}").exists():
             time.sleep(0.01)
         time.sleep(float(os.environ.get("PAUSE", 0)))

@@ -24,9 +24,10 @@ ALLOWED = {
     for callers, names in (
         (READERS, "GetJob GetJobSpec ListJobs ListMetrics ListEvents ListCheckpoints ReadLogs ListNodes WatchJob"),
         (READERS, "GetDashboardLink"),
-        ({"user", "admin"}, "SubmitJob CancelJob PauseJob ResumeJob ContinueJob ResizeJob DeleteJob ProfileJob"),
+        ({"user", "admin"}, "SubmitJob SubmitJobs"),
+        ({"user", "admin"}, "CancelJob PauseJob ResumeJob ContinueJob ResizeJob DeleteJob ProfileJob"),
         ({"admin"}, "DrainNode CordonNode Backup CreateToken ListTokens RevokeToken"),
-        ({"worker", "admin"}, "Connect SetKey GetKeys FindSources AppendLogs ReadMetrics"),
+        ({"worker", "admin"}, "Connect SetKey GetKeys FindSources AppendLogs ReadMetrics GetJobFiles"),
     )
     for name in names.split()
 }
@@ -142,7 +143,7 @@ def test_only_its_owner_or_an_admin_changes_a_job(guarded: GuardedCluster) -> No
     with guarded.channel() as channel:
         stub = generated("client_pb2_grpc").ClientServiceStub(channel)
         for method in methods_of("client_pb2", "ClientService"):
-            if ALLOWED[method.name] != {"user", "admin"} or method.name == "SubmitJob":
+            if ALLOWED[method.name] != {"user", "admin"} or method.name.startswith("SubmitJob"):
                 continue
             request = getattr(messages, method.input_type.name)(job=job.id)
             with pytest.raises(grpc.RpcError) as refusal:

@@ -51,7 +51,7 @@ def test_every_kind_of_key_reaches_the_engine(muster: Muster, tmp_path: Path) ->
 
 
 def test_plan_lists_layouts_and_draws_the_schedule(muster: Muster, tmp_path: Path) -> None:
-    file = write_job(tmp_path, "job", tiny_job(parallel={"pipeline": 2}))
+    file = write_job(tmp_path, "job", tiny_job(parallel={"pipeline": 2, "schedule": "1f1b"}))
     plan = muster("plan", file, "--nodes", 2, "--slots", 2, "--memory", "1GiB", "--top", 3, "--draw")
     assert [layout["fits"] for layout in plan["layouts"]] == [True] * 3
     assert plan["schedule"]["lines"][1].split() == [".", "F0", "B0", "--", "F1", "B1", "--"]

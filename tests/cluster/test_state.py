@@ -111,6 +111,21 @@ def test_ddp_ends_with_the_same_state_through_kills_and_restarts_are_forks(clust
     wait_for("the standbys' end", lambda: not any(map(is_supervisor, cluster.engines())))
 
 
+def test_a_restart_from_the_last_steps_snapshot_still_leaves_a_checkpoint(cluster: Cluster, three: Job) -> None:
+    cluster.start_workers("a", slots=3)
+    (file,) = hold(cluster, STEPS)
+    job = submit_file(cluster, SCRIPT, "ddp", ranks=3, checkpoint={"every": 0}, recovery={"snapshot_every": STEPS})
+    logged(job, "committed the last step", 3)
+    running = job.status()
+    send_signal(pids(running)[1], signal.SIGKILL)
+    wait_for("the ranks' end", lambda: not any(map(is_alive, pids(running))))
+    file.unlink()
+
+    assert ends(job, 3) == ends(three, 3)
+    assert logged(job, r"going on from the snapshot of step (\d+)") == [str(STEPS)]
+    assert [one["step"] for one in job("checkpoints")] == [STEPS]
+
+
 def is_supervisor(pid: int) -> bool:
     return is_alive(pid) and Path(f"/proc/{pid}/comm").read_text().strip() == "muster-rank"
 

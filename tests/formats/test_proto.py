@@ -13,17 +13,21 @@ pytestmark = pytest.mark.skipif(shutil.which("buf") is None, reason="buf is not 
 CLIENT, RECORDS = "proto/muster/v1/client.proto", "coordinator/core/records.proto"
 
 
-def check_after(folder: Path, file: str, old: str, new: str) -> subprocess.CompletedProcess[str]:
+def check_after(folder: Path, file: str, old: str, new: str, python: bool = True) -> subprocess.CompletedProcess[str]:
     shutil.copytree(ROOT / "proto/muster", folder / "proto/muster")
     for name in (RECORDS, "scripts/check-proto.sh"):
         (folder / name).parent.mkdir(parents=True)
         shutil.copy(ROOT / name, folder / name)
-    (folder / "tests/formats").mkdir(parents=True)
+    for name in ("tests/formats", "python/muster/client"):
+        (folder / name).mkdir(parents=True)
     script = folder / "scripts/check-proto.sh"
-    subprocess.run([script, "--renew"], check=True)
+    for flag in ("--renew", "--python"):
+        subprocess.run([script, flag], check=True)
     text = (folder / file).read_text()
     assert old in text
     (folder / file).write_text(text.replace(old, new, 1))
+    if python:
+        subprocess.run([script, "--python"], check=True)
     return subprocess.run([script], capture_output=True, text=True, check=False)
 
 
@@ -46,3 +50,9 @@ def test_a_break_is_named(tmp_path: Path, file: str, old: str, new: str, named: 
 def test_a_new_field_passes(tmp_path: Path) -> None:
     done = check_after(tmp_path, CLIENT, "double loss = 7;", "double loss = 7; double later = 700;")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_python_clients_copy_must_follow(tmp_path: Path) -> None:
+    done = check_after(tmp_path, CLIENT, "double loss = 7;", "double loss = 7; double later = 700;", python=False)
+    assert done.returncode == 1
+    assert "contract.binpb is stale" in done.stderr

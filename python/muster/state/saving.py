@@ -46,6 +46,10 @@ class Saver:
         self._values: dict[KeyPath, tuple[bytes, bytes]] = {}
         self.buffer_bytes = BUFFER_STEP
 
+    def forget_replicas(self) -> None:
+        """The next capture asks for them again, since the script may have wrapped its model meanwhile."""
+        self._replicated = None
+
     def capture(self, step: int, random_state: dict[str, Any]) -> Capture:
         if self._replicated is None:
             self._replicated = self._replicas.parameters()

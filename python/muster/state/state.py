@@ -63,6 +63,10 @@ class State:
         self._mark(source.step)
         if self._ranks.largest(self._store.status().stop)[0]:
             self._stop()
+        atexit.register(self._save_at_exit)
+        if source.step > terms.checkpoint_step:
+            # The snapshot may be of the last step, and then nothing is committed.
+            self._agree_for_exit()
 
     @property
     def step(self) -> int:
@@ -87,6 +91,8 @@ class State:
             raise ValueError(f"ranks commit steps {-lowest} and {highest} together; all must commit the same steps")
         report(step, **counts, **(numbers if ranks.rank == -reporter else {}))
         self._mark(step)
+        if not self._stepped:
+            self._saver.forget_replicas()
         if stop:
             self._stop()
         self._protect(Objections(*rest), bool(asked))
@@ -174,12 +180,14 @@ class State:
             say(f"no snapshot of step {self._step}: {error}")
             self._cadence.note(self._step, checkpoint, None)
 
+    def _agree_for_exit(self) -> None:
+        """So that there is a layout when the ranks can no longer talk."""
+        self._saver.agree(self._saver.capture(self._step, self._random_state))
+
     def _after_first_step(self) -> None:
         self._stepped = True
         self._replicas.stop_looking()
-        # So that there is a layout at the exit.
-        self._saver.agree(self._saver.capture(self._step, self._random_state))
-        atexit.register(self._save_at_exit)
+        self._agree_for_exit()
         if self._in_muster:
             try:
                 self._store.tell(standby={"arguments": sys.orig_argv, "command": standby.command()})

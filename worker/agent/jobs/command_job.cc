@@ -16,7 +16,7 @@ namespace {
 
 // Has a task make the value, and wakes the loop when it has.
 template <typename Value, typename Make>
-Task StartMaking(const NodeFacilities& node, std::shared_future<Value>& value, Make make) {
+Task StartMaking(const NodeFacilities& node, std::shared_future<Value>& value, const Make& make) {
   const auto promise = std::make_shared<std::promise<Value>>();
   value = promise->get_future();
   return node.tasks.Start([promise, make, &loop = node.loop](const std::stop_token& stop) {

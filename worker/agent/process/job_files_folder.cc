@@ -20,7 +20,7 @@ namespace {
 constexpr const char* kListOfCopiedFiles = ".muster-files";
 
 absl::StatusOr<std::filesystem::path> PrivateTemporaryFolder(const std::string& job_id) {
-  const std::filesystem::path folder = std::filesystem::temp_directory_path() / absl::StrCat("muster-", job_id);
+  std::filesystem::path folder = std::filesystem::temp_directory_path() / absl::StrCat("muster-", job_id);
   RETURN_IF_ERROR(MakeFolders(folder, 0700));
   struct stat facts{};
   if (lstat(folder.c_str(), &facts) == 0 && S_ISDIR(facts.st_mode) && facts.st_uid == geteuid()) return folder;

@@ -1,5 +1,6 @@
 #include "worker/engine/tools/tool.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <unistd.h>
 
