@@ -98,7 +98,9 @@ void PrintComparison(const std::vector<ComparedJob>& jobs, const std::string& by
     OrderedJson differing = OrderedJson::object();
     for (const std::string& key : keys) {
       const OrderedJson& setting = differing[key] = settings.contains(key) ? settings.at(key) : OrderedJson();
-      table.back().push_back(setting.is_null() ? "-" : setting.is_string() ? setting.get<std::string>() : setting.dump());
+      table.back().push_back(setting.is_null()     ? "-"
+                             : setting.is_string() ? setting.get<std::string>()
+                                                   : setting.dump());
     }
     list.push_back({{"id", job.id()},
                     {"name", job.name()},
@@ -157,23 +159,25 @@ absl::Status TrackJob(const ExperimentArguments& arguments, const CommonArgument
 
 void AddExperimentCommands(CLI::App& app) {
   const auto args = std::make_shared<ExperimentArguments>();
-  CLI::App* compare =
-      AddConnectedCommand(app, "compare", "Ranks jobs, and shows the keys in which they differ",
-                          {"muster compare $(muster submit job.yaml --sweep optimizer.lr=1e-5,3e-5)",
-                           "muster compare small large --by accuracy --highest"},
-                          WithArguments(args, CompareJobs));
+  CLI::App* compare = AddConnectedCommand(app, "compare", "Ranks jobs, and shows the keys in which they differ",
+                                          {"muster compare $(muster submit job.yaml --sweep optimizer.lr=1e-5,3e-5)",
+                                           "muster compare small large --by accuracy --highest"},
+                                          WithArguments(args, CompareJobs));
   compare->add_option("JOB", args->jobs, "Ids or names")->required();
   compare->add_option("--by", args->by, "A key of the metrics, whose newest value counts. Default: eval_loss, or loss")
       ->type_name("NAME");
   compare->add_flag("--highest", args->highest, "The highest value is the best");
 
-  CLI::App* track = AddCommand(app, "track", "Mirrors a job's settings and metrics into MLflow or W&B",
-                               {"muster track shakespeare --to mlflow", "muster track shakespeare --to wandb --project plays"},
-                               WithArguments(args, TrackJob));
+  CLI::App* track =
+      AddCommand(app, "track", "Mirrors a job's settings and metrics into MLflow or W&B",
+                 {"muster track shakespeare --to mlflow", "muster track shakespeare --to wandb --project plays"},
+                 WithArguments(args, TrackJob));
   AddCoordinatorFlags(track);
   AddJobArgument(track, args->job);
   track->add_option("--to", args->to, "mlflow or wandb")->required()->check(CLI::IsMember({"mlflow", "wandb"}));
-  track->add_option("--project", args->project, "MLflow's experiment or W&B's project. Default: their own setting, or muster")
+  track
+      ->add_option("--project", args->project,
+                   "MLflow's experiment or W&B's project. Default: their own setting, or muster")
       ->type_name("NAME");
   track->add_flag("--no-wait", args->no_wait, "Sends what there is, and does not follow the job");
 }

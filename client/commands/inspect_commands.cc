@@ -159,7 +159,8 @@ void PrintMetricsCsv(const std::vector<v1::StepMetrics>& rows) {
       if (IsExtraName(name)) extra.insert(name);
     }
   }
-  std::string line = absl::StrJoin(fields, ",", [](std::string* out, const auto* field) { out->append(field->name()); });
+  std::string line =
+      absl::StrJoin(fields, ",", [](std::string* out, const auto* field) { out->append(field->name()); });
   for (const std::string& name : extra) absl::StrAppend(&line, ",", name);
   Print(line);
   for (const v1::StepMetrics& row : rows) {
@@ -260,7 +261,9 @@ void AddInspectCommands(CLI::App& app) {
   CLI::App* logs = add("logs", "Prints what a job's ranks wrote",
                        {"muster logs shakespeare -f", "muster logs shakespeare --rank 3 --tail 20"}, ShowLogs);
   logs->add_flag("-f,--follow", args->follow, "Goes on until the job stops");
-  logs->add_option("--tail", args->tail, "Starts so many lines before the end")->type_name("LINES")->transform(WholeNumber(0));
+  logs->add_option("--tail", args->tail, "Starts so many lines before the end")
+      ->type_name("LINES")
+      ->transform(WholeNumber(0));
   logs->add_option("--rank", args->rank, "Only this rank")->transform(WholeNumber(0, 65535));
 
   CLI::App* metrics = AddCommand(app, "metrics", "Prints each step's loss, gradient norm, rate and speed",

@@ -54,7 +54,8 @@ absl::StatusOr<SweepAxis> ReadSweepAxis(std::string_view sweep, std::set<std::st
     return absl::InvalidArgumentError(absl::StrCat("--sweep ", sweep, ": ", what));
   };
   const std::string_view key = KeyOfAssignment(sweep);
-  if (key.empty() || !absl::StrContains(sweep, '=')) return fault("write a key and values, as in optimizer.lr=1e-5,3e-5");
+  if (key.empty() || !absl::StrContains(sweep, '='))
+    return fault("write a key and values, as in optimizer.lr=1e-5,3e-5");
   if (key == "name" || key == "output_dir") return fault("each job gets its own; give their common part with --set");
   if (!keys_given.insert(key).second) return fault("another --sweep or a --set has this key too; give it once");
   SweepAxis axis{.key = std::string(key), .values = SplitSweptValues(sweep.substr(sweep.find('=') + 1))};

@@ -26,7 +26,8 @@ TEST(HardwareTest, RunTakesGpusOnlyWhereEverySlotGetsOne) {
   EXPECT_THAT(given({}, 3), FieldsAre(1, 3, 800, false, testing::_));
   EXPECT_THAT(given({"resources.device=cpu"}), FieldsAre(1, 1, 2400, false, testing::_));
   EXPECT_THAT(given({"resources.device=cuda", "parallel.data=3"}), FieldsAre(1, 2, 50, true, testing::_));
-  EXPECT_THAT(given({"parallel=auto", "resources={device: cpu, threads_per_rank: 2}"}), FieldsAre(1, 4, 600, false, testing::_));
+  EXPECT_THAT(given({"parallel=auto", "resources={device: cpu, threads_per_rank: 2}"}),
+              FieldsAre(1, 4, 600, false, testing::_));
 }
 
 TEST(HardwareTest, RanksAndSpareWorkersShareTheCores) {

@@ -31,7 +31,8 @@ class ShakyCoordinator : public v1::ClientService::Service {
  private:
   static grpc::Status Away() { return {grpc::StatusCode::UNAVAILABLE, "away"}; }
 
-  grpc::Status SubmitJobs(grpc::ServerContext* context, const v1::SubmitJobsRequest* request, v1::ListJobsResponse* list) override {
+  grpc::Status SubmitJobs(grpc::ServerContext* context, const v1::SubmitJobsRequest* request,
+                          v1::ListJobsResponse* list) override {
     if (grpc::Status token = CheckToken(*context, "secret"); !token.ok()) return token;
     const std::lock_guard lock(mutex_);
     request_ids_.push_back(request->jobs(0).request_id());

@@ -10,10 +10,11 @@ using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 
 TEST(SweepTest, TheLastKeyChangesFastestAndListsStayWhole) {
-  EXPECT_THAT(Must(ExpandSweep({"optimizer.lr=1e-5, 3e-5", "lora.targets=[q,v],'a,b'"}, {"seed=1"})),
-              ElementsAre(FieldsAre("lr=1e-5,targets=1", ElementsAre("seed=1", "optimizer.lr=1e-5", "lora.targets=[q,v]")),
-                          FieldsAre("lr=1e-5,targets=2", ElementsAre("seed=1", "optimizer.lr=1e-5", "lora.targets='a,b'")),
-                          FieldsAre("lr=3e-5,targets=1", testing::_), FieldsAre("lr=3e-5,targets=2", testing::_)));
+  EXPECT_THAT(
+      Must(ExpandSweep({"optimizer.lr=1e-5, 3e-5", "lora.targets=[q,v],'a,b'"}, {"seed=1"})),
+      ElementsAre(FieldsAre("lr=1e-5,targets=1", ElementsAre("seed=1", "optimizer.lr=1e-5", "lora.targets=[q,v]")),
+                  FieldsAre("lr=1e-5,targets=2", ElementsAre("seed=1", "optimizer.lr=1e-5", "lora.targets='a,b'")),
+                  FieldsAre("lr=3e-5,targets=1", testing::_), FieldsAre("lr=3e-5,targets=2", testing::_)));
   EXPECT_THAT(Must(ExpandSweep({"model.dropout=0", "lora.dropout=0.1"}, {})),
               ElementsAre(FieldsAre("model.dropout=0,lora.dropout=0.1", testing::_)));
   EXPECT_THAT(Must(ExpandSweep({}, {})), ElementsAre(FieldsAre("", ElementsAre())));

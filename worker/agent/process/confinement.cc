@@ -56,7 +56,8 @@ v1::Confinement RulesForEveryJob(const NodeSecrets& secrets) {
     AddBothNames(root, *rules.mutable_hidden());
   }
   const fs::path programs = RealPath("/proc/self/exe").parent_path();
-  for (const char* name : {"muster", "muster-coordinator", "muster-worker", "muster-engine", "muster-ingest", "muster-track"}) {
+  for (const char* name :
+       {"muster", "muster-coordinator", "muster-worker", "muster-engine", "muster-ingest", "muster-track"}) {
     rules.add_read_only((programs / name).string());
     rules.add_read_only(SiblingProgram(name).string());
   }

@@ -17,7 +17,8 @@ TEST(ContextSplitTest, EveryTokenIsTakenOnceAndCausalWorkIsEven) {
   constexpr int64_t kTokens = 262'144;
   for (uint64_t seed = 0; seed < 300; ++seed) {
     std::set<int64_t> cuts = {0, kTokens};
-    for (uint64_t i = 0; i < seed % 3 * (1 + seed % 20); ++i) cuts.insert(static_cast<int64_t>(RandomBits(seed, i) % kTokens));
+    for (uint64_t i = 0; i < seed % 3 * (1 + seed % 20); ++i)
+      cuts.insert(static_cast<int64_t>(RandomBits(seed, i) % kTokens));
     const std::vector<int64_t> starts(cuts.begin(), cuts.end());
     const int ranks = 2 + static_cast<int>(RandomBits(seed, 100) % 31);
     const int64_t window = seed % 4 == 0 ? 4096 : 0;
