@@ -20,7 +20,7 @@ digest() { sha256sum | cut -c1-16; }
 packages_in() { sed --separate -n '/^dependencies:/,$s/^ *- *\([^ #]*\).*/\1/p' "$@"; }
 
 # The libraries of the ingest helper and the Python client, in a form that both conda and pip take.
-helper_requirements() { sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml | grep -v '^torch=='; }
+helper_requirements() { sed -n '/# The ingest helper/,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml; }
 
 # install_packages PREFIX LINES: those packages, from conda-forge. It does nothing the second time.
 install_packages() {
