@@ -251,7 +251,7 @@ bool FitsOnNodesHeardSince(State& state, const Job& job, Uptime time) {
 std::string ExplainShortage(State& state, const Job& job) {
   const v1::ParallelSpec& asked = job.record.spec().parallel();
   const v1::Device device = DeviceFor(state, job);
-  const int needed = LeastData(job.record.spec(), asked) * WorldSize(asked) / asked.data();
+  const int64_t needed = LeastData(job.record.spec(), asked) * RanksPerDataRank(asked);
   const std::vector<Host> hosts = FindHosts(state, job, Purpose::kRun);
   const std::string platforms = ExplainPlatforms(job, NodesWithItsDevice(state, job), hosts);
   Details details;
